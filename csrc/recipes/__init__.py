@@ -1,0 +1,1 @@
+"""How setup.py compiles each extension."""

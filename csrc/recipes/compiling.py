@@ -1,0 +1,44 @@
+"""Compiles source files in parallel and incrementally, with ninja."""
+
+import os
+import shlex
+import subprocess
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+import ninja
+import pybind11
+
+CSRC = Path(__file__).resolve().parent.parent
+
+
+class Unit(NamedTuple):
+    name: str  # of the object file
+    source: Path
+    command: list[str]  # the compiler and its flags
+
+
+def include_flags() -> list[str]:
+    return [f"-I{path}" for path in (CSRC, pybind11.get_include(), sysconfig.get_path("include"))]
+
+
+def compile_units(units: list[Unit], directory: Path) -> list[str]:
+    """The object files. Raises CalledProcessError if a compiler fails. MAX_JOBS limits the jobs."""
+    directory.mkdir(parents=True, exist_ok=True)
+    rules = [_rule(unit) for unit in units]
+    (directory / "build.ninja").write_text("\n".join(rules), encoding="utf-8")
+    jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
+    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", directory, "-j", jobs], check=True)
+    return [str(directory / f"{unit.name}.o") for unit in units]
+
+
+def _rule(unit: Unit) -> str:
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    command = join(unit.command).replace("$", "$$")
+    if Path(unit.command[0]).stem == "cl":
+        rule = f"command = {command} /showIncludes /c $in /Fo$out\n  deps = msvc"
+    else:
+        rule = f"command = {command} -MD -MF $out.d -c $in -o $out\n  depfile = $out.d"
+    source = str(unit.source).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+    return f"rule {unit.name}\n  {rule}\nbuild {unit.name}.o: {unit.name} {source}\n"

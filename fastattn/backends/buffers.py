@@ -1,0 +1,46 @@
+"""Outputs and gradients, laid out alike by every back end."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastattn.problem import Problem
+
+
+def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tensor:
+    """Room for a result with `tensor`'s rows, `width` columns and a last stride of 1.
+
+    Heads and rows keep their order in memory, so a (B,L,H,D) model copies nothing around a call.
+    """
+    batch, heads, rows, columns = tensor.shape
+    width = columns if width is None else width
+    strides = tensor.stride()
+    if 0 < strides[1] < strides[2]:
+        layout = (rows * heads * width, width, heads * width, 1)
+    else:
+        layout = (heads * rows * width, rows * width, width, 1)
+    return _poison_gaps(problem, tensor.new_empty_strided((batch, heads, rows, width), layout))
+
+
+def new_output(problem: Problem) -> Tensor:
+    return new_like(problem, problem.q, problem.v.shape[3])
+
+
+def new_stats(problem: Problem) -> Tensor:
+    q = problem.q
+    return _poison_gaps(problem, q.new_empty((2, *q.shape[:3]), dtype=problem.score_dtype))
+
+
+def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
+    """`delta` is each row's sum(d_out * out) - d_lse, and finite on rows past `q_lengths`."""
+    row_max, log_sum = stats
+    share = torch.exp(sinks[:, None] - row_max.nan_to_num(math.nan, math.inf, 0.0) - log_sum)
+    return -(share * delta).sum((0, 2))
+
+
+def _poison_gaps(problem: Problem, buffer: Tensor) -> Tensor:
+    # Unchecked offsets on a GPU can leave rows that no sequence owns.
+    if problem.cu_seqlens_q is not None and not buffer.is_cpu:
+        buffer.fill_(math.nan)
+    return buffer

@@ -1,0 +1,36 @@
+"""What a back end offers. Each is a module of this package with these functions."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from fastattn.problem import Gradients, Problem, Result, Wanted
+
+
+class Plan(NamedTuple):
+    """How a back end runs a problem's forward pass."""
+
+    kernel: str  # as "avx2"
+    skipped: float  # the share of tiles that are never computed
+    detail: str  # a short phrase on the path taken, as "64x96 tiles"
+
+
+class Backend(Protocol):
+    def unavailable(self) -> str | None:
+        """Why this back end can run nothing on this machine, or None."""
+
+    def unsupported(self, problem: Problem) -> str | None:
+        """Why this back end cannot run `problem` (being unavailable too), or None."""
+
+    def plan(self, problem: Problem) -> Plan: ...
+
+    def forward(self, problem: Problem, with_stats: bool) -> Result:
+        """Without `with_stats`, nobody will read the result's `stats` or `tiles`."""
+
+    def backward(
+        self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
+    ) -> Gradients:
+        """`d_out`, `d_lse` and `result.out` have any strides.
+
+        `result` may come from another back end, or be merged over more keys than `problem` has.
+        """

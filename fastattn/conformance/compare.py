@@ -1,0 +1,175 @@
+"""Runs one call on a back end and on the formula, and compares outputs and gradients."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn import autograd
+from fastattn.arguments import Packing, build_problem
+from fastattn.backends import reference
+from fastattn.conformance import tolerance
+from fastattn.problem import Problem, Wanted
+
+# A row whose largest score is below this has lost its scores' digits to a bias.
+_SATURATED = -1e4
+
+Results = dict[str, Tensor]
+
+
+@dataclass
+class Call:
+    """The arguments of a call. The tensors that require a gradient get theirs checked."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    options: dict[str, Any] = field(default_factory=dict)
+    packing: Packing | None = None
+    page_table: Tensor | None = None
+    use_lse: bool = False  # whether a gradient also arrives through the log-sum-exp
+    d_out: Tensor | None = None  # by default random
+
+    def problem(self) -> Problem:
+        return build_problem(self.q, self.k, self.v, self.packing, self.page_table, **self.options)
+
+
+def verify(call: Call, backend: str | None) -> None:
+    """Raise `Mismatch` unless the output, log-sum-exp and gradients pass the tolerance rule."""
+    problem = call.problem()
+    q = problem.q
+    generator = torch.Generator().manual_seed(0)
+    d_out = call.d_out
+    if d_out is None:
+        d_out = torch.randn(*q.shape[:3], problem.v.shape[3], generator=generator).to(q)
+    d_lse = torch.randn(q.shape[:3], generator=generator).to(q) if call.use_lse else None
+
+    saturated = _saturated_rows(problem)
+    if saturated is None:
+        _compare(problem, backend, _Probe(None, d_out, d_lse))
+    else:
+        _compare(problem, backend, _Probe(~saturated, d_out, d_lse))
+        _compare_saturated(problem, backend, _Probe(saturated, d_out, d_lse))
+
+
+@dataclass
+class _Probe:
+    """Reads the results of some rows (None for all), and the gradients that flow from them."""
+
+    rows: Tensor | None
+    d_out: Tensor
+    d_lse: Tensor | None
+
+    def backend(self, problem: Problem, name: str | None) -> Results:
+        out, lse = autograd.run(problem, name, with_lse=True)
+        assert lse is not None
+        if out.dtype != problem.q.dtype or lse.dtype != problem.score_dtype:
+            raise tolerance.Mismatch(f"the results have dtypes {out.dtype} and {lse.dtype}")
+        return self._read(problem, out, lse)
+
+    def formula(self, problem: Problem, dtype: torch.dtype) -> Results:
+        return self._read(*_run_formula(problem, dtype))
+
+    def exact(self, problem: Problem, dtype: torch.dtype) -> tuple[Results, dict[str, float]]:
+        """The formula's results, and the scale of each."""
+        problem, out, lse = _run_formula(problem, dtype)
+        # Softmax's gradient is a difference. Rounding follows its terms, even where they cancel.
+        delta = self._keep((out.detach() * self.d_out).sum(-1))
+        terms = _gradients(problem, [lse], [delta])
+        results = self._read(problem, out, lse)
+        scales = {name: tolerance.magnitude(value) for name, value in results.items()}
+        for name, term in terms.items():
+            scales[name] = max(scales[name], tolerance.magnitude(term))
+        # An error in the log-sum-exp is a relative error in the sum.
+        scales["lse"] = max(scales["lse"], 1.0)
+        return results, scales
+
+    def _read(self, problem: Problem, out: Tensor, lse: Tensor) -> Results:
+        outputs, cotangents = [out], [self._keep(self.d_out).to(out.dtype)]
+        if self.d_lse is not None:
+            outputs.append(lse)
+            cotangents.append(self._keep(self.d_lse).to(lse.dtype))
+        gradients = _gradients(problem, outputs, cotangents)
+        return {"out": self._keep(out), "lse": self._keep(lse), **gradients}
+
+    def _keep(self, values: Tensor) -> Tensor:
+        if self.rows is None:
+            return values
+        return torch.where(self.rows if values.dim() == 3 else self.rows[..., None], values, 0)
+
+
+def _compare(problem: Problem, backend: str | None, probe: _Probe) -> None:
+    exact, scales = probe.exact(problem, torch.float64)
+    errors = _naive_errors(problem, probe, exact)
+    for name, found in probe.backend(problem, backend).items():
+        tolerance.assert_within(
+            name, found, exact[name], errors[name], scales[name], problem.q.dtype
+        )
+
+
+def _compare_saturated(problem: Problem, backend: str | None, probe: _Probe) -> None:
+    """These rows follow the formula in fp32, within the bound they have without the bias."""
+    assert problem.bias is not None
+    exact, scales = probe.exact(problem, problem.score_dtype)
+    flat = torch.zeros_like(problem.bias).masked_fill(problem.bias == -math.inf, -math.inf)
+    twin = problem._replace(bias=flat.requires_grad_(problem.bias.requires_grad))
+    errors = _naive_errors(twin, probe, probe.formula(twin, torch.float64))
+    for name, found in probe.backend(problem, backend).items():
+        tolerance.assert_within(
+            f"{name} (saturated rows)",
+            found,
+            exact[name],
+            errors[name],
+            scales[name],
+            problem.q.dtype,
+        )
+
+
+def _naive_errors(problem: Problem, probe: _Probe, exact: Results) -> dict[str, float]:
+    dtype, factor = problem.q.dtype, 1.0
+    if dtype == torch.float64:
+        # Nothing finer can measure fp64, so scale fp32's error, once for each of the two sides.
+        dtype, factor = torch.float32, 2 * torch.finfo(dtype).eps / torch.finfo(torch.float32).eps
+    naive = probe.formula(problem, dtype)
+    return {name: factor * tolerance.largest_error(naive[name], exact[name]) for name in exact}
+
+
+def _run_formula(problem: Problem, dtype: torch.dtype) -> tuple[Problem, Tensor, Tensor]:
+    copies = {
+        name: tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_()
+        for name, tensor in _trained(problem).items()
+    }
+    problem = problem._replace(**copies)
+    out, stats = reference.attend(problem, dtype)
+    return problem, out, stats.sum(0)
+
+
+def _gradients(problem: Problem, outputs: list[Tensor], cotangents: list[Tensor]) -> Results:
+    inputs = _trained(problem)
+    pairs = [(o, c) for o, c in zip(outputs, cotangents, strict=True) if o.requires_grad]
+    if not pairs:
+        return {}
+    gradients = torch.autograd.grad(
+        [output for output, _ in pairs],
+        list(inputs.values()),
+        [cotangent for _, cotangent in pairs],
+        retain_graph=True,
+        materialize_grads=True,
+    )
+    return {f"d_{name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
+
+
+def _trained(problem: Problem) -> Results:
+    tensors = {name: getattr(problem, name) for name in Wanted._fields}
+    return {name: t for name, t in tensors.items() if t is not None and t.requires_grad}
+
+
+def _saturated_rows(problem: Problem) -> Tensor | None:
+    if problem.bias is None:
+        return None
+    with torch.no_grad():
+        row_max = reference.attend(problem, torch.float64)[1][0]
+    saturated = (row_max < _SATURATED) & row_max.isfinite()
+    return saturated if saturated.any() else None

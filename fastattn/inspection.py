@@ -1,0 +1,58 @@
+"""Looking inside a call: its probabilities, and which kernel runs it."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fastattn import backends, formula
+from fastattn.arguments import Options, build_problem
+from fastattn.backends import reference
+from fastattn.functional import check_backend_name
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class Explanation:
+    backend: str
+    kernel: str
+    skipped: float  # the share of tiles that are never computed
+    why: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.backend} back end, {self.kernel} kernel, "
+            f"{self.skipped:.0%} of tiles skipped ({self.why})"
+        )
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool = False,
+    backend: str | None = None,
+    **options: "Unpack[Options]",
+) -> Explanation:
+    """Say how `attention` would run with these arguments, and leave the generator as it was."""
+    check_backend_name(backend)
+    gpus = [q.device] if isinstance(q, Tensor) and q.is_cuda else []
+    with torch.random.fork_rng(devices=gpus):
+        problem = build_problem(q, k, v, **options)
+    name, why = backends.choose(problem, backend)
+    if problem.is_empty:
+        return Explanation(name, "none", 0.0, "there are no scores to compute")
+    kernel, skipped, detail = backends.load(name).plan(problem)
+    return Explanation(name, kernel, skipped, f"{why}; {detail}")
+
+
+def attention_weights(q: Tensor, k: Tensor, **options: "Unpack[Options]") -> Tensor:
+    """The (B,H,L,S) probabilities that `attention` applies to v. They take quadratic memory."""
+    problem = build_problem(q, k, k, **options)
+    with reference.without_autocast(q.device):
+        weights = formula.softmax(problem, formula.scores(problem, problem.score_dtype)).weights
+    return formula.drop(problem, weights).to(problem.q.dtype)

@@ -1,0 +1,38 @@
+import random
+
+import pytest
+
+from fastattn.conformance import make_call, option_cases, random_case, shape_cases, verify
+from tests.conformance.every_target import TARGETS, marks
+
+
+def sampled(cases_of, always=lambda case: False):
+    params = []
+    for target in TARGETS:
+        rng = random.Random(target.name)
+        for case in cases_of(target):
+            in_sample = rng.randrange(target.sample) == 0 or always(case)
+            case_marks = marks(target) + ([] if in_sample else [pytest.mark.full])
+            params.append(pytest.param(target, case, id=f"{target.name}-{case}", marks=case_marks))
+    return pytest.mark.parametrize(("target", "case"), params)
+
+
+def check(target, case, launches):
+    verify(make_call(case, target.device), target.backend)
+    assert launches() > 0
+
+
+# The plain cases and those with every feature reach each kernel and each option.
+@sampled(lambda t: option_cases(t.limits), always=lambda case: len(case.features) not in (1, 2))
+def test_option(target, case, launches):
+    check(target, case, launches)
+
+
+@sampled(lambda t: shape_cases(t.limits))
+def test_shape(target, case, launches):
+    check(target, case, launches)
+
+
+@sampled(lambda t: [random_case(t.limits, seed) for seed in range(t.random_cases)])
+def test_mixture(target, case, launches):
+    check(target, case, launches)

@@ -1,0 +1,21 @@
+import contextlib
+from unittest import mock
+
+import torch
+
+from fastattn.backends import reference
+from fastattn.conformance import Limits
+from tests.targets import Target
+
+
+@contextlib.contextmanager
+def activate():
+    with (
+        mock.patch.object(reference, "SCORES_PER_CHUNK", 2**16),
+        mock.patch.object(reference, "forward", wraps=reference.forward) as forward,
+    ):
+        yield lambda: forward.call_count
+
+
+LIMITS = Limits((torch.float32, torch.bfloat16, torch.float16, torch.float64), length=257)
+TARGETS = [Target("reference", "reference", activate, LIMITS, random_cases=60, sample=4)]
