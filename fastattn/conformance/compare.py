@@ -75,13 +75,17 @@ class _Probe:
     def exact(self, problem: Problem, dtype: torch.dtype) -> tuple[Results, dict[str, float]]:
         """The formula's results, and the scale of each."""
         problem, out, lse = _run_formula(problem, dtype)
-        # Softmax's gradient is a difference. Rounding follows its terms, even where they cancel.
-        delta = self._keep((out.detach() * self.d_out).sum(-1))
-        terms = _gradients(problem, [lse], [delta])
         results = self._read(problem, out, lse)
         scales = {name: tolerance.magnitude(value) for name, value in results.items()}
-        for name, term in terms.items():
-            scales[name] = max(scales[name], tolerance.magnitude(term))
+        # Softmax's gradient is a difference, and rounding follows its terms even where they cancel.
+        # The term that comes through the denominator measures them. A table's gradient is only a
+        # few sums, any of which can be small by chance, so those get more draws of the signs.
+        size = self._keep((out.detach() * self.d_out).norm(dim=-1))
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(1 if problem.sinks is None and problem.relative_bias is None else 4):
+            signs = torch.randn(size.shape, generator=generator).sign().to(size)
+            for name, term in _gradients(problem, [lse], [size * signs]).items():
+                scales[name] = max(scales[name], tolerance.magnitude(term))
         # An error in the log-sum-exp is a relative error in the sum.
         scales["lse"] = max(scales["lse"], 1.0)
         return results, scales

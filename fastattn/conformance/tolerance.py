@@ -5,7 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-FEW_EPS = 3
+from fastattn.problem import score_dtype
+
+# The few eps: for rounding the result to its dtype, and for sums taken in the dtype of scores.
+ROUNDING_EPS = 2
+SUMMATION_EPS = 6
 
 
 class Mismatch(AssertionError):
@@ -26,8 +30,9 @@ def assert_within(
     if found.shape != exact.shape:
         raise Mismatch(f"{name} has shape {tuple(found.shape)}, not {tuple(exact.shape)}")
     info = max(torch.finfo(dtype), torch.finfo(found.dtype), key=lambda info: info.eps)
+    few_eps = ROUNDING_EPS * info.eps + SUMMATION_EPS * torch.finfo(score_dtype(dtype)).eps
     # Below the smallest normal number, the spacing of a dtype stops shrinking.
-    bound = 2 * naive_error + FEW_EPS * info.eps * (max(scale, info.tiny) if scale else 0)
+    bound = 2 * naive_error + few_eps * (max(scale, info.tiny) if scale else 0)
     if not math.isfinite(bound):
         raise Mismatch(f"{name} cannot be judged: its bound is {bound}")
     error = largest_error(found, exact)
