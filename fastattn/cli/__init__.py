@@ -1,0 +1,46 @@
+"""The `fastattn` command. Each subcommand's parser sets `run`, which may return an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import fastattn
+from fastattn.cli import model_commands
+
+# What a wrong argument, a bad file or a missing package raises. Anything else is a fault of ours.
+_USER_ERRORS = (ValueError, OSError, ImportError, RuntimeError, MemoryError)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        status = args.run(args) or 0
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except _USER_ERRORS as error:
+        if args.traceback:
+            raise
+        print(f"fastattn: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fastattn", description=fastattn.__doc__)
+    parser.add_argument("--version", action="version", version=fastattn.__version__)
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    model_commands.add_parsers(subparsers)
+    return parser
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(str(error).split()) or type(error).__name__
