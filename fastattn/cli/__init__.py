@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import fastattn
-from fastattn.cli import model_commands
+from fastattn.cli import bench, check, info, model_commands
 
 # What a wrong argument, a bad file or a missing package raises. Anything else is a fault of ours.
 _USER_ERRORS = (ValueError, OSError, ImportError, RuntimeError, MemoryError)
@@ -36,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=fastattn.__version__)
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (info, bench, check):
+        command.add_parser(subparsers)
     model_commands.add_parsers(subparsers)
     return parser
 

@@ -1,0 +1,1 @@
+"""Times fastattn beside its peers. `fastattn bench` and benchmarks/ share this package."""

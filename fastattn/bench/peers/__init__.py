@@ -1,0 +1,1 @@
+"""Peers that need a compiler or another package. Each module has `prepare(inputs)`."""

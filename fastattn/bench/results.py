@@ -1,0 +1,102 @@
+"""What a run found, and its form on disk."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+
+from fastattn import backends
+from fastattn.bench.workloads import Workload
+
+# Less data than this may stay in the caches, where the bandwidth of memory is no limit.
+_CACHED_BYTES = 64 * 2**20
+
+
+@dataclass
+class Cell:
+    """One contender on one row."""
+
+    status: str = "ok"  # or: absent, unable, failed, disagrees
+    note: str = ""  # why it was not timed, or which kernel of ours ran
+    samples: list[float] = field(default_factory=list)  # seconds a call, round by round
+    memory: int | None = None  # the most bytes that a call added, its results included
+
+    @property
+    def seconds(self) -> float:
+        return median(self.samples)
+
+    @property
+    def is_fault(self) -> bool:
+        return self.status in ("failed", "disagrees")
+
+
+@dataclass
+class Row:
+    name: str
+    shape: str
+    dtype: str
+    step: str  # what was timed, as "forward"
+    cells: dict[str, Cell]
+    chosen: str | None = None  # the back end that a call takes when it names none
+    flops: float = 0.0
+    traffic: int = 0
+    workload: Workload | None = None
+    attention_share: dict[str, float] = field(default_factory=dict)  # of a whole model's time
+
+    @property
+    def timed(self) -> list[str]:
+        return [name for name, cell in self.cells.items() if cell.samples]
+
+    @property
+    def ours(self) -> str | None:
+        """The column that stands for fastattn."""
+        timed = [name for name in self.timed if is_ours(name)]
+        return self.chosen if self.chosen in timed else next(iter(timed), None)
+
+    def fastest(self, names: list[str]) -> str | None:
+        timed = [name for name in names if name in self.timed]
+        return min(timed, key=lambda name: self.cells[name].seconds, default=None)
+
+    def ratio(self, peer: str | None, ours: str | None) -> float | None:
+        """The peer's time over ours: the median of the rounds that both took part in."""
+        if peer is None or ours is None or not {peer, ours} <= set(self.timed):
+            return None
+        pairs = zip(self.cells[peer].samples, self.cells[ours].samples, strict=False)
+        return median(theirs / mine for theirs, mine in pairs)
+
+
+@dataclass
+class Report:
+    device: str
+    environment: dict[str, str]
+    peak_flops: float | None = None
+    bandwidth: float | None = None
+    rows: list[Row] = field(default_factory=list)
+
+    def share_of_limit(self, row: Row, name: str) -> tuple[float, str] | None:
+        """The least time that arithmetic or memory allows over the time taken, and which it is."""
+        if not (self.peak_flops and self.bandwidth):
+            return None
+        cores = 1.0
+        if row.workload and row.workload.threads:
+            cores = row.workload.threads / int(self.environment["threads"])
+        floors = [(row.flops / (cores * self.peak_flops), "peak")]
+        if row.traffic > _CACHED_BYTES:
+            floors.append((row.traffic / self.bandwidth, "bandwidth"))
+        floor, limit = max(floors)
+        return floor / row.cells[name].seconds, limit
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> "Report":
+        fields = json.loads(path.read_text(encoding="utf-8"))
+        for row in fields["rows"]:
+            row["cells"] = {name: Cell(**cell) for name, cell in row["cells"].items()}
+            row["workload"] = row["workload"] and Workload(**row["workload"])
+        return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
+
+
+def is_ours(name: str) -> bool:
+    return name in (*backends.NAMES, "fastattn")

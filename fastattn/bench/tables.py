@@ -1,0 +1,154 @@
+"""A report as tables of plain text, for the terminal and for the docs alike."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from fastattn.bench.contenders import BASELINE, TORCH_KERNELS
+from fastattn.bench.results import Report, Row, is_ours
+
+_STATUS_WORDS = {"absent": "absent", "unable": "n/a", "failed": "FAILED", "disagrees": "WRONG"}
+_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+Column = tuple[str, Callable[[Row], str]]
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    lines: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+
+
+def tables(report: Report) -> list[Table]:
+    """One for each dtype and step."""
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in report.rows:
+        groups.setdefault((row.dtype, row.step), []).append(row)
+    found = []
+    for (dtype, step), rows in groups.items():
+        columns = _columns(report, rows)
+        lines = [[text(row) for _, text in columns] for row in rows]
+        title = f"{_DTYPES[dtype]}, {step}"
+        found.append(Table(title, [name for name, _ in columns], lines, _notes(rows)))
+    return found
+
+
+def summary(report: Report) -> str:
+    parts = [f"{name} {value}" for name, value in report.environment.items()]
+    if report.peak_flops:
+        scale, unit = _rate_unit(report)
+        parts.append(f"peak {report.peak_flops / scale:.0f} {unit}")
+    if report.bandwidth:
+        parts.append(f"bandwidth {report.bandwidth / 1e9:.0f} GB/s")
+    return ", ".join(parts)
+
+
+def losses(report: Report) -> list[str]:
+    """The rows on which a peer is faster."""
+    found = []
+    for row in report.rows:
+        peer = row.fastest([name for name in row.cells if not is_ours(name)])
+        ratio = row.ratio(peer, row.ours)
+        if ratio is not None and round(ratio, 2) < 1:
+            found.append(f"{row.name} ({_DTYPES[row.dtype]}, {row.step}): {ratio:.2f} of {peer}")
+    return found
+
+
+def _columns(report: Report, rows: list[Row]) -> list[Column]:
+    names = list(dict.fromkeys(name for row in rows for name in row.cells))
+    ours = [name for name in names if is_ours(name)]
+    peers = sorted((name for name in names if not is_ours(name)), key=lambda name: name != "naive")
+    labels = {name: "fastattn" if name == "cpu" else name for name in (*peers, *ours)}
+    is_model = rows[0].workload is None
+    columns: list[Column] = [
+        ("workload", lambda row: row.name),
+        ("tokens" if is_model else "B,H,L,S,D", lambda row: row.shape),
+    ]
+    columns += [(f"{label} ms", _time_of(name)) for name, label in labels.items()]
+    if len(ours) > 1:
+        columns += [(f"best peer / {name}", _ratio_of(peers, name)) for name in ours]
+        columns.append(("chosen", lambda row: row.chosen or "-"))
+    kernels = [BASELINE, *TORCH_KERNELS]
+    rivals = {"torch": kernels, "sdpa": ["sdpa"], "eager": ["eager"], "flash": ["flash"]}
+    if report.device != "cpu":
+        rivals["flex"] = ["flex"]
+    columns += [(f"vs {name}", _ratio_of(group)) for name, group in rivals.items() if name in peers]
+    if len(ours) == 1 and not is_model and set(peers) - {BASELINE, "naive"}:
+        columns.append(("vs best", _ratio_of(peers)))
+    if is_model:
+        columns.append((f"attention share: {', '.join(labels)}", _shares_of(labels)))
+    else:
+        columns += _rates(report)
+    measured = [name for name in labels if name in ("naive", BASELINE) or name in ours or is_model]
+    title = "peak MB: " + ", ".join(labels[name] for name in measured)
+    return [*columns, (title, _memory_of(measured)), ("kernel", _kernel)]
+
+
+def _time_of(name: str) -> Callable[[Row], str]:
+    def text(row: Row) -> str:
+        cell = row.cells.get(name)
+        if cell is None:
+            return "-"
+        return _figure(1000 * cell.seconds) if cell.samples else _STATUS_WORDS[cell.status]
+
+    return text
+
+
+def _ratio_of(peers: list[str], ours: str | None = None) -> Callable[[Row], str]:
+    def text(row: Row) -> str:
+        ratio = row.ratio(row.fastest(peers), ours or row.ours)
+        return "-" if ratio is None else f"{ratio:.2f}x"
+
+    return text
+
+
+def _rates(report: Report) -> list[Column]:
+    scale, unit = _rate_unit(report)
+
+    def rate(row: Row) -> str:
+        return _figure(row.flops / row.cells[row.ours].seconds / scale) if row.ours else "-"
+
+    def share(row: Row) -> str:
+        found = report.share_of_limit(row, row.ours) if row.ours else None
+        return f"{found[0]:.0%} {found[1]}" if found else "-"
+
+    return [(unit, rate), ("of limit", share)]
+
+
+def _memory_of(names: list[str]) -> Callable[[Row], str]:
+    def megabytes(row: Row, name: str) -> str:
+        memory = row.cells[name].memory if name in row.timed else None
+        return "-" if memory is None else f"{memory / 1e6:.0f}"
+
+    return lambda row: ", ".join(megabytes(row, name) for name in names)
+
+
+def _shares_of(names: Iterable[str]) -> Callable[[Row], str]:
+    return lambda row: ", ".join(
+        f"{row.attention_share[name]:.0%}" if name in row.attention_share else "-" for name in names
+    )
+
+
+def _kernel(row: Row) -> str:
+    return row.cells[row.ours].note if row.ours else "-"
+
+
+def _notes(rows: list[Row]) -> list[str]:
+    affected: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        for name, cell in row.cells.items():
+            if cell.status != "ok":
+                affected.setdefault((name, cell.note), []).append(row.name)
+    return [
+        f"{name}: {note} ({'every row' if len(names) == len(rows) > 1 else ', '.join(names)})"
+        for (name, note), names in affected.items()
+    ]
+
+
+def _rate_unit(report: Report) -> tuple[float, str]:
+    return (1e9, "GFLOP/s") if report.device == "cpu" else (1e12, "TFLOP/s")
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"

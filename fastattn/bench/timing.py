@@ -1,0 +1,63 @@
+"""Times functions in turns, so that a change in the machine's pace falls on all of them."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+# A sample repeats a short call until it lasts about this long.
+_SAMPLE_SECONDS = {"cpu": 0.02, "cuda": 0.004}
+
+
+@dataclass(frozen=True)
+class Effort:
+    rounds: int = 7
+    seconds: float = 0.4  # a contender that has been timed for this long takes no more turns
+
+
+def seconds_a_call(function: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    if device.type == "cpu":
+        began = time.perf_counter()
+        for _ in range(calls):
+            function()
+        return (time.perf_counter() - began) / calls
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    if calls > 1:
+        function()  # keeps the card busy while the first timed call is launched
+    start.record()
+    for _ in range(calls):
+        function()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / calls
+
+
+def interleave(
+    functions: Mapping[str, Callable[[], object]],
+    estimates: Mapping[str, float],
+    device: torch.device,
+    effort: Effort,
+    announce: Callable[[str], None] = lambda name: None,
+) -> dict[str, list[float]]:
+    """Seconds a call, round by round. `estimates` are rough times, from the warm-up."""
+    samples: dict[str, list[float]] = {name: [] for name in functions}
+    spent = dict.fromkeys(functions, 0.0)
+    order = list(functions)
+    for _ in range(effort.rounds):
+        for name in order:
+            if samples[name] and spent[name] >= effort.seconds:
+                continue
+            announce(name)
+            estimate = samples[name][-1] if samples[name] else estimates[name]
+            calls = max(1, round(_SAMPLE_SECONDS[device.type] / max(estimate, 1e-6)))
+            samples[name].append(seconds_a_call(functions[name], device, calls))
+            spent[name] += calls * samples[name][-1]
+        order.reverse()
+    return samples
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()

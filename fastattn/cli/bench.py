@@ -1,0 +1,128 @@
+"""`fastattn bench`."""
+
+import argparse
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastattn import backends
+from fastattn.bench import contenders, machine, measure, tables, workers, workloads
+from fastattn.bench.measure import FORWARD, TRAINING, Job
+from fastattn.bench.results import Report, Row, is_ours
+from fastattn.bench.timing import Effort
+from fastattn.cli import display, options
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_GPU_PEERS = (*contenders.TORCH_KERNELS, "flex", "naive")
+_GPU_EFFORT = Effort(rounds=5, seconds=0.06)
+# Each holds a copy of torch and a context on the card.
+_MOST_PROCESSES, _BYTES_A_PROCESS = 16, 4 * 10**9
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("bench", help="time fastattn beside torch and other peers")
+    add = parser.add_argument
+    add("rows", nargs="*", metavar="ROW", help="names, their first words or globs (default: all)")
+    add("--list", action="store_true", help="print the workloads and stop")
+    add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    add("--dtype", nargs="+", choices=_DTYPES, help="default: fp32, and bf16 where it is native")
+    add("--backend", nargs="+", choices=backends.NAMES, help="default: all for the device")
+    add("--peers", nargs="*", choices=(*contenders.PEERS, "all"), help="who runs beside torch")
+    add("--sweep", action="store_true", help="run the shape sweep in place of the main table")
+    add("--forward", action="store_true", help="leave out the backward pass")
+    add("--max-length", type=options.positive, metavar="N", help="shorten every sequence to N")
+    add("--threads", type=options.positive, metavar="N", help="default: torch's")
+    add("--rounds", type=options.positive, metavar="N", help="most timed turns of a contender")
+    add("--seconds", type=options.seconds, metavar="S", help="timing after which one sits out")
+    add("--processes", type=options.positive, metavar="N", help="to compile in; default on a GPU")
+    add("--json", type=Path, metavar="FILE", help="write the results there, row by row")
+    add("--plot", type=Path, metavar="FILE", help="draw time and memory against length")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    jobs = _jobs(args, options.device(args.device, must_exist=not args.list))
+    if args.list:
+        for job in jobs:
+            print(f"{job.workload.name:20} {job.workload.dtype:9} {job.workload.shape}")
+        return 0
+    device = jobs[0].device
+    options.require_writable(args.json)
+    _require_a_back_end([name for name in jobs[0].names if is_ours(name)])
+    with machine.threads(args.threads), display.progress() as progress:
+        report = Report(device.type, machine.environment(device))
+        report.peak_flops, report.bandwidth = machine.peak_flops(device), machine.bandwidth(device)
+        torch.cuda.empty_cache()
+        for rows in _measured(jobs, args.processes, progress):
+            report.rows += rows
+            if args.json:
+                report.save(args.json)
+    print(tables.summary(report))
+    for table in tables.tables(report):
+        display.show(table)
+    ours = [cell for row in report.rows for name, cell in row.cells.items() if is_ours(name)]
+    return int(any(cell.is_fault for cell in ours))
+
+
+def _jobs(args: argparse.Namespace, device: torch.device) -> list[Job]:
+    on_cpu = device.type == "cpu"
+    table = workloads.SWEEP if args.sweep else workloads.CPU if on_cpu else workloads.GPU
+    chosen = workloads.pick(table, args.rows)
+    dtypes = [_DTYPES[name] for name in args.dtype or _default_dtypes(on_cpu, args.sweep)]
+    if dtypes:
+        chosen = [replace(workload, dtype=dtype) for dtype in dtypes for workload in chosen]
+    if args.max_length:
+        chosen = [workload.capped(args.max_length) for workload in chosen]
+    ours = args.backend or options.backends_for(device)
+    effort = Effort() if on_cpu else _GPU_EFFORT
+    effort = Effort(args.rounds or effort.rounds, args.seconds or effort.seconds)
+    names = list(dict.fromkeys([*ours, *_peers(args, on_cpu)]))
+    steps = (FORWARD,) if args.forward else (FORWARD, TRAINING)
+    return [Job(workload, names, device, effort, steps) for workload in chosen]
+
+
+def _default_dtypes(on_cpu: bool, sweep: bool) -> list[str]:
+    """None leaves each workload its own."""
+    if not on_cpu:
+        native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)
+        return ["bf16" if native else "fp16"]
+    native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return ["fp32", "bf16"] if native and not sweep else []
+
+
+def _peers(args: argparse.Namespace, on_cpu: bool) -> Iterable[str]:
+    if args.peers is None:
+        return () if args.sweep else ("naive",) if on_cpu else _GPU_PEERS
+    if "all" in args.peers:
+        return (*contenders.OPTIONAL, "naive") if on_cpu else _GPU_PEERS
+    return args.peers
+
+
+def _require_a_back_end(names: list[str]) -> None:
+    reasons = []
+    for name in names:
+        reason = backends.load(name).unavailable()
+        if reason is None:
+            return
+        reasons.append(f"the {name} back end is unavailable: {reason}")
+    raise RuntimeError("; ".join(reasons))
+
+
+def _measured(jobs: list[Job], processes: int | None, progress: Any) -> Iterator[list[Row]]:
+    device = jobs[0].device
+    if device.type == "cpu" and processes is None:
+        # The first call of each kind loads code, which would count as its memory.
+        ours = [name for name in jobs[0].names if is_ours(name)]
+        measure.warm(replace(jobs[0], workload=jobs[0].workload.capped(64), names=ours))
+        found: Iterable[list[Row]] = map(measure.measure, jobs)
+    else:
+        memory = min(machine.free_memory(device), machine.free_memory(torch.device("cpu")))
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
+        processes = processes or max(1, min(cores, _MOST_PROCESSES, memory // _BYTES_A_PROCESS))
+        compiling = progress.add_task("compiling", total=len(jobs))
+        found = workers.measure_all(jobs, processes, lambda: progress.advance(compiling))
+    return iter(progress.track(found, total=len(jobs), description="measuring"))

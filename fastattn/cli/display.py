@@ -1,0 +1,38 @@
+"""Tables and progress on the terminal. Nothing that passes through here is read as markup."""
+
+import sys
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table as RichTable
+
+from fastattn.bench.tables import Table
+
+
+def progress() -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        refresh_per_second=1,  # drawing shares the cores with what is being timed
+    )
+
+
+def show(table: Table) -> None:
+    drawn = RichTable(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    for index, name in enumerate(table.header):
+        # A figure is never cut to fit the terminal. The headings give way instead.
+        width = max(map(len, [*name.split(), *(line[index] for line in table.lines)]))
+        drawn.add_column(name, justify="right" if index else "left", width=width + bool(index))
+    for line in table.lines:
+        drawn.add_row(*line)
+    print(f"\n{table.title}")
+    Console(file=sys.stdout, width=1000, markup=False, emoji=False, highlight=False).print(drawn)
+    for note in table.notes:
+        print(f"  {note}")
