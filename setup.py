@@ -16,7 +16,8 @@ class BuildWithNinja(build_ext):
     """Each recipe compiles its objects and adds them to its extension, which setuptools links."""
 
     def build_extension(self, extension: Extension) -> None:
-        directory = Path(self.build_temp, extension.name).resolve()
+        # Not build_temp, which pip makes anew, so that a later build compiles only what changed.
+        directory = Path("build", sys.implementation.cache_tag, extension.name).resolve()
         package = Path(self.get_ext_fullpath(extension.name)).parent
         package.mkdir(parents=True, exist_ok=True)
         if RECIPES[extension.name].prepare(extension, self.compiler, directory, package):
@@ -24,6 +25,16 @@ class BuildWithNinja(build_ext):
             super().build_extension(extension)
         else:
             extension.optional = True
+
+    def copy_extensions_to_source(self) -> None:
+        super().copy_extensions_to_source()
+        note = Path(self.build_lib, "fastattn", cuda.NOTE)
+        if note.exists():
+            for stale in Path("fastattn").glob("_cuda.*"):
+                stale.unlink()
+            self.copy_file(str(note), "fastattn")
+        else:
+            Path("fastattn", cuda.NOTE).unlink(missing_ok=True)
 
 
 setup(

@@ -11,12 +11,14 @@ from fastattn.problem import Problem
 def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tensor:
     """Room for a result with `tensor`'s rows, `width` columns and a last stride of 1.
 
-    Heads and rows keep their order in memory, so a (B,L,H,D) model copies nothing around a call.
+    The axes keep their order in memory, so a (B,L,H,D) or (L,B,H,D) model copies nothing.
     """
     batch, heads, rows, columns = tensor.shape
     width = columns if width is None else width
     strides = tensor.stride()
-    if 0 < strides[1] < strides[2]:
+    if 0 < strides[1] < strides[0] < strides[2]:
+        layout = (heads * width, width, batch * heads * width, 1)
+    elif 0 < strides[1] < strides[2]:
         layout = (rows * heads * width, width, heads * width, 1)
     else:
         layout = (heads * rows * width, rows * width, width, 1)

@@ -1,0 +1,46 @@
+# Each target sets up what it needs, in .venv. TORCH picks the release: make test TORCH=torch==2.13.0
+PYTHON ?= python3
+TORCH ?= torch
+VENV ?= .venv
+BIN := $(VENV)/bin
+# One thread for each of the workers, which take a core each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build test test-full sanitize lint format bench gpu-check clean
+
+build: $(VENV)/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' 'setuptools>=77' pybind11 ninja
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[dev]'
+	touch $@
+
+test: build
+	$(PYTEST)
+
+test-full: build
+	$(PYTEST) --full
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/mypy
+
+format: $(VENV)/installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+bench: build
+	$(BIN)/fastattn bench
+
+# Downloads nothing: it builds against the packages that PYTHON has.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(STAGES) --out results/gpu-check
+
+clean:
+	rm -rf build dist results fastattn/_cpu.* fastattn/_cuda*
