@@ -1,8 +1,15 @@
 """Fused attention for PyTorch."""
 
+import importlib
+from types import ModuleType
+
+from fastattn import nn
 from fastattn.cache import CacheFullError, KVCache, PagedKVCache
 from fastattn.functional import attention, paged_attention, varlen_attention
 from fastattn.inspection import Explanation, attention_weights, explain
+from fastattn.patching import patch
+from fastattn.sdpa import scaled_dot_product_attention
+from fastattn.sdpa_override import override_sdpa
 
 __version__ = "0.1.0"
 
@@ -14,6 +21,18 @@ __all__ = [
     "attention",
     "attention_weights",
     "explain",
+    "nn",
+    "override_sdpa",
     "paged_attention",
+    "patch",
+    "scaled_dot_product_attention",
     "varlen_attention",
 ]
+
+_LOADED_ON_USE = ("compat", "distributed", "hf", "models")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LOADED_ON_USE:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

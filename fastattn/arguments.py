@@ -64,7 +64,8 @@ def build_problem(
     dropout_p: float = 0.0,
 ) -> Problem:
     """q, k and v have rank 4, in one of the layouts that `Problem` describes."""
-    checks.inputs(q, k, v, paged=page_table is not None)
+    compiling = torch.compiler.is_compiling()  # then limits on sizes wait for `recheck`
+    checks.inputs(q, k, v, paged=page_table is not None, with_limits=not compiling)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     checks.dtypes(q, k, v)
@@ -81,9 +82,11 @@ def build_problem(
     elif page_table is not None:
         page_table = indices.as_tensor("page_table", page_table, q, (batch, None))
         max_k *= page_table.shape[1]
-    elif q_offset is None and max_q == max_k:
-        q_offset = 0
-    if max_q > MAX_LENGTH or max_k > MAX_LENGTH:
+    elif q_offset is None:
+        # Without lengths both defaults agree, and a compiler need not tell L == S from the rest.
+        matters = q_lengths is not None or kv_lengths is not None or not compiling
+        q_offset = 0 if matters and max_q == max_k else None
+    if not compiling and (max_q > MAX_LENGTH or max_k > MAX_LENGTH):
         raise ValueError(f"q and k hold at most {MAX_LENGTH} tokens, not {max_q} and {max_k}")
 
     if isinstance(q_offset, (Tensor, Sequence)):
@@ -131,6 +134,42 @@ def build_problem(
     if page_table is not None:
         checks.no_gradient_through_pages(problem)
     return indices.checked_and_moved(problem)
+
+
+def recheck(p: Problem) -> Problem:
+    """A traced problem, with the sizes, strides and values that it turns out to have."""
+    packing = None
+    if p.cu_seqlens_q is not None and p.cu_seqlens_k is not None:
+        packing = Packing(p.cu_seqlens_q, p.cu_seqlens_k, p.max_q, p.max_k)
+    with torch._C._DisableAutocast(), torch.no_grad():
+        checked = build_problem(
+            p.q,
+            p.k,
+            p.v,
+            packing,
+            p.page_table,
+            mask=p.mask,
+            bias=p.bias,
+            window=(p.left, p.right),
+            q_offset=p.q_offset if p.q_offsets is None else p.q_offsets,
+            q_lengths=p.q_lengths,
+            kv_lengths=p.kv_lengths,
+            scale=p.scale,
+            softcap=p.softcap or None,
+            alibi_slopes=p.alibi_slopes,
+            relative_bias=p.relative_bias,
+            sinks=p.sinks,
+        )
+    if indices.values_are_hidden():
+        indices.check_values(checked)
+    has_lengths = p.q_lengths is not None or p.kv_lengths is not None
+    return checked._replace(
+        q_offset=p.q_offset if has_lengths else checked.q_offset,
+        seed=p.seed,
+        dropout_p=p.dropout_p,
+        dropout_q_origin=p.dropout_q_origin,
+        dropout_k_origin=p.dropout_k_origin,
+    )
 
 
 def autocast(tensor: Tensor) -> Tensor:

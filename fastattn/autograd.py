@@ -1,43 +1,190 @@
-"""Connects the back ends to autograd."""
+"""Connects the back ends to autograd. There are three ways in, and they share one backward.
 
+- A plain eager call that needs no gradient goes straight to its back end.
+- One that needs gradients goes through `Attention`.
+- Under a tracer, mode or transform, and for tensor subclasses, the call is an operator.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
-from fastattn import dispatch
+from fastattn import batching, derivatives, dispatch, indices, ops, sharded
 from fastattn.problem import Problem, Result, Wanted
 
 _DIFFERENTIABLE = len(Wanted._fields)
-_TENSORS = Problem._fields.index("batch")
+TENSORS = Problem._fields.index("batch")
+_PLAIN_KEYS = (
+    "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
+)
+# Any other key marks a tensor whose memory is absent or is not its values: meta, lazily negated,
+# wrapped by a transform, a subclass.
+_OTHER_KEYS = ~functools.reduce(
+    operator.or_, (DispatchKeySet(getattr(DispatchKey, k)).raw_repr() for k in _PLAIN_KEYS.split())
+)
 
 
-def run(problem: Problem, backend: str | None, with_lse: bool) -> tuple[Tensor, Tensor | None]:
+def run(
+    problem: Problem, backend: str | None, with_lse: bool, deterministic: bool = False
+) -> tuple[Tensor, Tensor | None]:
     """The output and, if asked for, the log-sum-exp."""
-    if torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in problem[:_DIFFERENTIABLE]
-    ):
-        return Attention.apply(backend, with_lse, *problem)
+    sharded.refuse_context_parallel()
+    tensors = [t for t in problem[:TENSORS] if t is not None]
+    if not are_plain(tensors):
+        if any(sharded.is_dtensor(tensor) for tensor in tensors):
+            return sharded.run(problem, lambda local: run(local, backend, with_lse, deterministic))
+        out, lse, _ = ops.forward(*problem, backend, deterministic)
+        return out, lse if with_lse else None
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        return Attention.apply(with_lse, *problem, backend, deterministic)
     out, stats, _ = dispatch.forward(problem, backend, with_lse)
     return out, stats.sum(0) if with_lse and stats is not None else None
 
 
+def are_plain(tensors: Sequence[Any]) -> bool:
+    """Whether a back end may be handed these tensors' memory, with nobody needing to see it."""
+    if indices.values_are_hidden() or _in_forward_mode():
+        return False
+    return not torch._C._has_torch_function(tensors) and hold_their_values(tensors)
+
+
+def hold_their_values(tensors: Sequence[Any]) -> bool:
+    keys = 0
+    for tensor in tensors:
+        keys |= _dispatch_keys(tensor).raw_repr()
+    return not keys & _OTHER_KEYS
+
+
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, backend: str | None, with_lse: bool, *fields: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        result = dispatch.forward(Problem(*fields), backend, with_stats=True)
-        assert result.stats is not None
-        ctx.save_for_backward(*fields[:_TENSORS], *result)
-        ctx.backend, ctx.scalars = backend, fields[_TENSORS:]
-        return result.out, result.stats.sum(0) if with_lse else None
+    def forward(ctx: Any, with_lse: bool, *args: Any) -> tuple[Tensor, Tensor | None]:
+        problem, settings = ops.split(args)
+        out, stats, ctx.tiles = dispatch.forward(problem, settings.backend, with_stats=True)
+        assert stats is not None
+        _save(ctx, args, out, stats)
+        return out, stats.sum(0) if with_lse else None
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        problem, result = Problem(*saved[:_TENSORS], *ctx.scalars), Result(*saved[_TENSORS:])
-        wanted = Wanted(*ctx.needs_input_grad[2 : 2 + _DIFFERENTIABLE])
-        gradients = dispatch.backward(problem, ctx.backend, result, d_out, d_lse, wanted)
-        return None, None, *gradients, *[None] * (len(problem) - _DIFFERENTIABLE)
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+        return _backward(ctx, d_out, d_lse, may_be_direct=True)
+
+
+# The operators' nodes serve one level of torch.func's transforms at a time, as torch's own do.
+class _ForwardOperator(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        out, lse, stats = call(*args)
+        ctx.mark_non_differentiable(stats)
+        _save(ctx, args, out, stats)
+        return out, lse, stats
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+        return _backward(ctx, d_out, d_lse, may_be_direct=False)
+
+
+class _BackwardOperator(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *args: Any) -> tuple[Tensor, ...]:
+        *_, d_out, d_lse, wanted = args
+        gradients = call(*args)
+        ctx.mark_non_differentiable(*(g for g, w in zip(gradients, wanted, strict=True) if not w))
+        _save(ctx, args, d_out, d_lse)
+        return gradients
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+        problem, _, d_out, d_lse = _restore(ctx)
+        # `out` and `stats` get nothing: the formula recomputes them from the inputs.
+        names = (None, *Problem._fields, *ops.Settings._fields, None, None, "d_out", "d_lse", None)
+        needed = [n for n, need in zip(names, ctx.needs_input_grad, strict=True) if n and need]
+        given = _present(zip(Wanted._fields, cotangents, strict=True))
+        upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
+        found = derivatives.second(problem, upstream, given, needed) if given and needed else {}
+        return tuple(found.get(name or "") for name in names)
+
+
+def _backward(
+    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, may_be_direct: bool
+) -> tuple[Any, ...]:
+    problem, settings, out, stats = _restore(ctx)
+    wanted = Wanted(*ctx.needs_input_grad[1 : 1 + _DIFFERENTIABLE])
+    if d_out is None:
+        d_out = torch.zeros_like(out)
+    upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
+    found: Sequence[Tensor | None]
+    if _in_forward_mode():
+        names = [name for name in Wanted._fields if getattr(wanted, name)]
+        by_name = derivatives.first(problem, upstream, names)
+        found = [by_name.get(name) for name in Wanted._fields]
+    elif may_be_direct and not torch.is_grad_enabled() and are_plain([out, *upstream.values()]):
+        result = Result(out, stats, ctx.tiles)
+        found = ops.gradients(problem, settings, result, d_out, d_lse, wanted)
+    else:
+        found = ops.backward(*problem, *settings, out.detach(), stats, d_out, d_lse, list(wanted))
+    gradients = [gradient if want else None for gradient, want in zip(found, wanted, strict=True)]
+    return None, *gradients, *[None] * (len(problem) + len(settings) - _DIFFERENTIABLE)
+
+
+def _save(ctx: Any, args: tuple[Any, ...], first: Tensor, second: Tensor | None) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*args[:TENSORS], first, second)
+    ctx.scalars = args[TENSORS : len(Problem._fields) + len(ops.Settings._fields)]
+
+
+def _restore(ctx: Any) -> tuple[Problem, ops.Settings, Tensor, Tensor]:
+    *tensors, first, second = ctx.saved_tensors
+    return *ops.split((*tensors, *ctx.scalars)), first, second
+
+
+def _present(pairs: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in pairs if tensor is not None}
+
+
+def _in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def _record(node: Any, op: Any, keys: DispatchKeySet, *args: Any) -> tuple[Tensor, ...]:
+    """Run `op` below autograd. A tangent that reaches `node` raises, and is never lost."""
+    modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def call(*args: Any) -> tuple[Tensor, ...]:
+        with contextlib.ExitStack() as stack:
+            if torch._C._are_functorch_transforms_active():
+                # A node switches both modes off, but the transforms further out still need them.
+                stack.enter_context(torch.set_grad_enabled(modes[0]))
+                stack.enter_context(forward_ad._set_fwd_grad_enabled(modes[1]))
+            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+    with enable_single_level_autograd_function():
+        return node.apply(call, *args)
+
+
+def _differentiable_forward(keys: DispatchKeySet, *args: Any) -> tuple[Tensor, ...]:
+    if not _in_forward_mode():
+        return _record(_ForwardOperator, ops.forward, keys, *args)
+    fixed = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
+    out, lse, stats = _record(_ForwardOperator, ops.forward, keys, *fixed)
+    return *derivatives.with_tangents(ops.split(args)[0], out, lse), stats
+
+
+ops.library.impl(ops.forward, _differentiable_forward, "Autograd", with_keyset=True)
+ops.library.impl(
+    ops.backward,
+    functools.partial(_record, _BackwardOperator, ops.backward),
+    "Autograd",
+    with_keyset=True,
+)
+torch.library.register_vmap(ops.forward, batching.forward, lib=ops.library)
+torch.library.register_vmap(ops.backward, batching.backward, lib=ops.library)

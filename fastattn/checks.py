@@ -16,7 +16,7 @@ LARGEST_FLOAT = torch.finfo(torch.float32).max
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 
 
-def inputs(q: Tensor, k: Tensor, v: Tensor, paged: bool) -> None:
+def inputs(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> None:
     for name, value in (("q", q), ("k", k), ("v", v)):
         tensor_beside(name, value, q)
         if value.dim() != 4:
@@ -34,7 +34,7 @@ def inputs(q: Tensor, k: Tensor, v: Tensor, paged: bool) -> None:
         raise ValueError(f"{_pair('q', q, 'k', k)}: the heads of k must divide those of q")
     if not (0 < head_dim <= MAX_HEAD_DIM and 0 < value_dim <= MAX_HEAD_DIM):
         raise ValueError(f"{_pair('q', q, 'v', v)} must have head dims from 1 to {MAX_HEAD_DIM}")
-    if batch * heads > MAX_LENGTH or queries > MAX_LENGTH or keys > MAX_LENGTH:
+    if with_limits and (batch * heads > MAX_LENGTH or queries > MAX_LENGTH or keys > MAX_LENGTH):
         raise ValueError(
             f"{_pair('q', q, 'k', k)}: lengths and batch x heads are at most {MAX_LENGTH}"
         )

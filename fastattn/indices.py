@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from fastattn import checks
+from fastattn import checks, sharded
 from fastattn.problem import MAX_LENGTH, Problem
 
 FIELDS = ("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "page_table")
@@ -20,6 +20,7 @@ def values_are_hidden() -> bool:
         torch.compiler.is_compiling()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
     )
 
 
@@ -35,6 +36,8 @@ def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: check
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{name} must have an integer dtype, not {values.dtype}")
     checks.shape(name, values, [shape])
+    if sharded.is_dtensor(values):
+        values = cast(Any, values).full_tensor()
     return values.long().contiguous()
 
 
@@ -74,9 +77,9 @@ def checked_and_moved(problem: Problem) -> Problem:
 def check_values(p: Problem) -> None:
     q_extents = _extents("q", p.cu_seqlens_q, p.q.shape[2], p.max_q)
     k_extents = _extents("k", p.cu_seqlens_k, p.k.shape[2], p.max_k)
-    _check_range("q_lengths", p.q_lengths, 0, q_extents or [p.max_q] * p.batch)
-    _check_range("kv_lengths", p.kv_lengths, 0, k_extents or [p.max_k] * p.batch)
-    _check_range("q_offset", p.q_offsets, -MAX_LENGTH, [MAX_LENGTH] * p.batch)
+    check_range("q_lengths", p.q_lengths, 0, q_extents or [p.max_q] * p.batch)
+    check_range("kv_lengths", p.kv_lengths, 0, k_extents or [p.max_k] * p.batch)
+    check_range("q_offset", p.q_offsets, -MAX_LENGTH, [MAX_LENGTH] * p.batch)
     if p.page_table is not None and p.page_table.is_cpu:
         _check_pages(p, p.page_table)
 
@@ -98,10 +101,13 @@ def _extents(side: str, cu_seqlens: Tensor | None, total: int, bound: int) -> li
     return extents
 
 
-def _check_range(name: str, values: Tensor | None, low: int, highs: list[int]) -> None:
-    if values is None or not values.is_cpu:
-        return
-    for b, (value, high) in enumerate(zip(values.tolist(), highs, strict=True)):
+def check_range(name: str, values: Tensor | None, low: int, highs: list[int]) -> None:
+    if values is not None and values.is_cpu:
+        check_list(name, values.tolist(), low, highs)
+
+
+def check_list(name: str, values: list[int], low: int, highs: list[int]) -> None:
+    for b, (value, high) in enumerate(zip(values, highs, strict=True)):
         if not low <= value <= high:
             raise ValueError(f"{name}[{b}] is {value}, outside {low} to {high}")
 

@@ -76,7 +76,8 @@ class Cache(ABC):
         if counts is None:
             new = [length + tokens for length in old]
         else:
-            added = _within("lengths", counts.tolist(), [tokens] * len(old))
+            added = counts.tolist()
+            indices.check_list("lengths", added, 0, [tokens] * len(old))
             new = [length + count for length, count in zip(old, added, strict=True)]
         self._make_room(new)
         if counts is None and old and min(old) == max(old) and self._write_at(old[0], k, v):
@@ -117,7 +118,7 @@ class Cache(ABC):
         """Sequence b becomes what sequence order[b] was. Any may be repeated or left out."""
         old = self._host_lengths()
         sources = indices.as_tensor("order", order, self._k, (None,)).tolist()
-        _within("order", sources, [len(old) - 1] * len(sources))
+        indices.check_list("order", sources, 0, [len(old) - 1] * len(sources))
         self._replace(sources, [old[source] for source in sources])
 
     def truncate(self, lengths: int | Indices) -> None:
@@ -127,7 +128,8 @@ class Cache(ABC):
             new = [min(length, checks.integer("lengths", lengths, 0)) for length in old]
         else:
             new = indices.as_tensor("lengths", lengths, self._k, (len(old),)).tolist()
-        self._replace(list(range(len(old))), _within("lengths", new, old))
+        indices.check_list("lengths", new, 0, old)
+        self._replace(list(range(len(old))), new)
 
     def _replace(self, sources: list[int], lengths: list[int]) -> None:
         self._rearrange(sources, lengths)
@@ -239,10 +241,3 @@ def _fit(name: str, tensor: Any, longest: int, width: int) -> Any:
     if keys >= width:
         return tensor[..., :width]
     return torch.nn.functional.pad(tensor, (0, width - keys))
-
-
-def _within(name: str, values: list[int], highs: list[int]) -> list[int]:
-    for b, (value, high) in enumerate(zip(values, highs, strict=True)):
-        if not 0 <= value <= high:
-            raise ValueError(f"{name}[{b}] is {value}, outside 0 to {high}")
-    return values

@@ -1,0 +1,67 @@
+"""flash-attn's options and results, in our terms. Its queries always end at the last key."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn import autograd, checks, formula, layouts
+from fastattn.backends import reference
+from fastattn.problem import Problem
+
+
+def options(
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    dropout_p: float = 0.0,
+) -> dict[str, Any]:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
+    return {
+        "scale": softmax_scale,
+        "causal": bool(causal),
+        "window": tuple(None if side < 0 else side for side in window_size),
+        "softcap": softcap if softcap > 0 else None,
+        "alibi_slopes": alibi_slopes,
+        "dropout_p": dropout_p,
+    }
+
+
+def heads_first(rank: int, **tensors: Tensor) -> list[Tensor]:
+    """(B,L,H,D), or packed (T,H,D), as our (B,H,L,D)."""
+    for name, tensor in tensors.items():
+        checks.tensor_beside(name, tensor, tensor)
+        if tensor.dim() != rank:
+            layout = "batch, length" if rank == 4 else "tokens"
+            raise ValueError(
+                f"{name} must be ({layout}, heads, head dim), not {tuple(tensor.shape)}"
+            )
+    return [(t if rank == 4 else t[None]).transpose(1, 2) for t in tensors.values()]
+
+
+def unstack(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
+    """The parts of `qkv` or `kv`, each of `rank`."""
+    checks.tensor_beside(name, stacked, stacked)
+    checks.shape(name, stacked, [(*[None] * (rank - 2), len(name), None, None)])
+    return stacked.unbind(-3)
+
+
+def run(problem: Problem, deterministic: bool, with_lse: bool) -> tuple[Tensor, Any]:
+    """The (B,L,H,Dv) output, and the log-sum-exp with flash-attn's +inf on an empty row."""
+    out, lse = autograd.run(problem, None, bool(with_lse), bool(deterministic))
+    return out.transpose(1, 2), None if lse is None else lse.masked_fill(lse.isneginf(), math.inf)
+
+
+def signed_weights(problem: Problem) -> Tensor:
+    """`S_dmask`: the probabilities, negative where dropped. Without dropout it is empty."""
+    if problem.seed is None:
+        return problem.q.new_empty(0)
+    dense = layouts.to_dense(problem)
+    with torch.no_grad(), reference.without_autocast(problem.q.device):
+        weights = formula.softmax(dense, formula.scores(dense, dense.score_dtype)).weights
+        dropped = formula.drop(dense, torch.ones_like(weights)) == 0
+    return torch.where(dropped, -weights, weights).to(problem.q.dtype)

@@ -1,0 +1,216 @@
+"""Ring attention. Queries stay where they are, and keys and values visit every rank in turn."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastattn import autograd, backends, checks, dispatch, indices
+from fastattn.arguments import build_problem
+from fastattn.backends import buffers
+from fastattn.distributed import blocks, zigzag
+from fastattn.distributed.blocks import Whole
+from fastattn.distributed.peers import Group, Transfer, agreement, rank_and_size
+from fastattn.functional import check_backend_name
+from fastattn.problem import MAX_LENGTH, UNBOUNDED, Problem, Result, Wanted
+
+_KEYS_TAG, _GRADIENTS_TAG = 0, 2
+
+
+class _Ring(NamedTuple):
+    group: Group
+    whole: Whole
+    backend: str | None
+
+    def rows_at(self, step: int) -> int:
+        """How many keys this rank holds at a step."""
+        return zigzag.share(self.whole.keys, self.owner_at(step), self.whole.ranks)
+
+    def owner_at(self, step: int) -> int:
+        return (self.whole.rank - step) % self.whole.ranks
+
+    def steps(self, local: Problem) -> Iterator[Iterator[blocks.Block]]:
+        """The blocks of each step. While they are computed, the next step's keys are arriving."""
+        k, v = local.k, local.v
+        for step in range(self.whole.ranks - 1):
+            transfer = Transfer(self.group, (k, v), self.rows_at(step + 1), _KEYS_TAG)
+            yield self.whole.blocks(local, k, v, self.owner_at(step))
+            k, v = transfer.wait()
+        yield self.whole.blocks(local, k, v, self.owner_at(self.whole.ranks - 1))
+
+
+@torch._disable_dynamo  # unlike torch.compiler.disable, this loads the compiler only when called
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+    **options: Any,
+) -> Any:
+    """`fastattn.attention` over a sequence that `shard` has split among the ranks of `group`.
+
+    Every rank calls it, with its own part of q, k and v, and gets its own part of the output. The
+    options are the same on all ranks, and lengths and offsets count in the whole sequence. `mask`
+    and `bias` are refused. As with any weight that every rank holds, the gradient of
+    `relative_bias` or `sinks` is this rank's share, and the shares add up to the whole.
+    """
+    rank, ranks = rank_and_size(group)
+    with agreement(group, getattr(q, "device", torch.device("cpu"))) as statement:
+        checks.flag("return_lse", return_lse)
+        local, extents = _local_problem(q, k, v, group, backend, options)
+        statement.common = _description(local) | extents
+        statement.own = (local.max_q, local.max_k, None if local.seed is None else int(local.seed))
+    q_shares, k_shares, seeds = zip(*statement.everyone, strict=True)
+    queries, keys = zigzag.whole_length("q", [*q_shares]), zigzag.whole_length("k", [*k_shares])
+    if local.seed is not None:
+        local = local._replace(seed=torch.full_like(local.seed, seeds[0]))
+    whole = Whole(queries, keys, *_checked(local.batch, queries, keys, **extents), rank, ranks)
+    out, lse = _RingAttention.apply(_Ring(group, whole, backend), *local)
+    return (out, lse) if return_lse else out
+
+
+def _local_problem(
+    q: Tensor, k: Tensor, v: Tensor, group: Group, backend: str | None, options: dict[str, Any]
+) -> tuple[Problem, dict[str, list[int] | None]]:
+    """The call on this rank's tensors, and apart from it the options that count tokens."""
+    for name in ("mask", "bias"):
+        if options.get(name) is not None:
+            raise ValueError(
+                f"ring_attention takes no {name}, which would be quadratic in the whole length: "
+                "use causal, window, the lengths, alibi_slopes or relative_bias"
+            )
+    given = {name: options.pop(name, None) for name in ("q_lengths", "kv_lengths", "q_offset")}
+    local = build_problem(q, k, v, **options)
+    tensors = [field for field in local if isinstance(field, Tensor)]
+    if not autograd.hold_their_values(tensors):
+        raise TypeError("ring_attention takes plain tensors: no DTensor, meta tensor or transform")
+    if q.is_cuda and dist.get_backend(group) == "gloo":
+        raise ValueError("gloo cannot pass GPU tensors round a ring: give an NCCL group")
+    check_backend_name(backend)
+    backends.choose(local, backend)
+    if given["q_offset"] is not None and not isinstance(given["q_offset"], (Tensor, list, tuple)):
+        given["q_offset"] = [given["q_offset"]] * local.batch
+    return local, {
+        name: None if x is None else indices.as_tensor(name, x, q, (local.batch,)).tolist()
+        for name, x in given.items()
+    }
+
+
+def _description(p: Problem) -> dict[str, Any]:
+    trained = [name for name in Wanted._fields if getattr(getattr(p, name), "requires_grad", False)]
+    return {
+        "(batch, heads, key heads)": (p.batch, p.heads, p.kv_heads),
+        "the head dims of q and v": (p.q.shape[3], p.v.shape[3]),
+        "dtype and device": (p.q.dtype, p.q.device.type),
+        "causal or window": tuple(
+            None if side == UNBOUNDED else side for side in (p.left, p.right)
+        ),
+        "what requires a gradient": trained if torch.is_grad_enabled() else [],
+        **{name: getattr(p, name) for name in ("scale", "softcap", "dropout_p")},
+        **{name: _digest(getattr(p, name)) for name in ("alibi_slopes", "relative_bias", "sinks")},
+    }
+
+
+def _digest(table: Tensor | None) -> str | None:
+    if table is None:
+        return None
+    digest = hashlib.sha256(table.numpy(force=True).tobytes()).hexdigest()
+    return f"a {tuple(table.shape)} table with checksum {digest[:16]}"
+
+
+def _checked(
+    batch: int,
+    queries: int,
+    keys: int,
+    q_lengths: list[int] | None,
+    kv_lengths: list[int] | None,
+    q_offset: list[int] | None,
+) -> tuple[list[int], list[int], list[int]]:
+    """Lengths and offsets with their defaults. Every rank has the same, so all raise or none."""
+    checks.integer("the whole length", max(queries, keys), 0, MAX_LENGTH)
+    q_lengths, kv_lengths = q_lengths or [queries] * batch, kv_lengths or [keys] * batch
+    if q_offset is None:
+        ends = zip(q_lengths, kv_lengths, strict=True)
+        q_offset = [0 if queries == keys else k_end - q_end for q_end, k_end in ends]
+    indices.check_list("q_lengths", q_lengths, 0, [queries] * batch)
+    indices.check_list("kv_lengths", kv_lengths, 0, [keys] * batch)
+    # A block's own offset lies up to a whole length further out.
+    indices.check_list("q_offset", q_offset, keys - MAX_LENGTH, [MAX_LENGTH - queries] * batch)
+    return q_lengths, kv_lengths, q_offset
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ring: _Ring, *fields: Any) -> tuple[Tensor, Tensor]:
+        local = Problem(*fields)
+        total = blocks.before_any_key(local)
+        for step in ring.steps(local):
+            for queries, _, problem in step:
+                part = dispatch.forward(problem, ring.backend, with_stats=True)
+                blocks.merge(blocks.rows_of(total, queries), part)
+        assert total.stats is not None
+        out = total.out.to(local.q.dtype)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*fields[: autograd.TENSORS], out, total.stats)
+        ctx.ring, ctx.scalars = ring, fields[autograd.TENSORS :]
+        return out, total.stats.sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("ring_attention has no double backward: leave create_graph off")
+        *tensors, out, stats = ctx.saved_tensors
+        local = Problem(*tensors, *ctx.scalars)
+        wanted = Wanted(*ctx.needs_input_grad[1 : 1 + len(Wanted._fields)])
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        found = _gradients(ctx.ring, local, Result(out, stats), d_out, d_lse, wanted)
+        if wanted.sinks and local.sinks is not None:
+            delta = (d_out.to(stats.dtype) * out).sum(-1)
+            delta = torch.where(ctx.ring.whole.valid_rows(out.device), delta, 0)
+            delta = delta if d_lse is None else delta - d_lse
+            found["sinks"] = buffers.sink_gradient(stats, local.sinks, delta)
+        return None, *(found.get(name) for name in Problem._fields)
+
+
+def _gradients(
+    ring: _Ring, local: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
+) -> dict[str, Tensor]:
+    """The sums for k and v follow them a step behind, and a last step brings them home."""
+    dtype = local.score_dtype
+    staying = [name for name in ("q", "relative_bias") if getattr(wanted, name)]
+    travelling = [name for name in ("k", "v") if getattr(wanted, name)]
+    totals = {name: torch.zeros_like(getattr(local, name), dtype=dtype) for name in staying}
+    arriving = None
+    for index, step in enumerate(ring.steps(local)):
+        for name in travelling:
+            batch, heads, _, width = getattr(local, name).shape
+            totals[name] = local.q.new_zeros(batch, heads, ring.rows_at(index), width, dtype=dtype)
+        for queries, keys, problem in step:
+            out, stats, _ = blocks.rows_of(result, queries)
+            assert stats is not None
+            part = dispatch.backward(
+                problem,
+                ring.backend,
+                Result(out, stats.contiguous()),
+                queries.of(d_out),
+                None if d_lse is None else queries.of(d_lse),
+                wanted._replace(sinks=False),
+            )
+            for name, total in totals.items():
+                chunk = {"q": queries, "k": keys, "v": keys}.get(name)
+                (total if chunk is None else chunk.of(total)).add_(getattr(part, name))
+        if arriving is not None:
+            for name, earlier in zip(travelling, arriving.wait(), strict=True):
+                totals[name] += earlier
+        if ring.whole.ranks > 1:
+            sums = [totals.pop(name) for name in travelling]
+            arriving = Transfer(ring.group, sums, ring.rows_at(index + 1), _GRADIENTS_TAG)
+    if arriving is not None:
+        totals |= zip(travelling, arriving.wait(), strict=True)
+    return {name: total.to(getattr(local, name).dtype) for name, total in totals.items()}

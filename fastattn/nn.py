@@ -1,0 +1,303 @@
+"""torch's `MultiheadAttention` on our kernels."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
+
+from fastattn import checks, indices, sdpa
+from fastattn.functional import attention, varlen_attention
+
+
+class MultiheadAttention(torch.nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention`, with its arguments, conventions and state dict.
+
+    `num_kv_heads` gives keys and values fewer heads than the queries. Pass `need_weights=False`
+    to run the fused kernels: the weights take quadratic memory, and then give the output.
+    """
+
+    num_kv_heads: int
+    # Set by `patch`: a converted module leaves to torch the calls that torch runs faster.
+    _was_converted = False
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        num_kv_heads: int | None = None,
+    ) -> None:
+        super().__init__(
+            embed_dim,
+            num_heads,
+            dropout,
+            bias,
+            add_bias_kv,
+            add_zero_attn,
+            kdim,
+            vdim,
+            batch_first,
+            device,
+            dtype,
+        )
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        if num_heads % checks.integer("num_kv_heads", kv_heads, 1):
+            raise ValueError(f"num_kv_heads ({kv_heads}) must divide num_heads ({num_heads})")
+        self._set_up(kv_heads)
+        if kv_heads != num_heads:
+            self._narrow_key_and_value_weights()
+
+    def _set_up(self, num_kv_heads: int) -> None:
+        self.num_kv_heads = num_kv_heads
+        self.register_forward_pre_hook(_stay_in_use)
+
+    def _narrow_key_and_value_weights(self) -> None:
+        width = self.num_kv_heads * self.head_dim
+        stacked = self.embed_dim + 2 * width
+        shapes = {
+            "in_proj_weight": (stacked, self.embed_dim),
+            "in_proj_bias": (stacked,),
+            "k_proj_weight": (width, self.kdim),
+            "v_proj_weight": (width, self.vdim),
+            "bias_k": (1, 1, width),
+            "bias_v": (1, 1, width),
+        }
+        for name, shape in shapes.items():
+            if getattr(self, name) is not None:
+                setattr(self, name, Parameter(getattr(self, name).new_empty(shape)))
+        self._reset_parameters()
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """As torch's: a true mask entry is blocked, and `is_causal` says what `attn_mask` holds."""
+        out, weights = _forward(
+            self,
+            (query, key, value),
+            (key_padding_mask, attn_mask, is_causal),
+            need_weights,
+            average_attn_weights,
+        )
+        return out, weights
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Views (...,heads,head dim) of as few products as the inputs allow."""
+        width = self.num_kv_heads * self.head_dim
+        widths = [self.embed_dim, width, width]
+        weight, bias = self.in_proj_weight, self.in_proj_bias
+        if weight is not None and query is key and key is value:
+            parts = list(F.linear(query, weight, bias).split(widths, -1))
+        else:
+            inputs = [query, key, value]
+            if weight is not None and key is value:
+                inputs, widths = [query, key], [self.embed_dim, 2 * width]
+            separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+            weights = separate if weight is None else weight.split(widths)
+            biases = [None] * len(inputs) if bias is None else bias.split(widths)
+            parts = [F.linear(*each) for each in zip(inputs, weights, biases, strict=True)]
+            if len(parts) == 2:
+                parts = [parts[0], *parts[1].chunk(2, -1)]
+        return [part.unflatten(-1, (-1, self.head_dim)) for part in parts]
+
+    def _with_extra_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        def extended(tensor: Tensor, learnt: Tensor | None) -> Tensor:
+            if learnt is not None:
+                row = learnt.view(1, -1, 1, self.head_dim).expand(tensor.shape[0], -1, -1, -1)
+                tensor = torch.cat([tensor, row.to(tensor.dtype)], 2)
+            return F.pad(tensor, (0, 0, 0, 1)) if self.add_zero_attn else tensor
+
+        return extended(k, self.bias_k), extended(v, self.bias_v)
+
+    def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        if query.dim() not in (2, 3):
+            raise ValueError(f"query must have rank 2 or 3, not shape {tuple(query.shape)}")
+        checks.shape("query", query, [(*query.shape[:-1], self.embed_dim)])
+        leading: checks.Shape = (None,)
+        if query.dim() == 3:
+            leading = (query.shape[0], None) if self.batch_first else (None, query.shape[1])
+        checks.shape("key", key, [(*leading, self.kdim)])
+        checks.shape("value", value, [(*key.shape[:-1], self.vdim)])
+
+
+def _stay_in_use(module: torch.nn.Module, args: Any) -> None:
+    """In eval, torch's encoder layer calls its attention module only if a hook is attached."""
+
+
+@torch.fx.wrap  # torch.fx takes torch's module as a leaf, and so must take this
+def _forward(
+    module: MultiheadAttention,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    masks: tuple[Tensor | None, Tensor | None, bool],
+    need_weights: bool,
+    average_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    if any(tensor.is_nested for tensor in inputs):
+        return _forward_nested(module, inputs, masks, need_weights, average_weights)
+    module._check_inputs(*inputs)
+    is_batched = inputs[0].dim() == 3
+    length_first = is_batched and not module.batch_first
+    q, k, v = (
+        x.permute(1, 2, 0, 3) if length_first else (x if is_batched else x[None]).transpose(1, 2)
+        for x in module._project(*inputs)
+    )
+    keys = k.shape[2]
+    k, v = module._with_extra_keys(k, v)
+    mask, bias, causal = _translate(*masks, q, keys, is_batched, need_weights)
+    extra_keys = (module.bias_k is not None) + module.add_zero_attn
+    if extra_keys:
+        mask = None if mask is None else F.pad(mask, (0, extra_keys), value=True)
+        bias = None if bias is None else F.pad(bias, (0, extra_keys))
+    dropout_p = module.dropout if module.training else 0.0
+
+    weights = None
+    is_plain = mask is None and bias is None
+    if need_weights:
+        out, weights = _through_weights(q, k, v, mask, bias, dropout_p)
+        weights = weights.mean(1) if average_weights else weights
+        weights = weights if is_batched else weights[0]
+    elif module._was_converted and (
+        not sdpa.has_kernels_for(q, v) or (is_plain and sdpa.torch_is_faster(q, k, v))
+    ):
+        merged = _merged(mask, bias)
+        merged = merged.to(q.dtype) if merged is not None and bias is not None else merged
+        out = F.scaled_dot_product_attention(q, k, v, merged, dropout_p, causal)
+    else:
+        out = attention(
+            q, k, v, mask=mask, bias=bias, causal=causal, q_offset=0, dropout_p=dropout_p
+        )
+    out = (out.permute(2, 0, 1, 3) if length_first else out.transpose(1, 2)).flatten(2)
+    out = F.linear(out, module.out_proj.weight, module.out_proj.bias)
+    return out if is_batched else out[0], weights
+
+
+def _translate(
+    padding: Tensor | None,
+    blocked: Tensor | None,
+    is_causal: bool,
+    q: Tensor,
+    keys: int,
+    is_batched: bool,
+    need_weights: bool,
+) -> tuple[Tensor | None, Tensor | None, bool]:
+    """torch's two masks and its hint, as our mask, bias and causal."""
+    batch, heads, queries, _ = q.shape
+    if blocked is not None:
+        _check_mask("attn_mask", blocked, q, [(queries, keys), (batch * heads, queries, keys)])
+        blocked = blocked[None, None] if blocked.dim() == 2 else blocked.unflatten(0, (-1, heads))
+    elif is_causal:
+        raise RuntimeError("is_causal is only a hint: give the causal mask as attn_mask too")
+    if padding is None:
+        if is_causal and not need_weights:
+            return None, None, True
+        if blocked is None or blocked.is_floating_point():
+            return None, blocked, False
+        return ~blocked, None, False
+
+    _check_mask("key_padding_mask", padding, q, [(batch, keys) if is_batched else (keys,)])
+    padding = padding.reshape(batch, 1, 1, keys)
+    if blocked is not None and not blocked.is_floating_point():
+        if not padding.is_floating_point():
+            padding = torch.zeros_like(padding, dtype=q.dtype).masked_fill(padding, -math.inf)
+        return ~blocked, padding, False
+    if not padding.is_floating_point():
+        return ~padding, blocked, False
+    # torch's layers turn both masks into floats before they get here.
+    if _only_hides(padding):
+        return padding == 0, blocked, False
+    return None, padding if blocked is None else padding + blocked, False
+
+
+def _check_mask(name: str, mask: Tensor, q: Tensor, shapes: list[checks.Shape]) -> None:
+    checks.tensor_beside(name, mask, q)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"{name} must be bool or float, not {mask.dtype}")
+    checks.shape(name, mask, shapes)
+
+
+def _only_hides(padding: Tensor) -> bool:
+    """Whether every entry is 0 or -inf, where that can be told without waiting for a device."""
+    if not padding.is_cpu or padding.requires_grad or indices.values_are_hidden():
+        return False
+    return bool(((padding == 0) | padding.isneginf()).all())
+
+
+def _merged(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
+    return torch.where(mask, bias, -math.inf)
+
+
+def _through_weights(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, dropout_p: float
+) -> tuple[Tensor, Tensor]:
+    if k.shape[1] != q.shape[1]:
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
+    scores = (q / math.sqrt(q.shape[3])) @ k.mT
+    if bias is not None:
+        scores = scores + bias.to(scores.dtype)
+    if mask is not None:
+        scores = torch.where(mask, scores, -math.inf)
+    # The second gives zeros, not NaN, on a row with nothing visible.
+    softmax = torch.softmax if mask is None and bias is None else torch._safe_softmax
+    weights = F.dropout(softmax(scores, -1), dropout_p)
+    return weights.to(v.dtype) @ v, weights
+
+
+def _forward_nested(
+    module: MultiheadAttention,
+    inputs: tuple[Any, Any, Any],
+    masks: tuple[Tensor | None, Tensor | None, bool],
+    need_weights: bool,
+    average_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """What `nn.TransformerEncoder` makes of a padded batch in eval runs as a packed batch."""
+    nested = inputs[0]
+    if (
+        any(tensor is not nested for tensor in inputs)
+        or masks != (None, None, False)
+        or nested.layout != torch.strided
+        or nested.dim() != 3
+        or not module.batch_first
+        or module.bias_k is not None
+        or module.add_zero_attn
+    ):
+        raise ValueError(
+            "a nested query must be strided (batch, length, width) and be the key and value too, "
+            "with batch_first and no masks or added keys"
+        )
+    nested = nested.contiguous()
+    tokens = nested.values().view(-1, module.embed_dim)
+    q, k, v = module._project(tokens, tokens, tokens)
+    if need_weights or not sdpa.has_kernels_for(q, v):
+        return torch.nn.MultiheadAttention.forward(
+            module, nested, nested, nested, None, need_weights, None, average_weights
+        )
+    sizes = nested._nested_tensor_size()
+    edges, longest = F.pad(sizes[:, 0].cumsum(0), (1, 0)), int(sizes[:, 0].max())
+    options: dict[str, Any] = {"dropout_p": module.dropout if module.training else 0.0}
+    out: Any = varlen_attention(
+        q, k, v, edges, edges, max_seqlen_q=longest, max_seqlen_k=longest, **options
+    )
+    out = F.linear(out.flatten(1), module.out_proj.weight, module.out_proj.bias)
+    strides, offsets = nested._nested_tensor_strides(), edges[:-1] * module.embed_dim
+    return torch._nested_view_from_buffer(out.flatten(), sizes, strides, offsets), None

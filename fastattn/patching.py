@@ -1,0 +1,78 @@
+"""Converts an existing model in place."""
+
+import functools
+import sys
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch.nn.utils import parametrize
+
+from fastattn.nn import MultiheadAttention
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def patch(model: Model) -> Model:
+    """Run `model`'s attention on our kernels, and return it. Its parameters stay the same objects.
+
+    This converts every `nn.MultiheadAttention`, and so the `nn.Transformer*` classes, and switches
+    transformers models to `attn_implementation="fastattn"`. It warns if it finds neither.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    modules = [m for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention)]
+    switched = _switch_transformers_models(model)
+    for module in modules:
+        if not isinstance(module, MultiheadAttention):
+            _convert(module)
+    if not modules and not switched:
+        warnings.warn(
+            f"fastattn.patch found nothing to convert in {type(model).__name__}. If it calls "
+            "F.scaled_dot_product_attention itself, run it under `with fastattn.override_sdpa():`",
+            stacklevel=2,
+        )
+    return model
+
+
+def _switch_transformers_models(model: torch.nn.Module) -> bool:
+    if "transformers.modeling_utils" not in sys.modules:
+        return False
+    pretrained = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    found: list[Any] = [module for module in model.modules() if isinstance(module, pretrained)]
+    if found:
+        from fastattn import hf
+
+        hf.register()
+    for module in found:
+        if module.config._attn_implementation != "fastattn":
+            module.set_attn_implementation("fastattn")
+    return any(module.config._attn_implementation == "fastattn" for module in found)
+
+
+def _convert(module: Any) -> None:
+    # Changing the class keeps the module's identity, hooks and attributes.
+    if parametrize.is_parametrized(module):
+        # Such a module has a class of its own, which torch later strips by taking its base.
+        type(module).__bases__ = (_converted_class(type(module).__base__),)
+    else:
+        module.__class__ = _converted_class(type(module))
+    module._set_up(module.num_heads)
+    module._was_converted = True
+
+
+@functools.cache
+def _converted_class(original: Any) -> Any:
+    """A subclass keeps its own methods, and reaches ours where it would have reached torch's."""
+    if original is torch.nn.MultiheadAttention:
+        return MultiheadAttention
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find a class made here by its name.
+        return _new_converted, (original,), original.__reduce_ex__(self, protocol)[2]
+
+    return type(original.__name__, (original, MultiheadAttention), {"__reduce_ex__": reduce})
+
+
+def _new_converted(original: Any) -> Any:
+    return object.__new__(_converted_class(original))

@@ -1,0 +1,193 @@
+"""torch's `scaled_dot_product_attention` on our kernels, and the rule for when to leave it be."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fastattn import checks
+from fastattn.arguments import build_problem
+from fastattn.functional import solve, varlen_attention
+from fastattn.problem import MAX_HEAD_DIM
+
+# The compute capabilities, as (9, 0), on which our kernels have measured faster than torch's for
+# plain dense and causal calls in 16 bits.
+MEASURED_FASTER: tuple[tuple[int, int], ...] = ()
+
+
+def torch_is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a converted model should leave this plain dense or causal call to torch."""
+    if not q.is_cuda:
+        return False
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else q.dtype
+    if dtype not in (torch.float16, torch.bfloat16):
+        return False
+    return not MEASURED_FASTER or torch.cuda.get_device_capability(q.device) not in MEASURED_FASTER
+
+
+def has_kernels_for(q: Tensor, v: Tensor) -> bool:
+    """Whether a fused kernel takes this device, dtype and head dims. If not, torch does better."""
+    on_device = q.is_cpu or q.is_meta or (q.is_cuda and q.dtype != torch.float64)
+    return on_device and 0 < q.size(-1) <= MAX_HEAD_DIM and 0 < v.size(-1) <= MAX_HEAD_DIM
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
+
+    query is (...,L,D), key (...,S,D) and value (...,S,Dv), and their leading axes broadcast. A bool
+    `attn_mask` is true where attention is allowed, and a float one is added to the scores. With
+    `is_causal`, query i sees keys 0 to i. Jagged nested tensors run as a packed batch.
+    """
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} must be (..., length, head dim), not {tuple(tensor.shape)}")
+    options: dict[str, Any] = {
+        "causal": checks.flag("is_causal", is_causal),
+        "q_offset": 0,
+        "dropout_p": dropout_p,
+        "scale": scale.item() if isinstance(scale, Tensor) else scale,
+    }
+    if query.layout == torch.jagged:
+        if attn_mask is not None:
+            raise ValueError("attn_mask cannot be given with nested tensors")
+        return _jagged(query, key, value, enable_gqa, backend, options)
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        options["q_offset"] = _causal_offset(attn_mask, query.size(-2), key.size(-2), is_causal)
+        options["causal"], attn_mask = True, None
+
+    q, k, v, leading = _as_rank_4(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        mask = _mask_as_rank_4(attn_mask, query, (*leading, q.shape[2], k.shape[2]))
+        options["mask" if mask.dtype == torch.bool else "bias"] = mask
+    out = solve(build_problem(q, k, v, **options), backend, False)
+    assert isinstance(out, Tensor)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+def is_causal_bias(mask: Any) -> bool:
+    # Importing torch's CausalBias would load its compiler.
+    return type(mask) is not Tensor and hasattr(mask, "seq_len_kv")
+
+
+def _causal_offset(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return 0
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {queries} and {keys}"
+        )
+    return keys - queries
+
+
+def _as_rank_4(
+    q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
+    """Also gives the leading shape of the output."""
+    if q.dim() == k.dim() == v.dim() == 4:
+        (batch, heads), (k_batch, kv_heads) = q.shape[:2], k.shape[:2]
+        if batch == k_batch and k.shape[:2] == v.shape[:2] and (enable_gqa or heads == kv_heads):
+            return q, k, v, (batch, heads)
+    given = q, k, v
+    rank = max(q.dim(), k.dim(), v.dim())
+    q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in given)
+    leading = []
+    for axis in range(q.dim() - 2):
+        sizes = [tensor.shape[axis] for tensor in (q, k, v) if tensor.shape[axis] != 1]
+        grouped = enable_gqa and axis == q.dim() - 3
+        full = q.shape[axis] if grouped else sizes[0] if sizes else 1
+        if any(size != full and not (grouped and size and full % size == 0) for size in sizes):
+            shapes = "query {}, key {} and value {}".format(*(tuple(t.shape) for t in given))
+            raise ValueError(
+                f"{shapes} must broadcast in their leading axes. Key and value may have fewer "
+                "heads with enable_gqa=True, if theirs divide the query's"
+            )
+        leading.append(full)
+    *batches, heads = leading
+    kv_heads = k.shape[-3] if v.shape[-3] == 1 else v.shape[-3]
+    if k.shape[-3] != 1 and k.shape[-3] != kv_heads:
+        kv_heads = math.lcm(k.shape[-3], kv_heads)
+        k, v = (t.repeat_interleave(kv_heads // t.shape[-3], -3) for t in (k, v))
+    q, k, v = (
+        tensor.expand(*batches, count, -1, -1).flatten(0, -4)
+        for tensor, count in ((q, heads), (k, kv_heads), (v, kv_heads))
+    )
+    return q, k, v, tuple(leading[len(leading) - (rank - 2) :])
+
+
+def _mask_as_rank_4(mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
+    checks.tensor_beside("attn_mask", mask, q)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attn_mask must be bool or float, not {mask.dtype}")
+    sizes = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
+    if mask.dim() > len(scores_shape) or any(n != 1 and n != full for n, full in sizes):  # noqa: PLR1714
+        raise ValueError(f"attn_mask {tuple(mask.shape)} does not broadcast to {scores_shape}")
+    mask = _with_rank(mask, max(len(scores_shape), 4))
+    if mask.dim() > 4 and any(size != 1 for size in mask.shape[:-3]):
+        mask = mask.expand(*scores_shape[:-3], -1, -1, -1)
+    return mask.flatten(0, -4)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _jagged(
+    q: Any, k: Any, v: Any, enable_gqa: bool, backend: str | None, options: dict[str, Any]
+) -> Tensor:
+    for name, tensor in (("query", q), ("key", k), ("value", v)):
+        if tensor.layout != torch.jagged or tensor.dim() != q.dim() or q.dim() not in (3, 4):
+            raise TypeError(f"{name} must be jagged like the rest: (batch, [heads,] length, dim)")
+        if tensor._ragged_idx != tensor.dim() - 2:
+            raise ValueError(f"{name} {tuple(tensor.shape)} must be ragged in its length axis")
+    if k.size(-2) != v.size(-2) and not _same_extents(k, v):
+        raise ValueError(f"key {tuple(k.shape)} and value {tuple(v.shape)} must agree in offsets")
+    if q.size(0) != k.size(0):
+        raise ValueError(f"query {tuple(q.shape)} and key {tuple(k.shape)} must agree in batch")
+    packed = [_with_rank(tensor.values(), 3).transpose(0, 1) for tensor in (q, k, v)]
+    if not enable_gqa and packed[1].shape[1] not in (1, packed[0].shape[1]):
+        raise ValueError(f"query {tuple(q.shape)} and key {tuple(k.shape)} need enable_gqa=True")
+    if q.lengths() is None and k.lengths() is None:
+        edges = q.offsets(), k.offsets()
+        options |= {"max_seqlen_q": q._maybe_max_seqlen, "max_seqlen_k": k._maybe_max_seqlen}
+    else:
+        edges, lengths = zip(_around_holes(q), _around_holes(k), strict=True)
+        options["q_lengths"], options["kv_lengths"] = lengths
+    out = varlen_attention(packed[0], packed[1], packed[2], *edges, backend=backend, **options)
+    assert isinstance(out, Tensor)
+    nested = torch.nested.nested_tensor_from_jagged(
+        out if q.dim() == 4 else out[:, 0],
+        q.offsets(),
+        q.lengths(),
+        min_seqlen=q._maybe_min_seqlen,
+        max_seqlen=q._maybe_max_seqlen,
+    )
+    return nested.transpose(1, 2) if q.dim() == 4 else nested
+
+
+def _same_extents(k: Any, v: Any) -> bool:
+    return all(map(torch.equal, _around_holes(k), _around_holes(v)))
+
+
+def _around_holes(nested: Any) -> tuple[Tensor, Tensor]:
+    """Edges that cover every token, and lengths. An empty sequence takes the hole at the start."""
+    offsets, lengths = nested.offsets(), nested.lengths()
+    edges = pad(pad(offsets[:-1], (1, 0)), (0, 1), value=nested.values().shape[-2])
+    return edges, pad(offsets.diff() if lengths is None else lengths, (1, 0))
