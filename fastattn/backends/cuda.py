@@ -1,0 +1,291 @@
+"""The CUDA C++ kernels of csrc/cuda: fp16 and bf16 on tensor cores, with nothing to compile."""
+
+import functools
+import importlib
+import importlib.util
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastattn.backends import buffers, native
+from fastattn.backends.interface import Plan
+from fastattn.problem import Gradients, Problem, Result, Wanted
+
+DEVICE_TYPE = "cuda"
+MAX_HEAD_DIM = 256
+MAX_DECODE_QUERIES = 16
+# A split of the keys must be worth the merge, which reads the splits one after another.
+MIN_SPLIT_KEYS = 256
+MAX_SPLITS = 64
+
+_EXTENSION = "fastattn._cuda"
+_WHY_NOT_BUILT = Path(__file__).parent.with_name("_cuda_absent.txt")  # by csrc/recipes/cuda.py
+_CHUNK = 8  # elements in the 16 bytes that the kernels move at a time
+
+Queue = tuple[int, int, int]  # device, architecture, stream
+
+
+@functools.cache
+def extension() -> Any:
+    return importlib.import_module(_EXTENSION)
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+@functools.cache
+def unavailable() -> str | None:
+    if importlib.util.find_spec(_EXTENSION) is None:
+        if _WHY_NOT_BUILT.exists():
+            return f"it was not built, because {_WHY_NOT_BUILT.read_text(encoding='utf-8')}"
+        return "it was not built: install fastattn with pip, where nvcc can be found"
+    try:
+        extension()
+    except ImportError as error:
+        return f"its extension does not load: {error}"
+    if torch.version.cuda is None or not torch.cuda.is_available():
+        return "it is built, but torch sees no NVIDIA GPU"
+    return None
+
+
+def unsupported(problem: Problem) -> str | None:
+    q = problem.q
+    if reason := unavailable():
+        return reason
+    if q.device.type != DEVICE_TYPE:
+        return f"it needs tensors on a GPU, not on {q.device}"
+    if max(q.shape[3], problem.v.shape[3]) > MAX_HEAD_DIM:
+        return f"it takes head dims to {MAX_HEAD_DIM}, not {q.shape[3]} and {problem.v.shape[3]}"
+    return _refusal(q.get_device(), q.dtype)
+
+
+def advantage(problem: Problem) -> str | None:
+    """Why automatic choice should try this back end before Triton, if it should."""
+    if unsupported(problem):
+        return None
+    if _capability(problem.q.get_device()) < (8, 0):
+        return "Triton has no tensor-core path on sm_75"
+    return None
+
+
+def plan(problem: Problem) -> Plan:
+    p, kernels = _readable_inputs(problem), extension()
+    with torch.cuda.device(p.q.get_device()):
+        queue, described = _queue(p), native.describe(p)
+        if p.max_q <= MAX_DECODE_QUERIES:
+            kernel, rows, keys = "decode", MAX_DECODE_QUERIES, kernels.DECODE_TILE
+            cells, detail = _Cells(), f"the keys in {_splits(p)} splits"
+        else:
+            kernel, rows, keys = kernels.forward_tiles(queue, described)
+            cells, detail = _Cells.scan(queue, p), f"{rows}x{keys} tiles"
+        counts = p.q.new_empty((p.batch * p.heads * -(-p.max_q // rows), 2), dtype=torch.int32)
+        kernels.count_tiles(queue, described, cells.views(), rows, keys, native.address(counts))
+    computed, total = counts.sum(0).tolist()
+    return Plan(
+        kernel, 1 - computed / total if total else 0.0, f"{detail}, built for sm_{queue[1]}"
+    )
+
+
+def forward(problem: Problem, with_stats: bool) -> Result:
+    p = _readable_inputs(problem)
+    out = buffers.new_like(problem, problem.q, p.v.shape[3])
+    stats = buffers.new_stats(problem) if with_stats else None
+    with torch.cuda.device(p.q.get_device()):
+        if p.max_q <= MAX_DECODE_QUERIES:
+            _decode(_queue(p), p, out, stats)
+        else:
+            _forward(_queue(p), p, out, stats)
+    return Result(_unpadded(problem, out, problem.q, problem.v.shape[3]), stats)
+
+
+def backward(
+    problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
+) -> Gradients:
+    assert result.stats is not None
+    p, d_out = _readable_inputs(problem), _readable(d_out)
+    d_qkv = [
+        buffers.new_like(problem, source, padded.shape[3]) if is_wanted else None
+        for source, padded, is_wanted in zip(problem[:3], p[:3], wanted[:3], strict=True)
+    ]
+    d_bias = _zero_sums(p, p.bias) if wanted.bias and p.bias is not None else None
+    d_relative = None
+    if wanted.relative_bias and p.relative_bias is not None:
+        d_relative = _zero_sums(p, p.relative_bias[None, :, None, :])
+
+    with torch.cuda.device(p.q.get_device()):
+        queue = _queue(p)
+        terms = _row_terms(queue, p, result.out, result.stats, d_out, d_lse)
+        _backward(queue, p, d_out, terms, *d_qkv, d_bias, d_relative)
+
+    d_q, d_k, d_v = (
+        None if gradient is None else _unpadded(problem, gradient, source, source.shape[3])
+        for gradient, source in zip(d_qkv, problem[:3], strict=True)
+    )
+    if d_bias is not None and p.bias is not None:
+        d_bias = d_bias.sum_to_size(p.bias.shape).to(p.bias.dtype)
+    if d_relative is not None:
+        d_relative = d_relative.sum((0, 2))
+    d_sinks = None
+    if wanted.sinks and p.sinks is not None:
+        d_sinks = buffers.sink_gradient(result.stats, p.sinks, terms[..., 2])
+    return Gradients(d_q, d_k, d_v, d_bias, d_relative, d_sinks)
+
+
+def _forward(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None:
+    cells = _Cells.scan(queue, p)
+    extension().forward(
+        queue, native.describe(p), cells.views(), native.view(out), native.address(stats)
+    )
+
+
+def _decode(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None:
+    splits, partials = _splits(p), None
+    if splits > 1:
+        batch, heads, rows, width = out.shape
+        partials = out.new_empty(batch * heads * rows * splits * (width + 4), dtype=torch.float32)
+    extension().decode(
+        queue,
+        native.describe(p),
+        native.view(out),
+        native.address(stats),
+        splits,
+        native.address(partials),
+    )
+
+
+def _splits(p: Problem) -> int:
+    """As many as let all blocks run at once, so that none waits for a second wave."""
+    most = min(p.max_k, p.left + p.right + p.max_q) // MIN_SPLIT_KEYS
+    if most <= 1:
+        return 1
+    kv_heads, rows = p.kv_heads, extension().DECODE_TILE
+    blocks = p.batch * kv_heads * -(-p.max_q * (p.heads // kv_heads) // rows)
+    capacity = _decode_capacity(p.q.get_device(), max(p.q.shape[3], p.v.shape[3]))
+    return max(1, min(capacity // blocks, most, MAX_SPLITS))
+
+
+def _row_terms(
+    queue: Queue, p: Problem, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None
+) -> Tensor:
+    """RowTerms of csrc/cuda/softmax.cuh, for each query."""
+    out, stats = _readable(out), stats.contiguous()
+    d_lse = None if d_lse is None else d_lse[..., None]
+    terms = stats.new_empty((*p.q.shape[:3], 4))
+    extension().row_terms(
+        queue,
+        native.describe(p),
+        *map(native.view, (out, d_out, d_lse)),
+        *map(native.address, (stats, terms)),
+    )
+    return terms
+
+
+def _backward(
+    queue: Queue, p: Problem, d_out: Tensor, terms: Tensor, *gradients: Tensor | None
+) -> None:
+    cells = _Cells.scan(queue, p)
+    shared = queue, native.describe(p), cells.views(), native.view(d_out), native.address(terms)
+    d_q, d_k, d_v, d_bias, d_relative = map(native.view, gradients)
+    if d_q or d_bias or d_relative:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        extension().query_gradients(*shared, d_q, d_bias, d_relative, deterministic)
+    if d_k or d_v:
+        extension().key_gradients(*shared, d_k, d_v)
+
+
+def _zero_sums(p: Problem, table: Tensor) -> Tensor:
+    """Where the kernel gathers the gradient of a table of rank 4."""
+    if table.shape == (p.batch, p.heads, p.max_q, p.max_k) and table.dtype != torch.float32:
+        return table.new_zeros(table.shape)
+    shape = tuple(table.shape)
+    # In deterministic mode one block does all the work that shares an entry. A copy for each head
+    # keeps more blocks busy, and is small when the table is a single row or column.
+    if 1 in shape[2:] and not p.is_packed and torch.are_deterministic_algorithms_enabled():
+        shape = (p.batch, p.heads, *shape[2:])
+    return table.new_zeros(shape, dtype=torch.float32)
+
+
+class _Cells(NamedTuple):
+    """What the kernels skip tiles by: a byte for each square of the mask and of the bias."""
+
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+
+    @classmethod
+    def scan(cls, queue: Queue, p: Problem) -> "_Cells":
+        return cls(_scan(queue, p.mask), _scan(queue, p.bias))
+
+    def views(self) -> tuple[Any, Any]:
+        return native.view(self.mask), native.view(self.bias)
+
+
+def _scan(queue: Queue, table: Tensor | None) -> Tensor | None:
+    if table is None:
+        return None
+    batch, heads, rows, keys = table.shape
+    side = extension().CELL_SIDE
+    cells = table.new_empty((batch, heads, -(-rows // side), -(-keys // side)), dtype=torch.bool)
+    extension().scan(queue, native.view(table), native.view(cells))
+    return cells
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor if its rows are whole aligned chunks, and otherwise a copy padded with zeros."""
+    batch_stride, head_stride, row_stride, last_stride = tensor.stride()
+    width = tensor.shape[3]
+    strides = batch_stride | head_stride | row_stride | width
+    if last_stride == 1 and strides % _CHUNK == 0 and tensor.data_ptr() % 16 == 0:
+        return tensor
+    padding = -width % _CHUNK
+    make = tensor.new_zeros if padding else tensor.new_empty
+    copy = make((*tensor.shape[:3], width + padding))
+    copy[..., :width] = tensor.detach()
+    return copy
+
+
+def _readable_inputs(p: Problem) -> Problem:
+    q, k, v = _readable(p.q), _readable(p.k), _readable(p.v)
+    return p if q is p.q and k is p.k and v is p.v else p._replace(q=q, k=k, v=v)
+
+
+def _unpadded(problem: Problem, result: Tensor, like: Tensor, width: int) -> Tensor:
+    if result.shape[3] == width:
+        return result
+    return buffers.new_like(problem, like, width).copy_(result[..., :width])
+
+
+def _queue(p: Problem) -> Queue:
+    device = p.q.get_device()
+    return device, _architecture(device), current_stream(device)
+
+
+@functools.cache
+def _refusal(device: int, dtype: torch.dtype) -> str | None:
+    if dtype not in (torch.float16, torch.bfloat16):
+        return f"it takes float16 and bfloat16, not {dtype}"
+    try:
+        architecture = _architecture(device)
+    except RuntimeError as error:
+        return f"{error} (check the driver, and that TORCH_CUDA_ARCH_LIST covered this card)"
+    if dtype == torch.bfloat16 and architecture < 80:
+        return "bfloat16 needs a card and a build for sm_80 or newer"
+    return None
+
+
+@functools.cache
+def _architecture(device: int) -> int:
+    with torch.cuda.device(device):
+        return extension().architecture(device)
+
+
+@functools.cache
+def _decode_capacity(device: int, head_dim: int) -> int:
+    return extension().decode_capacity(device, head_dim)
+
+
+@functools.cache
+def _capability(device: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
