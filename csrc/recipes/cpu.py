@@ -1,8 +1,122 @@
+"""The CPU extension: one copy of the kernels for each instruction set of the target processor."""
+
+import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from setuptools import Extension
 
+from recipes.compiling import CSRC, Unit, compile_units, include_flags
+
+SOURCES = CSRC / "cpu"
+
+
+class Variant(NamedTuple):
+    """One compilation of kernels.cpp."""
+
+    name: str
+    defines: tuple[str, ...] = ()
+    gnu_flags: tuple[str, ...] = ()
+    msvc_flags: tuple[str, ...] = ()
+    # A use of its instructions. It is built only where the compiler takes this.
+    probe: str = ""
+
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
+_X86 = """
+#if !defined(__x86_64__) && !defined(_M_X64)
+#error
+#endif
+#include <immintrin.h>
+"""
+VARIANTS = (
+    Variant(
+        "avx512_bf16",
+        ("FASTATTN_AVX512", "FASTATTN_PAIRS"),
+        (*_AVX512, "-mavx512bf16"),
+        ("/arch:AVX512",),
+        _X86 + "__m512 f(__m512 x, __m512bh y) { return _mm512_dpbf16_ps(x, y, y); }",
+    ),
+    Variant(
+        "avx512",
+        ("FASTATTN_AVX512",),
+        _AVX512,
+        ("/arch:AVX512",),
+        _X86 + "__m512 f(__m512 x) { return _mm512_scalef_ps(x, x); }",
+    ),
+    Variant(
+        "avx2",
+        ("FASTATTN_AVX2",),
+        _AVX2,
+        ("/arch:AVX2",),
+        _X86 + "__m256 f(__m256 x) { return _mm256_fmadd_ps(x, x, x); }",
+    ),
+    Variant(
+        "neon",
+        ("FASTATTN_NEON",),
+        probe="#include <arm_neon.h>\nfloat32x4_t f(float32x4_t x) { return vzip1q_f32(x, x); }",
+    ),
+    Variant("portable"),
+    Variant("portable_fp64", ("FASTATTN_FP64",)),
+)
+_OPENMP_PROBE = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }"
+
+# The kernels say where a multiply and an add fuse: a fused `score * scale - max` misses 0.
+GNU_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread")
+MSVC_FLAGS = ("/nologo", "/std:c++17", "/O2", "/fp:precise", "/EHsc", "/MD", "/bigobj")
+
 
 def prepare(extension: Extension, compiler: Any, directory: Path, package: Path) -> bool:
-    return False
+    directory.mkdir(parents=True, exist_ok=True)
+    if compiler.compiler_type == "msvc":
+        if not compiler.initialized:
+            compiler.initialize()
+        headers = [f"-I{path}" for path in compiler.include_dirs + type(compiler).include_dirs]
+        command = [compiler.cc, *MSVC_FLAGS, *headers]
+        # torch brings Intel's OpenMP there, whose threads Microsoft's would only compete with.
+        openmp = []
+    else:
+        # Python's own flags ask for debug tables, which double the time, and for wrapping integers,
+        # which keep loops from being simplified.
+        command = [*compiler.compiler_cxx, "-g0", "-fno-wrapv", *GNU_FLAGS]
+        has_openmp = _builds([*command, "-fopenmp"], _OPENMP_PROBE, directory)
+        openmp = ["-fopenmp"] if has_openmp else []
+        extension.extra_link_args += ["-pthread", *openmp]
+    variants = [
+        variant
+        for variant in VARIANTS
+        if not variant.probe
+        or _builds([*command, *_flags(variant, command), "-c"], variant.probe, directory)
+    ]
+    units = [kernel_unit(variant, command) for variant in variants]
+    units += [module_unit(variants, command), plain_unit("processor", command)]
+    units.append(plain_unit("runtime", [*command, *openmp]))
+    # Where objects share an inline function the linker keeps the first: the baseline's.
+    extension.extra_objects += reversed(compile_units(units, directory))
+    return True
+
+
+def kernel_unit(variant: Variant, command: list[str]) -> Unit:
+    defines = [f"-D{name}" for name in (f"FASTATTN_UNIT={variant.name}", *variant.defines)]
+    flags = [*_flags(variant, command), *defines, f"-I{CSRC}"]
+    return Unit(variant.name, SOURCES / "kernels.cpp", [*command, *flags])
+
+
+def module_unit(variants: list[Variant], command: list[str]) -> Unit:
+    defines = [f"-DFASTATTN_HAS_{variant.name.upper()}" for variant in variants]
+    return Unit("module", SOURCES / "module.cpp", [*command, *defines, *include_flags()])
+
+
+def plain_unit(name: str, command: list[str]) -> Unit:
+    return Unit(name, SOURCES / f"{name}.cpp", [*command, f"-I{CSRC}"])
+
+
+def _flags(variant: Variant, command: list[str]) -> tuple[str, ...]:
+    return variant.msvc_flags if Path(command[0]).stem == "cl" else variant.gnu_flags
+
+
+def _builds(command: list[str], code: str, directory: Path) -> bool:
+    (directory / "probe.cpp").write_text(code + "\n", encoding="utf-8")
+    done = subprocess.run([*command, "probe.cpp"], cwd=directory, capture_output=True, check=False)
+    return done.returncode == 0

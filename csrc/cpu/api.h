@@ -1,0 +1,72 @@
+// What the Python module asks of the kernels. kernels.cpp is compiled once for each `Kernels`.
+#pragma once
+
+#include "common/problem.h"
+
+namespace fastattn::cpu {
+
+// The same for every instruction set, so that each can read another's scan.
+constexpr int kQueryTile = 64;
+constexpr int kKeyTile = 96;
+
+constexpr int kMaxHeadDim = 512;
+
+// What a mask or a bias does to one tile. Keys count from the start of the tile.
+struct TileScan {
+  uint8_t begin, end;                // outside these keys, all is hidden
+  uint8_t strong_begin, strong_end;  // outside these, no bias exceeds `faint`
+  bool plain;                        // between the strong keys, the scores stay as they are
+  float faint;
+};
+
+// A mask or bias has one `TileScan` for each tile of its own, unexpanded shape.
+FASTATTN_INLINE int64_t scanned_tiles(const View& view) {
+  if (!view) return 0;
+  return view.size[0] * view.size[1] * ceil_div<int64_t>(view.size[2], kQueryTile) *
+         ceil_div<int64_t>(view.size[3], kKeyTile);
+}
+
+struct Call {
+  Problem problem;
+  View out;
+  View stats;                 // (2, B, H, L), or none
+  TileScan* tiles = nullptr;  // the mask's, then the bias's
+  bool scanned = false;       // whether `tiles` is filled already
+  int threads = 1;
+};
+
+// Any but `d_out` may be none. All that are written have a last stride of 1.
+struct Gradients {
+  View d_out;
+  View d_lse;  // (B, H, L, 1)
+  View q, k, v;
+  // Zeros to add to. Sequence b adds to entry b % size[0]. One that has a single row or a single
+  // column has every head, and takes the sums along that axis.
+  View bias;
+  View relative_bias;
+  View delta;  // (B, H, L, 1), takes sum(d_out * out) on the valid rows
+};
+
+struct Plan {
+  double skipped;
+  bool decodes;
+};
+
+// These throw std::bad_alloc when memory runs out.
+struct Kernels {
+  void (*forward)(const Call&);
+  void (*backward)(const Call&, const Gradients&);
+  Plan (*plan)(const Call&);            // reads `stats` where there is a bias
+  double (*multiply_add)(int repeats);  // keeps the FMA units busy, and counts the operations
+};
+
+// clang-format off
+namespace portable { extern const Kernels kKernels; }
+namespace portable_fp64 { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
+// clang-format on
+
+}  // namespace fastattn::cpu

@@ -1,0 +1,120 @@
+// fastattn._cpu: reads the arguments of a call, picks the kernels, and runs them without the GIL.
+#include <pybind11/pybind11.h>
+
+#include <chrono>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "common/from_python.h"
+#include "cpu/api.h"
+#include "cpu/processor.h"
+#include "cpu/runtime.h"
+
+namespace py = pybind11;
+
+namespace fastattn::cpu {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* general;
+  const Kernels* bf16;
+};
+
+// Best first.
+std::vector<InstructionSet> find_instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef FASTATTN_HAS_AVX512
+  if (detect_processor().avx512) {
+    sets.push_back({"avx512", &avx512::kKernels, &avx512::kKernels});
+#ifdef FASTATTN_HAS_AVX512_BF16
+    if (detect_processor().avx512_bf16) sets.back().bf16 = &avx512_bf16::kKernels;
+#endif
+  }
+#endif
+#ifdef FASTATTN_HAS_AVX2
+  if (detect_processor().avx2) sets.push_back({"avx2", &avx2::kKernels, &avx2::kKernels});
+#endif
+#ifdef FASTATTN_HAS_NEON
+  sets.push_back({"neon", &neon::kKernels, &neon::kKernels});
+#endif
+  sets.push_back({"portable", &portable::kKernels, &portable::kKernels});
+  return sets;
+}
+
+const std::vector<InstructionSet> kInstructionSets = find_instruction_sets();
+
+const Kernels& kernels_for(const std::string& name, DType dtype) {
+  if (dtype == DType::kFloat64) return portable_fp64::kKernels;
+  for (const InstructionSet& set : kInstructionSets) {
+    if (name == set.name) return dtype == DType::kBFloat16 ? *set.bf16 : *set.general;
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
+// (problem, out, stats, address of the tiles, whether they are scanned, threads)
+Call read_call(const py::tuple& fields) {
+  return {read_problem(fields[0].cast<py::tuple>()), read_view(fields[1]),   read_view(fields[2]),
+          read_pointer<TileScan>(fields[3]),         fields[4].cast<bool>(), fields[5].cast<int>()};
+}
+
+py::tuple instruction_sets() {
+  py::list names;
+  for (const InstructionSet& set : kInstructionSets) names.append(set.name);
+  return py::tuple(names);
+}
+
+int64_t scan_bytes(py::handle mask, py::handle bias) {
+  return (scanned_tiles(read_view(mask)) + scanned_tiles(read_view(bias))) * sizeof(TileScan);
+}
+
+void forward(const std::string& set, const py::tuple& fields) {
+  const Call call = read_call(fields);
+  const py::gil_scoped_release unlocked;
+  kernels_for(set, call.problem.q.dtype).forward(call);
+}
+
+void backward(const std::string& set, const py::tuple& fields, const py::tuple& views) {
+  const Call call = read_call(fields);
+  Gradients g;
+  size_t index = 0;
+  for (View* view : {&g.d_out, &g.d_lse, &g.q, &g.k, &g.v, &g.bias, &g.relative_bias, &g.delta}) {
+    *view = read_view(views[index++]);
+  }
+  const py::gil_scoped_release unlocked;
+  kernels_for(set, call.problem.q.dtype).backward(call, g);
+}
+
+std::pair<double, bool> plan(const std::string& set, const py::tuple& fields) {
+  const Call call = read_call(fields);
+  const py::gil_scoped_release unlocked;
+  const Plan found = kernels_for(set, call.problem.q.dtype).plan(call);
+  return {found.skipped, found.decodes};
+}
+
+// In GFLOP/s, over some milliseconds.
+double fma_rate(const std::string& set, int threads) {
+  const Kernels& kernels = kernels_for(set, DType::kFloat32);
+  const py::gil_scoped_release unlocked;
+  std::vector<double> operations(32 * size_t(threads));
+  const auto start = std::chrono::steady_clock::now();
+  parallel_for(threads, int64_t(operations.size()), 1,
+               [&](int64_t job, int) { operations[job] = kernels.multiply_add(100'000); });
+  const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
+  return operations[0] * double(operations.size()) / time.count();
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  module.attr("TILE") = py::make_tuple(kQueryTile, kKeyTile);
+  module.def("instruction_sets", instruction_sets);
+  module.def("scan_bytes", scan_bytes);
+  module.def("forward", forward);
+  module.def("backward", backward);
+  module.def("plan", plan);
+  module.def("fma_rate", fma_rate);
+}
+
+}  // namespace fastattn::cpu

@@ -1,0 +1,127 @@
+#include "cpu/runtime.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <new>
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+#include <thread>
+#include <vector>
+#endif
+
+#if defined(__x86_64__) || defined(_M_X64)
+#include <xmmintrin.h>
+#endif
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
+
+namespace fastattn::cpu {
+namespace {
+
+// Tiny probabilities make denormal products, which take some x86 processors a hundred cycles each.
+class FlushDenormals {
+#if defined(__x86_64__) || defined(_M_X64)
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+struct Scratch {
+  char* memory = nullptr;
+  size_t used = 0;
+
+  ~Scratch() { release(memory); }
+
+  void reset() {
+    ASAN_POISON_MEMORY_REGION(memory, used);
+    used = 0;
+  }
+};
+
+thread_local Scratch scratch;
+
+template <class F>
+void on_each_thread(int threads, [[maybe_unused]] int64_t useful, const F& work) {
+#ifdef _OPENMP
+  // Always the whole team: a smaller one makes the runtime end threads that torch starts again.
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+#else
+  std::vector<std::thread> team;
+  try {
+    for (int thread = 1; thread < threads && thread < useful; ++thread) {
+      team.emplace_back(work, thread);
+    }
+  } catch (const std::exception&) {
+    // The threads that did start take all the jobs.
+  }
+  work(0);
+  for (std::thread& thread : team) thread.join();
+#endif
+}
+
+}  // namespace
+
+void* allocate(int64_t count, size_t size) {
+  if (count == 0) return nullptr;
+  if (count < 0 || size_t(count) > PTRDIFF_MAX / size) throw std::bad_alloc();
+  return ::operator new(size_t(count) * size, std::align_val_t(kCacheLine));
+}
+
+void release(void* memory) { ::operator delete(memory, std::align_val_t(kCacheLine)); }
+
+void* take_scratch(size_t bytes) {
+  Scratch& own = scratch;
+  if (!own.memory) {
+    own.memory = static_cast<char*>(allocate(kScratchBytes, 1));
+    ASAN_POISON_MEMORY_REGION(own.memory, kScratchBytes);
+  }
+  // The spare line keeps equal buffers off the same cache sets, and lets a sanitizer see overruns.
+  const size_t taken = (bytes + 2 * kCacheLine - 1) / kCacheLine * kCacheLine;
+  if (taken > kScratchBytes - own.used) throw std::bad_alloc();
+  char* memory = own.memory + own.used;
+  own.used += taken;
+  ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
+  return memory;
+}
+
+void run_jobs(int threads, int64_t count, int64_t grain, Job job, const void* closure) {
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;
+  const auto work = [&](int thread) {
+    [[maybe_unused]] const FlushDenormals flush;
+    try {
+      for (int64_t first; (first = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
+        for (int64_t index = first; index < std::min(first + grain, count); ++index) {
+          scratch.reset();
+          job(closure, index, thread);
+        }
+      }
+    } catch (...) {
+      next = count;
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  if (threads > 1 && count > grain) {
+    on_each_thread(threads, (count + grain - 1) / grain, work);
+  } else {
+    work(0);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace fastattn::cpu

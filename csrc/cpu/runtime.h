@@ -1,0 +1,33 @@
+// Threads and memory. These are compiled for the baseline instruction set, and so the kernels need
+// nothing of the standard library that the linker could share between instruction sets.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fastattn::cpu {
+
+constexpr int kCacheLine = 64;
+constexpr size_t kScratchBytes = size_t(8) << 20;  // address space: little of it is ever touched
+
+// Aligned to a cache line. Throws std::bad_alloc.
+void* allocate(int64_t count, size_t size);
+void release(void* memory);
+
+// Memory of the calling thread that lasts until its job ends.
+void* take_scratch(size_t bytes);
+
+using Job = void (*)(const void* closure, int64_t index, int thread);
+
+// Runs the jobs, which threads take `grain` at a time. If one throws, so does this.
+void run_jobs(int threads, int64_t count, int64_t grain, Job job, const void* closure);
+
+template <class F>
+void parallel_for(int threads, int64_t count, int64_t grain, const F& f) {
+  const Job job = [](const void* closure, int64_t index, int thread) {
+    (*static_cast<const F*>(closure))(index, thread);
+  };
+  run_jobs(threads, count, grain, job, &f);
+}
+
+}  // namespace fastattn::cpu

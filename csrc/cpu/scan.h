@@ -1,0 +1,146 @@
+// Reads a dense mask or bias once, to learn which of its tiles are empty, plain or partial.
+#pragma once
+
+#include <float.h>
+
+#include "cpu/matrices.h"
+
+namespace fastattn::cpu::FASTATTN_UNIT {
+
+// A bias below this is probably meant as a mask. Only speed depends on the choice.
+constexpr Real kFaint = -5000;
+// Keys scanned together: long runs of each row keep the processor's prefetcher ahead.
+constexpr int kScanKeys = 48 * kKeyTile;
+
+// Narrows the keys [0, count) to those from the first to the last for which `kept` holds.
+template <class F>
+FASTATTN_INLINE void trim(int count, uint8_t& begin, uint8_t& end, F kept) {
+  int first = 0;
+  while (first < count && !kept(first)) ++first;
+  while (count > first && !kept(count - 1)) --count;
+  begin = uint8_t(first);
+  end = uint8_t(count);
+}
+
+inline void scan_mask(const Matrix mask, TileScan* tiles) {
+  uint8_t any[kScanKeys], all[kScanKeys];
+  memset(any, 0, mask.lanes);
+  memset(all, 0xFF, mask.lanes);
+  const auto fold = [&](int64_t step) {
+    for (int line = 0; line < mask.lines; ++line) {
+      const auto* flags = reinterpret_cast<const uint8_t*>(mask.at(line));
+      for (int j = 0; j < mask.lanes; ++j) {
+        any[j] |= flags[j * step];
+        all[j] = lesser(all[j], flags[j * step]);
+      }
+    }
+  };
+  mask.lane_step == 1 ? fold(1) : fold(mask.lane_step);
+
+  for (int first = 0; first < mask.lanes; first += kKeyTile) {
+    const int count = lesser(kKeyTile, mask.lanes - first);
+    uint8_t seen = 0, least = 0xFF;
+    for (int j = 0; j < count; ++j) seen |= any[first + j];
+    TileScan tile{};
+    if (seen) trim(count, tile.begin, tile.end, [&](int j) { return any[first + j] != 0; });
+    for (int j = tile.begin; j < tile.end; ++j) least = lesser(least, all[first + j]);
+    *tiles++ = {tile.begin, tile.end, tile.begin, tile.end, least != 0, -INFINITY};
+  }
+}
+
+// From each key's largest bias and the sum of its magnitudes, which keeps a NaN.
+inline TileScan summarise_bias(const Real* largest, const Real* size, int count) {
+  TileScan tile{};
+  const auto above = [&](Real level) {
+    return [=](int j) { return largest[j] > level || size[j] != size[j]; };
+  };
+  trim(count, tile.begin, tile.end, above(-kInfinity));
+  trim(count, tile.strong_begin, tile.strong_end, above(kFaint));
+  Real faint = -kInfinity;
+  tile.plain = true;
+  for (int j = tile.begin; j < tile.end; ++j) {
+    if (tile.strong_begin <= j && j < tile.strong_end) {
+      tile.plain &= size[j] == 0;
+    } else {
+      faint = greater(faint, greater(largest[j], Real(-FLT_MAX)));
+    }
+  }
+  tile.faint = float(faint);
+  return tile;
+}
+
+// `room` holds 3 * kScanKeys numbers.
+inline void scan_bias(const Matrix bias, TileScan* tiles, Real* room) {
+  Real *row = room, *largest = room + kScanKeys, *size = room + 2 * kScanKeys;
+  fill(largest, whole_vectors(bias.lanes), -kInfinity);
+  fill(size, whole_vectors(bias.lanes), Real(0));
+  for (int line = 0; line < bias.lines; ++line) {
+    load_matrix({bias.at(line), bias.dtype, 1, bias.lanes, 0, bias.lane_step}, row, 0);
+    for (int j = 0; j < bias.lanes; j += kLanes) {
+      const Vec x = load(row + j);
+      store(largest + j, max(load(largest + j), x));
+      store(size + j, load(size + j) + abs(x));
+    }
+    if (line > 0 && line < bias.lines - 1) continue;
+    // The first row of a bias that is no mask already shows that every tile must be read in full.
+    bool settled = true;
+    for (int first = 0; first < bias.lanes; first += kKeyTile) {
+      const int count = lesser(kKeyTile, bias.lanes - first);
+      const TileScan tile = summarise_bias(largest + first, size + first, count);
+      settled &= !tile.plain && tile.strong_end - tile.strong_begin == count;
+      tiles[first / kKeyTile] = tile;
+    }
+    if (settled) return;
+  }
+}
+
+// The scan of one mask or bias.
+class TileMap {
+ public:
+  TileMap(const View& view, TileScan* tiles)
+      : view_(view),
+        tiles_(tiles),
+        rows_(ceil_div<int64_t>(view.size[2], kQueryTile)),
+        columns_(ceil_div<int64_t>(view.size[3], kKeyTile)) {}
+
+  const TileScan& at(int b, int h, int query_tile, int key_tile) const {
+    const int64_t head = (view_.size[0] > 1 ? b : 0) * view_.size[1] + (view_.size[1] > 1 ? h : 0);
+    return tiles_[(head * rows_ + (rows_ > 1 ? query_tile : 0)) * columns_ +
+                  (columns_ > 1 ? key_tile : 0)];
+  }
+
+  bool has_faint_tiles() const {
+    const int64_t count = scanned_tiles(view_);
+    for (int64_t i = 0; i < count; ++i) {
+      if (tiles_[i].faint > -INFINITY) return true;
+    }
+    return false;
+  }
+
+  void scan(int threads) const {
+    if (!view_) return;
+    const int64_t heads = view_.size[0] * view_.size[1];
+    const bool is_small = heads * view_.size[2] * view_.size[3] < 1 << 16;
+    // A single column stands for a whole tile of keys.
+    const int keys = view_.size[3] == 1 ? kKeyTile : int(view_.size[3]);
+    parallel_for(is_small ? 1 : threads, heads * rows_, 1, [&](int64_t job, int) {
+      const int64_t head = job / rows_;
+      const int first_row = int(job % rows_) * kQueryTile;
+      const Range rows{first_row, lesser(first_row + kQueryTile, int(view_.size[2]))};
+      Real* room = scratch(3 * kScanKeys);
+      for (int key = 0; key < keys; key += kScanKeys) {
+        const Matrix part = part_of(view_, head / view_.size[1], int(head % view_.size[1]), rows,
+                                    {key, lesser(key + kScanKeys, keys)});
+        TileScan* tiles = tiles_ + job * columns_ + key / kKeyTile;
+        view_.dtype == DType::kBool ? scan_mask(part, tiles) : scan_bias(part, tiles, room);
+      }
+    });
+  }
+
+ private:
+  const View& view_;
+  TileScan* tiles_;
+  int64_t rows_, columns_;
+};
+
+}  // namespace fastattn::cpu::FASTATTN_UNIT

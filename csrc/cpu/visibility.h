@@ -1,0 +1,148 @@
+// Which keys a tile of queries must visit.
+//
+// Keys are faint where a huge but finite bias covers them. They are left out only when a bound on
+// their scores shows that each of their probabilities would come out as exactly 0.
+#pragma once
+
+#include "cpu/batch.h"
+#include "cpu/elementary.h"
+#include "cpu/scan.h"
+
+namespace fastattn::cpu::FASTATTN_UNIT {
+
+// The keys of one key tile that one query tile visits.
+struct Span {
+  Range keys;
+  bool masked, biased;  // whether the mask, and the bias, must be read
+};
+
+class Visibility {
+ public:
+  // Bounding the scores reads all of k and v, which pays only where many queries share them.
+  Visibility(const Call& call, const Batch& batch, bool bound_scores)
+      : batch_(batch),
+        p_(batch.p),
+        mask_(p_.mask, call.tiles),
+        bias_(p_.bias, call.tiles + scanned_tiles(p_.mask)),
+        key_bounds_(p_.bias ? int64_t(p_.batch) * p_.kv_heads : 0) {
+    if (!call.scanned) {
+      mask_.scan(call.threads);
+      bias_.scan(call.threads);
+    }
+    has_faint_keys_ = bound_scores && bias_.has_faint_tiles();
+    if (has_faint_keys_) bound_keys();
+  }
+
+  // The key tiles that the queries see by position.
+  Range key_tiles(const QueryTile& tile) const {
+    const Range keys = batch_[tile.b].keys_seen_by_any(tile.rows.begin, tile.rows.end);
+    if (keys.empty()) return {0, 0};
+    return {keys.begin / kKeyTile, ceil_div(keys.end, kKeyTile)};
+  }
+
+  Span span(const QueryTile& tile, int key_tile, bool with_faint) const {
+    const int first = key_tile * kKeyTile;
+    Span span{batch_[tile.b].keys_seen_by_any(tile.rows.begin, tile.rows.end), false, false};
+    span.keys = intersection(span.keys, {first, first + kKeyTile});
+    if (span.keys.empty()) return span;
+    const auto narrow = [&](const TileMap& map) {
+      const TileScan& scan = map.at(tile.b, tile.h, tile.index, key_tile);
+      const bool widened = with_faint && scan.faint > -INFINITY;
+      const Range kept =
+          widened ? Range{scan.begin, scan.end} : Range{scan.strong_begin, scan.strong_end};
+      span.keys = intersection(span.keys, {first + kept.begin, first + kept.end});
+      return widened || !scan.plain;
+    };
+    if (p_.mask) span.masked = narrow(mask_);
+    if (p_.bias) span.biased = narrow(bias_);
+    return span;
+  }
+
+  // Whether the faint keys can matter, given a lower bound on each row's largest score.
+  bool needs_faint_keys(const QueryTile& tile, const Real* row_max) const {
+    if (!has_faint_keys_) return false;
+    double faint = -INFINITY;
+    const Range tiles = key_tiles(tile);
+    for (int key_tile = tiles.begin; key_tile < tiles.end; ++key_tile) {
+      faint = greater<double>(faint, bias_.at(tile.b, tile.h, tile.index, key_tile).faint);
+    }
+    if (faint == -INFINITY) return false;
+    // The factors leave room for rounding.
+    const double ceiling = 0.999 * faint + 1.001 * (product_bound(tile) + position_bound(tile));
+    for (int i = 0; i < length(tile.rows); ++i) {
+      if (!(ceiling - row_max[i] < kUnderflow - 1)) return true;
+    }
+    return false;
+  }
+
+ private:
+  // The largest magnitude in each head of k. A value that is not finite, in v too, makes it NaN:
+  // it would reach the output through a probability of 0.
+  void bound_keys() {
+    parallel_for(batch_.threads, int64_t(p_.batch) * p_.kv_heads, 1, [&](int64_t job, int) {
+      constexpr int step = 16;
+      const int b = int(job / p_.kv_heads), kv_head = int(job % p_.kv_heads);
+      const int pitch = pitch_for(greater(p_.head_dim, p_.value_dim)), count = batch_[b].k_length;
+      Real* rows = scratch(step * pitch);
+      const auto largest_in = [&](const View& view) {
+        Real largest = 0;
+        for (int key = 0; key < count && largest == largest; key += step) {
+          const Range keys{key, lesser(key + step, count)};
+          batch_.load_keys(view, b, kv_head, keys, false, rows, pitch);
+          largest =
+              greater(largest_magnitude(rows, pitch, length(keys), int(view.size[3])), largest);
+        }
+        return largest;
+      };
+      key_bounds_[job] = largest_in(p_.k) + 0 * largest_in(p_.v);
+    });
+  }
+
+  // A bound on the scaled products of the tile's queries with any key, or NaN.
+  double product_bound(const QueryTile& tile) const {
+    Real row[kMaxHeadDim];
+    const Matrix query = batch_.queries(p_.q, tile);
+    Vec largest = zero();
+    double poison = 0;
+    for (int i = 0; i < length(tile.rows); ++i) {
+      load_matrix({query.at(i), query.dtype, 1, query.lanes, 0, query.lane_step}, row, 0);
+      Vec sum = zero();
+      for (int d = 0; d < p_.head_dim; d += kLanes) sum = sum + abs(load(row + d));
+      const Real norm = sum_of_lanes(sum);
+      largest = max(largest, splat(norm));
+      poison += norm - norm;
+    }
+    const double key = key_bounds_[int64_t(tile.b) * p_.kv_heads + tile.h / p_.group_size()];
+    const double product = (largest_lane(largest) + poison) * key;
+    return product < 0.5 * FLT_MAX ? product * ::fabs(p_.scale) : NAN;
+  }
+
+  // A bound on what ALiBi and the relative bias add, or NaN.
+  double position_bound(const QueryTile& tile) const {
+    const Sequence& s = batch_[tile.b];
+    const Range distances{-(tile.rows.end - 1 + s.offset), s.k_length - tile.rows.begin - s.offset};
+    double bound = 0;
+    if (p_.alibi_slopes) {
+      const double slope = *p_.alibi_slopes.at<Real>(tile.b, tile.h, 0);
+      bound = greater(-slope, 0.0) * greater(-distances.begin, distances.end) + (slope - slope);
+    }
+    if (p_.relative_bias) {
+      const Real* table = p_.relative_bias.at<Real>(0, tile.h, 0);
+      double largest = 0;
+      for (int64_t i = 0; i < p_.relative_bias.size[3]; ++i) {
+        if (table[i] != table[i]) return NAN;
+        largest = greater<double>(largest, table[i]);
+      }
+      bound += largest;
+    }
+    return bound;
+  }
+
+  const Batch& batch_;
+  const Problem& p_;
+  TileMap mask_, bias_;
+  Buffer<Real> key_bounds_;
+  bool has_faint_keys_;
+};
+
+}  // namespace fastattn::cpu::FASTATTN_UNIT

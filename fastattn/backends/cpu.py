@@ -1,0 +1,183 @@
+"""The C++ kernels of csrc/cpu, on the best instruction set that the processor has."""
+
+import contextlib
+import functools
+import importlib
+import os
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn.backends import buffers, native
+from fastattn.backends.interface import Plan
+from fastattn.problem import Gradients, Problem, Result, Wanted
+
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
+# A bias that the batch shares may have its gradient summed in several copies, up to this many
+# elements in all. One as small as a vision model's has too few tiles to deal among threads.
+_SHARED_BIAS_ELEMENTS = 2**18
+
+_limit: str | None = None
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor and this build can run, best first."""
+    return _extension().instruction_sets()
+
+
+def instruction_set() -> str:
+    """The one in use: the best that `limit_instruction_set`, or else FASTATTN_CPU_ISA, allows."""
+    return _best_up_to(_limit)
+
+
+@contextlib.contextmanager
+def limit_instruction_set(name: str) -> Iterator[None]:
+    """Use nothing better than `name`, in every thread, until the block ends."""
+    global _limit
+    _check_name("the instruction set", name)
+    before, _limit = _limit, name
+    try:
+        yield
+    finally:
+        _limit = before
+
+
+def fma_peak(threads: int) -> float:
+    """The fp32 GFLOP/s of nothing but multiply-adds, on the instruction set in use."""
+    if not 1 <= threads <= 4096:
+        raise ValueError(f"threads must be from 1 to 4096, not {threads}")
+    return max(_extension().fma_rate(instruction_set(), threads) for _ in range(8))
+
+
+def unavailable() -> str | None:
+    try:
+        _extension()
+    except ImportError as error:
+        return str(error)
+    return None
+
+
+def unsupported(problem: Problem) -> str | None:
+    if not problem.q.is_cpu:
+        return f"it needs tensors on the CPU, not on {problem.q.device}"
+    return unavailable()
+
+
+def plan(problem: Problem) -> Plan:
+    # Whether a finite bias hides a tile depends on the rows' largest scores.
+    stats = None if problem.bias is None else forward(problem, with_stats=True).stats
+    tiles = _new_tiles(problem)
+    skipped, decodes = _extension().plan(instruction_set(), _call(problem, None, stats, tiles))
+    queries, keys = _extension().TILE
+    detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
+    kernel = "portable" if problem.q.dtype == torch.float64 else instruction_set()
+    return Plan(kernel, skipped, detail)
+
+
+def forward(problem: Problem, with_stats: bool) -> Result:
+    out = buffers.new_output(problem)
+    stats = buffers.new_stats(problem) if with_stats else None
+    tiles = _new_tiles(problem)
+    _extension().forward(instruction_set(), _call(problem, out, stats, tiles))
+    return Result(out, stats, tiles)
+
+
+def backward(
+    problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
+) -> Gradients:
+    p, (out, stats, tiles) = problem, result
+    assert stats is not None
+    scanned = tiles is not None and (tiles.dtype, tiles.shape) == (torch.uint8, (_scan_bytes(p),))
+    if not scanned:
+        tiles = _new_tiles(p)
+    d_out = d_out.to(p.q.dtype)
+    d_lse = None if d_lse is None else d_lse.to(p.score_dtype)[..., None]
+    d_q = buffers.new_like(p, p.q) if wanted.q else None
+    d_k = buffers.new_like(p, p.k) if wanted.k else None
+    d_v = buffers.new_like(p, p.v) if wanted.v else None
+    d_bias = _new_bias_sums(p, p.bias) if wanted.bias and p.bias is not None else None
+    d_table = d_sinks = delta = None
+    if wanted.relative_bias and p.relative_bias is not None:
+        d_table = p.relative_bias.new_empty(p.relative_bias.shape)
+    if wanted.sinks and p.sinks is not None:
+        delta = stats.new_zeros((*stats.shape[1:], 1))
+
+    table_view = None if d_table is None else d_table[None, :, None, :]
+    views = tuple(map(native.view, (d_out, d_lse, d_q, d_k, d_v, d_bias, table_view, delta)))
+    _extension().backward(instruction_set(), _call(p, out, stats, tiles, scanned), views)
+
+    if d_bias is not None and p.bias is not None:
+        d_bias = d_bias.sum_to_size(p.bias.shape).to(p.bias.dtype)
+    if delta is not None and p.sinks is not None:
+        delta = delta if d_lse is None else delta - d_lse
+        d_sinks = buffers.sink_gradient(stats, p.sinks, delta[..., 0])
+    return Gradients(d_q, d_k, d_v, d_bias, d_table, d_sinks)
+
+
+@functools.cache
+def _extension() -> ModuleType:
+    try:
+        return importlib.import_module("fastattn._cpu")
+    except ImportError as error:
+        raise ImportError(
+            f"its compiled extension did not load ({error}). "
+            "Build it by running `pip install .` in the checkout, or `pip install -e .` to work there"
+        ) from error
+
+
+@functools.cache
+def _best_up_to(limit: str | None) -> str:
+    if limit is None:
+        limit = os.environ.get("FASTATTN_CPU_ISA") or INSTRUCTION_SETS[0]
+        _check_name("FASTATTN_CPU_ISA", limit)
+    allowed = INSTRUCTION_SETS[INSTRUCTION_SETS.index(limit) :]
+    return next(name for name in instruction_sets() if name in allowed)
+
+
+def _check_name(what: str, name: str) -> None:
+    if name not in INSTRUCTION_SETS:
+        raise ValueError(f"{what} must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
+
+
+def _call(
+    problem: Problem,
+    out: Tensor | None,
+    stats: Tensor | None,
+    tiles: Tensor | None,
+    scanned: bool = False,
+) -> tuple[Any, ...]:
+    return (
+        native.describe(problem),
+        native.view(out),
+        native.view(stats),
+        native.address(tiles),
+        scanned,
+        torch.get_num_threads(),
+    )
+
+
+def _scan_bytes(problem: Problem) -> int:
+    return _extension().scan_bytes(native.view(problem.mask), native.view(problem.bias))
+
+
+def _new_tiles(problem: Problem) -> Tensor | None:
+    if problem.mask is None and problem.bias is None:
+        return None
+    return problem.q.new_empty(_scan_bytes(problem), dtype=torch.uint8)
+
+
+def _new_bias_sums(p: Problem, bias: Tensor) -> Tensor:
+    """Zeros for the kernels to add to, in a shape that `sum_to_size` takes to the bias's own."""
+    batch, heads, rows, columns = bias.shape
+    if columns == 1:
+        shape = (p.batch, p.heads, p.max_q, 1)
+    elif rows == 1:
+        shape = (p.batch, p.heads, 1, columns)
+    else:
+        copies = min(p.batch, torch.get_num_threads(), _SHARED_BIAS_ELEMENTS // bias.numel())
+        shape = (max(batch, copies), heads, rows, columns)
+    is_summed = bias.shape != (p.batch, p.heads, p.max_q, p.max_k)
+    return bias.new_zeros(shape, dtype=p.score_dtype if is_summed else bias.dtype)
