@@ -1,0 +1,14 @@
+"""Imports from the `models` extra, which the bare model does without."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def required() -> Iterator[None]:
+    """Wraps imports, so that a missing package's message says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"{error.name} is not installed: run pip install 'fastattn[models]'"
+        raise ModuleNotFoundError(message, name=error.name) from error

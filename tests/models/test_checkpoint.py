@@ -1,0 +1,139 @@
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+from fastattn.models import GenerationConfig, TextModel, Transformer, checkpoint, runs
+from tests.models.toys import (
+    VERSION_1,
+    made_up_text,
+    model_options,
+    same_weights,
+    tiny_model,
+    translation,
+)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(VERSION_1, tmp_path / "copy")
+
+
+def test_a_checkpoint_of_version_1_still_translates():
+    lines = ["red cat sees dog", "bird", "green dog hears"]
+    assert TextModel.from_pretrained(VERSION_1).generate(lines) == list(map(translation, lines))
+
+
+def test_a_checkpoint_of_version_1_still_resumes(stored):
+    before, seen = checkpoint.read(stored).training, []
+    steps = before["position"]["step"] + 1
+    text, validation = made_up_text(2000), made_up_text(10, seed=1)
+    assert runs.train(text, validation, stored, resume=True, steps=steps, report=seen.append)
+    assert [status.position.step for status in seen] == [steps]
+    assert seen[0].validation_loss == pytest.approx(before["validations"][-1]["loss"], abs=1e-3)
+
+
+@settings(max_examples=10)
+@given(model_options)
+def test_a_model_comes_back_as_it_was(tmp_path_factory, options):
+    model, folder = tiny_model(**options), tmp_path_factory.mktemp("model")
+    model.generation_config = GenerationConfig(beams=3, prefix="übersetze: ")
+    model.save(folder)
+    loaded = Transformer.from_pretrained(folder)
+    assert (loaded.config, loaded.generation_config) == (model.config, model.generation_config)
+    assert same_weights(loaded, model)
+    assert loaded.encoder.embedding.weight is loaded.decoder.embedding.weight
+    assert {path.suffix for path in folder.glob("[!.]*")} == {".json", ".safetensors"}
+
+
+def test_saving_overwrites_only_when_told_and_only_its_own_files(tmp_path):
+    first, second = tiny_model(), tiny_model(gated=True)
+    (tmp_path / "weights-notes.json").write_text("mine")
+    first.save(tmp_path)
+    with pytest.raises(FileExistsError, match="already holds a model"):
+        second.save(tmp_path)
+    assert same_weights(Transformer.from_pretrained(tmp_path), first)
+    second.save(tmp_path, overwrite=True)
+    assert same_weights(Transformer.from_pretrained(tmp_path), second)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1
+    assert (tmp_path / "weights-notes.json").read_text() == "mine"
+
+
+def test_two_writers_cannot_share_a_folder(tmp_path):
+    with checkpoint.locked(tmp_path), pytest.raises(FileExistsError, match="another process"):
+        tiny_model().save(tmp_path)
+
+
+def test_a_save_cut_off_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
+    old, new, outcomes = tiny_model(), tiny_model(gated=True), []
+    for allowed in itertools.count():
+        old.save(tmp_path, overwrite=True)
+        calls = itertools.count()
+
+        def failing(function, calls=calls, allowed=allowed):
+            def wrapper(*args, **options):
+                if next(calls) == allowed:
+                    raise KeyboardInterrupt
+                return function(*args, **options)
+
+            return wrapper
+
+        with monkeypatch.context() as patch:
+            for owner, name in ((os, "fsync"), (Path, "replace"), (Path, "unlink")):
+                patch.setattr(owner, name, failing(getattr(owner, name)))
+            try:
+                checkpoint.write(tmp_path, new, None)
+                break
+            except KeyboardInterrupt:
+                loaded = Transformer.from_pretrained(tmp_path)
+        outcomes.append(loaded.config.gated)
+        assert same_weights(loaded, new if loaded.config.gated else old)
+    assert set(outcomes) == {False, True}
+
+
+def test_a_reader_overtaken_by_a_save_gets_the_new_checkpoint(tmp_path, monkeypatch):
+    tiny_model().save(tmp_path)
+    manifests = [checkpoint.read_json(tmp_path / checkpoint.MANIFEST)]
+    tiny_model(gated=True).save(tmp_path, overwrite=True)
+    read = checkpoint.read_json
+    monkeypatch.setattr(
+        checkpoint, "read_json", lambda p: manifests.pop() if manifests else read(p)
+    )
+    assert Transformer.from_pretrained(tmp_path).config.gated
+
+
+@pytest.mark.parametrize("role", ["checkpoint", "weights", "tokenizer", "optimizer"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "emptied", "removed"])
+def test_a_damaged_file_is_named(stored, role, damage):
+    (path,) = stored.glob(f"{role}*")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 0x80 * (damage == "flipped")
+    path.write_bytes(content[: {"cut": -20, "emptied": 0}.get(damage)])
+    if damage == "removed":
+        path.unlink()
+    with pytest.raises((ValueError, FileNotFoundError), match=path.name):
+        checkpoint.read(stored, with_optimizer=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(version=2), "format version 2.*upgrade fastattn"),
+        (lambda m: m.pop("files"), "'files' is missing"),
+        (lambda m: m["config"].update(width="wide"), "width must be an integer"),
+        (lambda m: m["config"].update(encoder_layers=2), "does not fit its weights"),
+        (lambda m: m["files"]["weights"].update(name="../other"), "not the name of a checkpoint's"),
+    ],
+)
+def test_a_wrong_manifest_is_named(stored, change, message):
+    path = stored / checkpoint.MANIFEST
+    manifest = json.loads(path.read_text())
+    change(manifest)
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=rf"checkpoint\.json.*{message}"):
+        Transformer.from_pretrained(stored, dtype=torch.float64)

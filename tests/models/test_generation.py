@@ -1,0 +1,158 @@
+import itertools
+import math
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastattn.models import GenerationConfig, linear, tokens
+from fastattn.models.decoding import Decoding
+from tests.models.toys import model_options, source_lists, tiny_model
+
+
+def uncached(model, source, history):
+    return model(torch.tensor([source]), torch.tensor([history]))[0]
+
+
+@given(model_options, source_lists, st.data())
+@torch.no_grad()
+def test_cached_decoding_equals_uncached(options, sources, data):
+    """Rows are repeated, swapped and dropped between the steps, as beam search does."""
+    model = tiny_model(**options).double()
+    decoding, histories = Decoding(model, sources, 6), [[0] for _ in sources]
+    for _ in range(6):
+        logits = decoding.step([history[-1] for history in histories])
+        for row, sentence in enumerate(decoding.sentences):
+            expected = uncached(model, sources[sentence], histories[row])[-1]
+            torch.testing.assert_close(logits[row], expected.float())
+        rows = data.draw(st.lists(st.integers(0, len(histories) - 1), min_size=1, max_size=4))
+        rows.sort(key=decoding.sentences.__getitem__)
+        decoding.keep(rows)
+        histories = [[*histories[row], data.draw(st.integers(0, 22))] for row in rows]
+
+
+@given(source_lists, st.sampled_from([{}, {"beams": 3}, {"sample": True, "seed": 5}]))
+def test_batching_changes_nothing(sources, options):
+    model = tiny_model(tie_embeddings=False, target_vocab_size=6).double()
+    together = model.generate(sources, max_new_tokens=6, **options)
+    assert together == model.generate(sources, max_new_tokens=6, batch_size=1, **options)
+    assert all(1 not in out[:-1] and (out[-1] == 1 or len(out) == 6) for out in together)
+
+
+@pytest.mark.parametrize("length_penalty", [0.0, 1.0, 3.0])
+def test_a_beam_wide_enough_finds_the_best_sequence(length_penalty):
+    model, source = tiny_model(tie_embeddings=False, target_vocab_size=3), [5, 9, 4]
+
+    def score(output):
+        chances = uncached(model, source, [0, *output[:-1]]).log_softmax(1)
+        return chances[range(len(output)), output].sum() / len(output) ** length_penalty
+
+    outputs = [[*start, 1] for n in range(4) for start in itertools.product([0, 2], repeat=n)]
+    outputs += [list(cut) for cut in itertools.product([0, 2], repeat=4)]
+    found = model.generate([source], beams=40, max_new_tokens=4, length_penalty=length_penalty)
+    assert found == [max(outputs, key=score)]
+
+
+@pytest.mark.parametrize("search", [{}, {"beams": 3}, {"sample": True}])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_constraints_hold(search, size):
+    lengths = {"min_new_tokens": 10, "max_new_tokens": 12, "force_end": True}
+    outputs = tiny_model().generate(
+        [[4, 5], [6]], no_repeat_ngram=size, first_id=7, **lengths, **search
+    )
+    for output in outputs:
+        assert (output[0], output[-1]) == (7, 1)
+        assert len(output) in (11, 12)
+        grams = [tuple(output[i : i + size]) for i in range(len(output) - size + 1)]
+        assert len(set(grams)) == len(grams)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [1, 0, 4, 2, 3]),
+        ({"temperature": 0.5}, [1, 0, 16, 4, 9]),
+        ({"top_k": 2}, [0, 0, 4, 0, 3]),
+        ({"top_k": 99}, [1, 0, 4, 2, 3]),
+        ({"top_p": 0.75}, [0, 0, 4, 2, 3]),
+        ({"top_p": 0.0}, [0, 0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 0, 4, 0, 3]),
+    ],
+)
+def test_sampling_follows_the_distribution(options, weights):
+    logits = torch.tensor([1.0, 0, 4, 2, 3]).log().expand(1000, -1)
+    evenly = [i / 1000 for i in range(1000)]
+    counts = Counter(tokens.sample(logits, evenly, GenerationConfig(**options))[:, 0].tolist())
+    for token, weight in enumerate(weights):
+        assert counts[token] == pytest.approx(1000 * weight / sum(weights), abs=2 * bool(weight))
+
+
+def test_a_seed_repeats_samples_and_leaves_torchs_generator_alone():
+    model, sources = tiny_model(), [[4, 5]] * 3
+
+    def draw(**options):
+        return model.generate(sources, temperature=3.0, max_new_tokens=6, **options)
+
+    state = torch.get_rng_state()
+    assert draw(seed=1) == draw(seed=1) != draw(seed=2)
+    assert len({tuple(output) for output in draw(seed=1)}) == 3
+    assert torch.equal(state, torch.get_rng_state())
+    assert draw() != draw()
+
+
+@given(st.integers(1, 9000), st.integers(1, 6))
+def test_best_is_topk(columns, count):
+    scores = torch.randn(3, columns)
+    scores[0, -1], scores[1, : columns // 2] = 9, -math.inf
+    values, places = tokens.best(scores, count)
+    assert torch.equal(values, scores.topk(min(count, columns)).values)
+    assert torch.equal(scores.gather(1, places), values)
+
+
+def test_laid_out_weights_give_the_same_and_never_go_stale():
+    layer, x = linear.Linear(256, 256).requires_grad_(False), torch.randn(5, 256)
+    for _ in range(2):
+        with linear.fixed_weights():
+            found = layer(x)
+        torch.testing.assert_close(found, layer(x))
+        layer.weight.data.neg_()
+
+
+def test_generation_is_free_of_dropout_and_restores_the_mode():
+    model = tiny_model(dropout=0.5, attention_dropout=0.5, tie_embeddings=False)
+    expected = model.generate([[4, 5]], max_new_tokens=8)
+    model.decoder.train()
+    assert model.generate([[4, 5]], max_new_tokens=8) == expected
+    assert (model.encoder.training, model.decoder.layers[0].training) == (False, True)
+
+
+def test_an_option_chooses_its_method_of_search():
+    sampling = GenerationConfig(beams=4).updated(top_p=0.9)
+    assert (sampling.sample, sampling.beams) == (True, 1)
+    assert not sampling.updated(beams=2).sample
+    with pytest.raises(ValueError, match="cannot be combined"):
+        sampling.updated(beams=2, temperature=0.5)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_logits_of_nan_are_an_error(beams):
+    model = tiny_model(output_bias=True)
+    model.output_bias.data[3] = math.nan
+    with pytest.raises(ValueError, match="not finite"):
+        model.generate([[4]], beams=beams)
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ([[3], []], r"sources\[1\] is empty"),
+        ([[3] * 65], "has 65 tokens, but the model takes 64"),
+        ([[-1]], "from 0 to 22"),
+        (torch.ones(1, 2, dtype=torch.long), "without padding"),
+    ],
+)
+def test_bad_sources_are_refused(sources, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tiny_model().generate(sources)

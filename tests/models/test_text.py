@@ -1,0 +1,111 @@
+"""Vocabularies, batches, scores and plots."""
+
+import json
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from rouge_score.rouge_scorer import RougeScorer
+
+from fastattn.models import TextModel, plotting, scoring, vocabulary
+from fastattn.models.data import Pairs
+from tests.models.toys import VERSION_1, made_up_text
+
+
+@pytest.fixture(scope="module")
+def model():
+    return TextModel.from_pretrained(VERSION_1)
+
+
+@pytest.fixture(scope="module")
+def learned():
+    text = made_up_text(50)
+    description, used = vocabulary.learn([*text.sources, *["<s> </s>"] * 50], text.targets, 400)
+    return vocabulary.Vocabulary(description), used, text
+
+
+@given(st.lists(st.text(st.characters(categories="LMNPS"), min_size=1) | st.just("</s>")))
+def test_any_text_survives_the_vocabulary_and_stays_text(learned, words):
+    line = unicodedata.normalize("NFC", " ".join(words))
+    (ids,) = learned[0].encode(["\t".join(words) + " "])
+    assert ids[-1] == 1
+    assert not {0, 1} & set(ids[:-1])
+    assert unicodedata.normalize("NFC", learned[0].decode(ids[:-1])) == line
+
+
+def test_the_targets_tokens_come_first(learned):
+    subwords, used, text = learned
+    assert {i for ids in subwords.encode(text.targets) for i in ids} == set(range(1, used))
+
+
+def test_an_output_is_always_one_line(model):
+    ids = range(2, len(model.vocabulary))
+    assert len(model.decode(ids).splitlines()) == 1
+
+
+def test_a_stored_wish_to_truncate_is_ignored(model):
+    cut = {"max_length": 2, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
+    description = json.loads(model.vocabulary.description) | {"truncation": cut}
+    (ids,) = vocabulary.Vocabulary(json.dumps(description)).encode(["red cat sees dog"])
+    assert len(ids) == 5
+
+
+@given(st.integers(1, 60), st.integers(1, 100))
+def test_an_epoch_holds_each_pair_once_in_batches_of_about_the_size(model, count, tokens):
+    pairs = Pairs(made_up_text(count), model)
+    batches = pairs.deal(tokens, [0])
+    assert sorted(np.concatenate(batches)) == list(range(count))
+    for indices in batches:
+        _, target, labels = pairs.batch(indices, torch.device("cpu"))
+        assert 0 < len(labels) < tokens + 5
+        assert torch.equal(target.ids, labels.roll(1).masked_fill(target.positions == 0, 0))
+
+
+def test_blank_pairs_are_left_out_aloud_and_the_rest_stay_aligned(model):
+    text = made_up_text(1)._replace(sources=["cat", "", " ", "dog"])
+    with pytest.warns(UserWarning, match="left out 1 pairs .* line 3"):
+        pairs = Pairs(text._replace(targets=["miko", "", "okul", "wufa"]), model)
+    assert [model.decode(ids.tolist()) for ids in pairs.targets] == ["miko", "wufa"]
+
+
+def test_bleu_is_the_formula():
+    found = scoring.score(["a b c d e"], ["a b c d f g"]).values["BLEU"]
+    assert found == pytest.approx(100 * np.exp(1 - 6 / 5) * (4 / 5 * 3 / 4 * 2 / 3 / 2) ** 0.25)
+
+
+@pytest.mark.parametrize("metric", scoring.METRICS)
+def test_scores_see_every_script_and_either_form_of_an_accent(metric):
+    lines = ["größe ändern für café", "кошка видит собаку дома"]
+    decomposed = [unicodedata.normalize("NFD", line) for line in lines]
+    assert list(scoring.score(decomposed, lines, metric).values.values())[-1] == pytest.approx(100)
+    assert max(scoring.score(["дом для лодки"], ["кит и тень"], metric).values.values()) < 10
+
+
+@given(*[st.text("ab C1_-.'", max_size=20)] * 2)
+def test_rouge_on_ascii_is_the_librarys(hypothesis, reference):
+    expected = RougeScorer(["rouge1", "rouge2", "rougeL"]).score(reference, hypothesis).values()
+    found = scoring.score([hypothesis], [reference], "rouge").values.values()
+    assert list(found) == pytest.approx([100 * score.fmeasure for score in expected])
+
+
+def test_maps_are_labelled_with_their_tokens(model):
+    source, output = ["red", "cat", "</s>"], ["miko", "rölo", "</s>"]
+    cross, encoder, decoder = (plotting.attention_maps(model, "red cat", k) for k in plotting.KINDS)
+    assert (cross.queries, cross.keys) == (output, source)
+    assert (encoder.queries, encoder.keys) == (source, source)
+    assert (decoder.queries, decoder.keys) == (output, ["<s>", "miko", "rölo"])
+    assert not decoder.weights.triu(1).any()
+    assert cross.weights.triu(1).any()
+    torch.testing.assert_close(cross.weights.sum(-1), torch.ones(1, 4, 3))
+
+
+def test_labels_are_never_read_as_mathtext(tmp_path):
+    maps = plotting.AttentionMaps("cross", torch.rand(2, 2, 1, 2), [r"$\bad{$"], ["$x^$", "b"])
+    figure = plotting.draw(maps, layers=[2])
+    figure.savefig(tmp_path / "maps.png")
+    assert [axes.get_title() for axes in figure.axes[:2]] == ["layer 2, head 1", "layer 2, head 2"]
+    assert np.array_equal(figure.axes[1].images[0].get_array(), maps.weights[1, 1])
+    assert figure.axes[0].get_yticklabels()[0].get_text() == r"$\bad{$"
