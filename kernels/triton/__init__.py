@@ -1,1 +1,1 @@
-"""The Triton kernels."""
+"""The Triton kernels. Importing any module of this package loads Triton."""

@@ -1,0 +1,98 @@
+"""The Triton kernels of `fastattn.kernels`, which are imported when they are first needed."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn.backends.interface import Plan
+from fastattn.problem import Gradients, Problem, Result, Wanted
+
+_OLDEST_TRITON = (3, 6)
+_SMALLEST_TILE = 16
+_MAX_PROGRAMS = 2**31 - 1
+
+
+@functools.cache
+def unavailable() -> str | None:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError:
+        return "Triton is not installed"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        return f"it needs Triton 3.6 or newer, not {triton.__version__}"
+    if not (torch.cuda.is_available() or _is_interpreted()):
+        return "there is no GPU (TRITON_INTERPRET=1 runs the kernels on the CPU, slowly)"
+    return None
+
+
+def unsupported(problem: Problem) -> str | None:
+    p = problem
+    refusal = unavailable() or _unsupported_inputs(p.q.device, p.q.dtype)
+    if (
+        refusal is None
+        and p.batch * p.heads * max(p.max_q, p.max_k) >= _MAX_PROGRAMS * _SMALLEST_TILE
+    ):
+        return (
+            f"{p.batch} sequences of {p.heads} heads and up to {max(p.max_q, p.max_k)} tokens are "
+            "too many for one launch (for a packed batch, give max_seqlen_q and max_seqlen_k)"
+        )
+    return refusal
+
+
+def plan(problem: Problem) -> Plan:
+    with _on_device(problem.q):
+        return _kernels("planning").plan(problem)
+
+
+def forward(problem: Problem, with_stats: bool) -> Result:
+    decode = _kernels("decode")
+    with _on_device(problem.q):
+        if problem.max_q <= decode.MAX_QUERIES:
+            return decode.decode(problem)
+        return _kernels("forward").forward(problem)
+
+
+def backward(
+    problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
+) -> Gradients:
+    with _on_device(problem.q):
+        return _kernels("backward").backward(problem, result, d_out, d_lse, wanted)
+
+
+@functools.cache
+def _kernels(module: str) -> Any:
+    return importlib.import_module(f"fastattn.kernels.{module}")
+
+
+def _is_interpreted() -> bool:
+    return bool(_kernels("primitives").INTERPRETED)
+
+
+@functools.cache
+def _unsupported_inputs(device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float64:
+        return "it has no float64 kernels"
+    if device.type == "cpu":
+        return None if _is_interpreted() else "it takes CPU tensors only with TRITON_INTERPRET=1"
+    if device.type != "cuda":
+        return f"it has no kernels for {device.type} tensors"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs compute capability 8.0 (Ampere) or newer"
+    return None
+
+
+@contextlib.contextmanager
+def _on_device(tensor: Tensor) -> Iterator[None]:
+    index = tensor.get_device()
+    if index < 0:
+        yield
+        return
+    with torch.cuda.device(index):
+        # A new thread has no driver context yet, and making a tensor descriptor needs one.
+        torch.cuda.set_device(index)
+        yield

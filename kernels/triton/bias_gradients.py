@@ -1,0 +1,168 @@
+"""The gradients of a dense and a relative bias.
+
+A program owns one square of a gradient. It computes again every tile of scores that falls on it
+and adds them in registers, which costs less than atomics would, and repeats bit for bit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastattn.kernels.call import Call, ceil_div, planes_view, view
+from fastattn.kernels.memory import load_keys, load_rows, real_keys, row_starts
+from fastattn.kernels.primitives import dot, nan_unless, narrow
+from fastattn.kernels.scan import read_cells
+from fastattn.kernels.schedule import band_of, in_band, tile_ranges
+from fastattn.kernels.scores import read_head
+from fastattn.kernels.sequence import Sequence, read_sequence
+from fastattn.kernels.softmax import load_saved, score_gradients
+from fastattn.kernels.structs import SOME_VISIBLE, Operands, View
+
+PROGRAMS_PER_PROCESSOR = 4
+
+
+@triton.jit
+def _add_tile(
+    p: Operands,
+    seq: Sequence,
+    cells: View,
+    d_out: View,
+    saved: View,
+    h: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    total: tl.tensor,
+    c: tl.constexpr,
+) -> tl.tensor:
+    """Add the gradient of the square of scores at (query, key), unless all of it is hidden."""
+    band = band_of(p, seq, False)
+    seen = tile_ranges(p, band, query, query + c.held, c.held)
+    needed = (key >= seen.begin * c.held) & (key < seen.end * c.held)
+    if cells is not None:
+        needed &= (read_cells(p, cells, seq.b, h, query, key, c.held, c.held) & SOME_VISIBLE) != 0
+    if needed:
+        queries, keys = query + tl.arange(0, c.held), key + tl.arange(0, c.held)
+        i, j = queries[:, None], keys[None, :]
+        real = i < seq.q_length
+        q = load_rows(p.q, seq.slot, h, seq.q_start + i, real, c.head_dim)
+        d_o = load_rows(d_out, seq.slot, h, seq.q_start + i, real, c.value_dim)
+        k, v = load_keys(
+            p, seq, h // p.group, keys[:, None], real_keys(p, seq, keys[:, None], c), c
+        )
+        head, mine = read_head(p, seq.b, h), load_saved(saved, seq, h, queries, 1)
+        products, d_weights = dot(q, tl.trans(k), None, c), dot(d_o, tl.trans(v), None, c)
+        visible = in_band(band, i, j) & real
+        _kept, d_scores, _d_products = score_gradients(
+            p, seq, head, mine, products, d_weights, i, j, visible, False, True, c
+        )
+        total += d_scores
+    return total
+
+
+@triton.jit
+def dense_bias_kernel(
+    p: Operands,
+    cells: View,
+    d_out: View,
+    saved: View,
+    d_bias: View,
+    parts: View,
+    batches: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    """The bias has `batches` and `heads`. Those that share it are dealt out to `splits` parts."""
+    across, down = tl.cdiv(p.max_k, c.held), tl.cdiv(p.max_q, c.held)
+    program = tl.program_id(0)
+    key, program = program % across * c.held, program // across
+    query, program = program % down * c.held, program // down
+    own_h, program = program % heads, program // heads
+    own_b, split = program % batches, program // batches
+    sharing_heads = p.heads // heads
+    total = tl.full((c.held, c.held), 0, tl.float32)
+    for sharer in range(split, p.batch // batches * sharing_heads, splits):
+        seq = read_sequence(p, own_b + sharer // sharing_heads)
+        h = own_h + sharer % sharing_heads
+        total = _add_tile(p, seq, cells, d_out, saved, h, query, key, total, c)
+        total = nan_unless(seq.valid, total)
+
+    i, j = query + tl.arange(0, c.held)[:, None], key + tl.arange(0, c.held)[None, :]
+    inside = (i < p.max_q) & (j < p.max_k)
+    if splits == 1:
+        rounded = narrow(total, d_bias.data.dtype.element_ty)
+        tl.store(row_starts(d_bias, own_b, own_h, i, 1) + j, rounded, inside)
+    else:
+        tl.store(row_starts(parts, split * batches + own_b, own_h, i, 1) + j, total, inside)
+
+
+@triton.jit
+def relative_bias_kernel(
+    p: Operands,
+    cells: View,
+    d_out: View,
+    saved: View,
+    near_sums: View,
+    diagonals: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    """A program walks down one diagonal of tiles, on all of which the distances lie alike."""
+    side: tl.constexpr = c.held
+    head = tl.program_id(0) // diagonals
+    b, h = head // p.heads, head % p.heads
+    seq = read_sequence(p, b)
+    # key - query. The `&` rounds down below zero too.
+    lead = ((seq.offset - p.radius) & -side) + tl.program_id(0) % diagonals * side
+    total = tl.full((side, side), 0, tl.float32)
+    for query in range(tl.maximum(-lead, 0), tl.minimum(seq.q_length, seq.k_length - lead), side):
+        total = _add_tile(p, seq, cells, d_out, saved, h, query, query + lead, total, c)
+
+    # With row r rotated left by r, a column holds one diagonal from above and one from below.
+    columns = tl.arange(0, side)
+    source = columns[:, None] + columns[None, :]
+    skewed = tl.gather(nan_unless(seq.valid, total), source % side, 1)
+    for below in tl.static_range(2):
+        sums = tl.sum(tl.where(source // side == below, skewed, 0.0), 0)
+        index = lead - below * side + columns - seq.offset + p.radius
+        pointers = row_starts(near_sums, b, h, index, 1) + below * near_sums.column
+        tl.store(pointers, sums, (index >= 0) & (index <= 2 * p.radius))
+
+
+def dense_bias(call: Call, bias: Tensor, cells: View | None, d_out: View, saved: View) -> Tensor:
+    p, shape = call.problem, call.tiles("bias")
+    batches, heads, queries, keys = bias.shape
+    programs = batches * heads * ceil_div(queries, shape.held) * ceil_div(keys, shape.held)
+    sharers = p.batch * p.heads // (batches * heads)
+    # A small bias has too few squares to fill the card. Its parts take bounded memory.
+    splits = max(1, min(sharers, PROGRAMS_PER_PROCESSOR * call.device.processors // programs))
+    d_bias = bias.new_empty(bias.shape)
+    parts_shape = (splits * batches, heads, queries, keys) if splits > 1 else (1, 1, 1, 1)
+    parts = bias.new_empty(parts_shape, dtype=torch.float32)
+    outputs = view(d_bias), view(parts), batches, heads, splits
+    call.launch(dense_bias_kernel, programs * splits, shape, cells, d_out, saved, *outputs)
+    return d_bias if splits == 1 else d_bias.copy_(parts.unflatten(0, (splits, batches)).sum(0))
+
+
+def relative_bias(
+    call: Call, far_sums: Tensor, cells: View | None, d_out: View, saved: View
+) -> Tensor:
+    """`far_sums`, (B,H,tiles,2), has the gradient from beyond the radius on either side."""
+    p, shape, radius = call.problem, call.tiles("bias"), call.operands.radius
+    diagonals = ceil_div(2 * radius, shape.held) + 2
+    near_sums = far_sums.new_zeros((2, p.batch, p.heads, 2 * radius + 1))
+    programs = p.batch * p.heads * diagonals
+    call.launch(
+        relative_bias_kernel,
+        programs,
+        shape,
+        cells,
+        d_out,
+        saved,
+        planes_view(near_sums),
+        diagonals,
+    )
+    gradient, far = near_sums.sum((0, 1)), far_sums.sum((0, 2))
+    gradient[:, 0].add_(far[:, 0])
+    gradient[:, -1].add_(far[:, 1])
+    return gradient

@@ -1,0 +1,136 @@
+"""Loads and stores of tiles. Row indices are columns of shape (rows, 1), and `h` may be one too."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from fastattn.kernels.primitives import look_up, narrow, padded
+from fastattn.kernels.sequence import Sequence
+from fastattn.kernels.structs import ALIGNED, PER_KEY, PER_QUERY, Operands, View
+
+
+@triton.constexpr_function
+def vector_width(width: int, element_bits: int) -> int:
+    """What the strides of a tensor with `width` columns are multiples of: up to 16 bytes."""
+    return math.gcd(width, 128 // element_bits)
+
+
+@triton.jit
+def row_starts(
+    view: View, b: tl.tensor, h: tl.tensor, rows: tl.tensor, multiple: tl.constexpr
+) -> tl.tensor:
+    # The rounding changes nothing, but it lets the compiler use wide loads.
+    return view.data + (
+        b.to(tl.int64) * (view.batch // multiple * multiple)
+        + h.to(tl.int64) * (view.head // multiple * multiple)
+        + rows.to(tl.int64) * (view.row // multiple * multiple)
+    )
+
+
+@triton.jit
+def load_rows(
+    view: View, b: tl.tensor, h: tl.tensor, rows: tl.tensor, wanted: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """Zeros stand for the rows not wanted, and pad the columns."""
+    multiple: tl.constexpr = vector_width(width, view.data.dtype.element_ty.primitive_bitwidth)
+    columns = tl.arange(0, padded(width))[None, :]
+    if width < padded(width):
+        wanted = wanted & (columns < width)
+    return tl.load(row_starts(view, b, h, rows, multiple) + columns, wanted, 0.0)
+
+
+@triton.jit
+def store_rows(
+    view: View,
+    b: tl.tensor,
+    h: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    width: tl.constexpr,
+    values: tl.tensor,
+) -> None:
+    dtype: tl.constexpr = view.data.dtype.element_ty
+    columns = tl.arange(0, padded(width))[None, :]
+    pointers = row_starts(view, b, h, rows, vector_width(width, dtype.primitive_bitwidth)) + columns
+    tl.store(pointers, narrow(values, dtype), wanted & (columns < width))
+
+
+@triton.jit
+def load_by_descriptor(
+    descriptor: tl.tensor_descriptor, b: tl.tensor, h: tl.tensor, first: tl.tensor
+) -> tl.tensor:
+    tile = descriptor.load([b, h, first, 0])
+    return tile.reshape(tile.shape[2], tile.shape[3])
+
+
+@triton.jit
+def load_per_score(
+    p: Operands,
+    view: View,
+    form: tl.constexpr,
+    b: tl.tensor,
+    h: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+) -> tl.tensor:
+    """A mask or bias at indices that broadcast against each other, and zero outside it."""
+    if form == PER_KEY:
+        head = view.data + (b.to(tl.int64) * view.batch + h.to(tl.int64) * view.head)
+        values = tl.load(head + j.to(tl.int64) * view.column, j < p.max_k, 0)
+    elif form == PER_QUERY:
+        values = tl.load(row_starts(view, b, h, i, 1), i < p.max_q, 0)
+    elif form == ALIGNED:
+        multiple: tl.constexpr = 128 // view.data.dtype.element_ty.primitive_bitwidth
+        inside = (i < p.max_q) & (j < tl.cdiv(p.max_k, multiple) * multiple)
+        values = tl.load(row_starts(view, b, h, i, multiple) + j, inside, 0)
+    else:
+        pointers = row_starts(view, b, h, i, 1) + j.to(tl.int64) * view.column
+        values = tl.load(pointers, (i < p.max_q) & (j < p.max_k), 0)
+    return values
+
+
+@triton.jit
+def real_keys(p: Operands, seq: Sequence, j: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """Which keys are not padding. Padding may hold NaN, so a weight of zero is not enough."""
+    real = j < seq.k_length
+    if c.key_mask:
+        real &= load_per_score(p, p.mask, PER_KEY, seq.b, seq.b * 0, j, j) != 0
+    return real
+
+
+@triton.jit
+def load_keys(
+    p: Operands, seq: Sequence, kv_head: tl.tensor, j: tl.tensor, real: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """The keys j and their values."""
+    if p.page_table is not None:
+        slots = p.max_k >> p.page_shift
+        table = p.page_table + seq.b.to(tl.int64) * slots
+        slot, rows = look_up(table, j >> p.page_shift, slots, c), j & (p.k_rows - 1)
+    else:
+        slot, rows = seq.slot, seq.k_start + j
+    k = load_rows(p.k, slot, kv_head, rows, real, c.head_dim)
+    return k, load_rows(p.v, slot, kv_head, rows, real, c.value_dim)
+
+
+@triton.jit
+def stream_keys(
+    p: Operands,
+    k_descriptor: tl.tensor_descriptor,
+    v_descriptor: tl.tensor_descriptor,
+    seq: Sequence,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    edge: tl.constexpr,
+    c: tl.constexpr,
+) -> tl.tuple:
+    """A streamed tile of keys and values. A descriptor knows the tensor's end, but no padding."""
+    if k_descriptor is not None and not (edge and c.padded_keys):
+        k = load_by_descriptor(k_descriptor, seq.slot, kv_head, seq.k_start + first)
+        v = load_by_descriptor(v_descriptor, seq.slot, kv_head, seq.k_start + first)
+    else:
+        j = first + tl.arange(0, c.streamed)[:, None]
+        real = real_keys(p, seq, j, c) if edge else tl.full((c.streamed, 1), 1, tl.int1)
+        k, v = load_keys(p, seq, kv_head, j, real, c)
+    return k, v

@@ -1,0 +1,77 @@
+"""Arithmetic and loads that need more than Triton's own."""
+
+import math
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INF = tl.constexpr(math.inf)
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+def padded_width(width: int) -> int:
+    """The columns of a tile that holds `width` of them."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+# For use in kernels. Its wrapper is too slow for the launchers.
+padded = triton.constexpr_function(padded_width)
+
+
+@triton.jit
+def nan_unless(valid: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return tl.where(valid, values, float("nan"))
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 rounded to `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        # The interpreter would truncate.
+        bits = nan_unless(x == x, x).to(tl.uint32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        rounded = bits.to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        rounded = x.to(dtype)
+    return rounded
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """a @ b + total in fp32. `total` may be None."""
+    if INTERPRETED and a.dtype == tl.bfloat16:
+        # The interpreter would multiply the bit patterns.
+        a = (a.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        b = (b.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return tl.dot(a, b, total, input_precision=c.precision)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the usual formula cancels, and a large soft cap would magnify the loss."""
+    square = x * x
+    series = tl.fma(square, 62 / 2835, -17 / 315)
+    series = tl.fma(square, series, 2 / 15)
+    series = tl.fma(square, series, -1 / 3)
+    series = tl.fma(square * x, series, x)
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    size = (1 - decay) / (1 + decay)
+    return tl.where(square < 0.09, series, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def look_up(table: tl.tensor, index: tl.tensor, size: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """The 32 bits at table[clamp(index)], straight into registers.
+
+    Triton would stage this load in shared memory, and spend half of a loop's pipeline on it. As
+    plain arithmetic it may run ahead of the loop's end, hence the clamp.
+    """
+    pointer = table + tl.minimum(tl.maximum(index, 0), size - 1)
+    if c.ptx:
+        bits = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [pointer.to(tl.int64)], tl.int32, True, 1
+        )
+    else:
+        bits = tl.load(pointer.to(tl.pointer_type(tl.int32)))
+    return bits

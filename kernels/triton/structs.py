@@ -1,0 +1,101 @@
+"""What every kernel is given: `Operands` at run time, and a `Variant` at compile time."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+# How a mask or bias is read. ABSENT is falsy.
+ABSENT = tl.constexpr(0)
+PER_KEY = tl.constexpr(1)  # one row serves all queries
+PER_QUERY = tl.constexpr(2)  # one column serves all keys
+ALIGNED = tl.constexpr(3)  # rows of whole 16-byte vectors
+STRIDED = tl.constexpr(4)  # element by element, for the few rows of a decode step
+
+# The scan of a mask and bias sums up squares of this side.
+CELL = tl.constexpr(64)
+SOME_VISIBLE = tl.constexpr(1)
+SOME_CHANGED = tl.constexpr(2)  # hidden, or biased
+
+
+class View(NamedTuple):
+    """A tensor of rank 4 and its strides, which are 64-bit in the kernels."""
+
+    data: Any
+    batch: Any
+    head: Any
+    row: Any
+    column: Any
+
+
+class Operands(NamedTuple):
+    """A `Problem`. The tensors that are None select a variant, and no number does."""
+
+    q: View
+    k: View
+    v: View
+    mask: Any
+    bias: Any
+    relative_bias: Any
+    sinks: Any
+    alibi_slopes: Any
+    seed: Any
+    q_lengths: Any
+    kv_lengths: Any
+    q_offsets: Any
+    cu_seqlens_q: Any
+    cu_seqlens_k: Any
+    page_table: Any
+    batch: Any
+    heads: Any
+    group: Any  # query heads a key head
+    max_q: Any
+    max_k: Any
+    q_rows: Any  # of the tensor q: a packed batch has more than max_q
+    k_rows: Any  # of the tensor k, or of a page
+    pages: Any
+    page_shift: Any
+    q_offset: Any
+    align_ends: Any
+    left: Any
+    right: Any
+    radius: Any
+    slopes_stride: Any
+    scale: Any
+    softcap: Any
+    keep_scale: Any
+    dropout_threshold: Any
+    dropout_q_origin: Any
+    dropout_k_origin: Any
+
+
+class Tiles(NamedTuple):
+    """A program holds `held` rows of one side, and streams the other past them in tiles."""
+
+    held: int
+    streamed: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """What is fixed at compile time. Each is made once, so a launch hashes only its identity."""
+
+    held: int
+    streamed: int
+    warps: int
+    stages: int
+    dtypes: str  # of q and the bias
+    head_dim: int
+    value_dim: int
+    mask: int
+    bias: int
+    bias_is_scanned: bool  # then it is zero on full tiles
+    key_mask: bool  # whether the keys that the mask hides may hold NaN
+    padded_queries: bool  # whether q has rows past a sequence's end, which may hold NaN
+    padded_keys: bool
+    softcap: bool
+    only_scaled: bool  # nothing but a positive scale changes the scores
+    precision: str
+    ptx: bool
