@@ -45,7 +45,7 @@ def peak_flops(device: torch.device) -> float | None:
     """A second: of fp32 multiply-adds on a CPU, and of a large 16-bit matrix product on a GPU."""
     if device.type == "cpu":
         cpu = cast(Any, backends.load("cpu"))
-        return None if cpu.unavailable() else cpu.fma_peak(torch.get_num_threads())
+        return None if cpu.unavailable() else 1e9 * cpu.fma_peak(torch.get_num_threads())
     side = 8192
     matrix = torch.randn(side, side, device=device, dtype=torch.float16)
     if torch.cuda.is_bf16_supported(including_emulation=False):

@@ -1,0 +1,153 @@
+"""The function that a transformers model calls in each attention layer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils.output_capturing import _active_collector
+
+from fastattn import sdpa
+from fastattn.arguments import Packing
+from fastattn.functional import attention
+from fastattn.hf import masks, packing
+from fastattn.hf.masks import Options
+from fastattn.inspection import attention_weights
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    backend: str | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Takes (B,H,L,D). Gives (B,L,H,Dv), and the weights where the caller asked for them."""
+    q, k, v = _with_one_batch_size(query, key, value)
+    options = _options(module, q, k, attention_mask, kwargs)
+    row_sinks, indices = kwargs.get("sinks"), kwargs.get("indices")
+    wants_weights = _wants_weights(kwargs)
+    is_simple = row_sinks is None and indices is None and not wants_weights
+    rates = {"scale": scaling, "dropout_p": dropout}
+
+    packed: Packing | Tensor | None = packing.given_packing(kwargs)
+    if packed is None and q.shape[2] == k.shape[2]:
+        positions = kwargs.get("position_ids")
+        packed = packing.find_packing(module, attention_mask, positions, options, q)
+    if isinstance(packed, Packing) and is_simple and not ("mask" in options or "bias" in options):
+        out = packing.attend_packed(q, k, v, packed, {**options, **rates, "backend": backend})
+        return out.contiguous(), None
+    if packed is not None:
+        packing.hide_other_sequences(options, attention_mask, packed, q, k)
+    if indices is not None:
+        masks.hide(options, _selected_keys(indices, k.shape[2]))
+
+    if backend is None and is_simple and (call := _call_for_torch(q, k, v, options)):
+        return sdpa_attention_forward(module, q, k, v, dropout=dropout, scaling=scaling, **call)
+    options |= rates
+    if wants_weights:
+        return _attend_through_weights(q, k, v, row_sinks, options, backend)
+    if row_sinks is None:
+        out = attention(q, k, v, backend=backend, **options)
+    else:
+        out, lse = attention(q, k, v, backend=backend, return_lse=True, **options)
+        out = out * _share_beside(row_sinks, lse).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _options(
+    module: torch.nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, kwargs: dict[str, Any]
+) -> Options:
+    if mask is not None:
+        # As in `eager`, a mask is the whole rule: it holds causality and the sliding window.
+        options = masks.options_of_mask(mask, q.shape[2], k.shape[2])
+    else:
+        is_causal = kwargs.get("is_causal")
+        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        options = masks.options_without_mask(is_causal, kwargs.get("sliding_window"), q.shape[2])
+    if (position_bias := kwargs.get("position_bias")) is not None:
+        position_bias = masks.as_rank_4(position_bias)
+        options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
+    if kwargs.get("softcap") is not None:
+        options["softcap"] = kwargs["softcap"]
+    if kwargs.get("s_aux") is not None:
+        options["sinks"] = kwargs["s_aux"].flatten()
+    if kwargs.get("block_indices") is not None:
+        raise NotImplementedError(
+            f"fastattn does not take the block_indices of {type(module).__name__}: "
+            "load this model with attn_implementation='sdpa'"
+        )
+    return options
+
+
+def _with_one_batch_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Learned queries come with a batch of one."""
+    if q.dim() != 4 or k.dim() != 4:
+        raise ValueError(f"q and k must be (B,H,L,D), not {tuple(q.shape)} and {tuple(k.shape)}")
+    if q.shape[0] == k.shape[0]:
+        return q, k, v
+    shape = (max(q.shape[0], k.shape[0]), -1, -1, -1)
+    return q.expand(shape), k.expand(shape), v.expand(shape)
+
+
+def _selected_keys(indices: Tensor, keys: int) -> Tensor:
+    """Sparse models list each query's keys, as (B,L,n). Entries out of range are filler."""
+    listed = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    selected = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    selected = selected.scatter(-1, listed, True)[..., :keys]
+    return selected[:, None] if selected.dim() == 3 else selected
+
+
+def _wants_weights(kwargs: dict[str, Any]) -> bool:
+    # Some models keep `output_attentions` to themselves, and collect the weights through hooks.
+    collected = _active_collector.get() or ()
+    return bool(kwargs.get("output_attentions")) or any("attentions" in key for key in collected)
+
+
+def _call_for_torch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> dict[str, Any] | None:
+    """The arguments for transformers' own `sdpa`, where that is the better choice."""
+    has_kernels = sdpa.has_kernels_for(q, v)
+    if has_kernels and not sdpa.torch_is_faster(q, k, v):
+        return None
+    if "softcap" in options or "sinks" in options:
+        return None
+    queries, keys = q.shape[2], k.shape[2]
+    left, right = options.get("window", (None, None))
+    offset = options.get("q_offset", keys - queries)
+    if not ("mask" in options or "bias" in options or left is not None or torch.is_tensor(offset)):
+        if right is None or offset >= keys - 1:
+            return {"attention_mask": None, "is_causal": False}
+        if offset == 0 and queries > 1:
+            return {"attention_mask": None, "is_causal": True}
+    if has_kernels:
+        return None
+    first = offset[:, None, None, None] if torch.is_tensor(offset) else offset
+    i, j = (torch.arange(length, device=q.device) for length in (queries, keys))
+    distance = masks.as_rank_4(j - i[:, None] - first)
+    visible = options["mask"].bool() if "mask" in options else j >= 0
+    visible = visible & (distance >= (-math.inf if left is None else -left))
+    visible = visible & (distance <= (math.inf if right is None else right))
+    return {"attention_mask": visible, "position_bias": options.get("bias")}
+
+
+def _attend_through_weights(
+    q: Tensor, k: Tensor, v: Tensor, row_sinks: Tensor | None, options: Options, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    """The output is made from the weights, so that they get gradients, as attribution needs."""
+    weights = attention_weights(q, k, **options)
+    if row_sinks is not None:
+        _, lse = attention(q, k, v, backend=backend, return_lse=True, **options)
+        weights = weights * _share_beside(row_sinks, lse).to(weights.dtype)
+    values = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    return (weights @ values).transpose(1, 2).contiguous(), weights
+
+
+def _share_beside(row_sinks: Tensor, lse: Tensor) -> Tensor:
+    """What is left to the keys when each query has a sink of its own, given as (B,H,L,1)."""
+    return torch.sigmoid(lse[..., None] - row_sinks)

@@ -1,0 +1,93 @@
+"""A mask that is a description to our kernels and an ordinary tensor to everyone else."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_map_only
+
+T = TypeVar("T")
+
+
+class Pattern(NamedTuple):
+    varies_by: str  # what `visible` depends on: "nothing", "key" or "both"
+    left: int | None  # as in `window`
+    right: int | None
+    first_query_at: str  # "start", "end" (the last query at the last key) or "offset"
+
+
+class LazyMask(Tensor):
+    """Stands for the (B,1,L,S) additive mask that `eager` attention gets.
+
+    Many models slice their mask, add to it or apply it themselves. The first operation on this one
+    builds the real tensor, which takes its place from then on.
+    """
+
+    visible: Tensor  # bool, expanded to (B,1,L,S)
+    offset: Tensor  # (B,): the position of the first query among the keys
+    pattern: Pattern
+    built: Tensor | None
+    findings: dict[str, tuple[Any, Any]]  # see `once`
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, visible: Tensor, offset: Tensor, dtype: torch.dtype, *pattern: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, visible.shape, dtype=dtype, device=visible.device)
+
+    def __init__(self, visible: Tensor, offset: Tensor, dtype: torch.dtype, *pattern: Any) -> None:
+        self.visible, self.offset, self.pattern = visible, offset, Pattern(*pattern)
+        self.built, self.findings = None, {}
+
+    def __repr__(self, **_: Any) -> str:
+        return f"LazyMask({tuple(self.shape)}, {self.pattern})"
+
+    def dense(self) -> Tensor:
+        if self.built is not None:
+            return self.built
+        _, left, right, first_query_at = self.pattern
+        queries, keys = self.shape[2:]
+        first = {"start": 0, "end": keys - queries, "offset": self.offset[:, None, None, None]}
+        positions = torch.arange(queries, device=self.device)[:, None] + first[first_query_at]
+        j, visible = torch.arange(keys, device=self.device), self.visible
+        if left is not None:
+            visible = visible & (j >= positions - left)
+        if right is not None:
+            visible = visible & (j <= positions + right)
+        zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        dense = zeros.masked_fill(~visible, torch.finfo(self.dtype).min)
+        if not is_fake(dense):  # a tensor of one trace must not outlive it
+            self.built = dense
+        return dense
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first = args[0] if args else None
+        if isinstance(first, cls) and first.built is None:
+            if func is torch.ops.aten.detach.default:  # as gradient checkpointing does
+                return cls(first.visible, first.offset, first.dtype, *first.pattern)
+            if func._schema.is_mutable and is_fake(first.visible):
+                raise RuntimeError("a compiled model cannot change its mask in place: clone it")
+        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        inner = ["visible", "offset"] + ([] if self.built is None else ["built"])
+        return inner, (self.dtype, *self.pattern)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Any:
+        mask = LazyMask(inner["visible"], inner["offset"], *context)
+        mask.built = inner.get("built")
+        return mask
+
+
+def once(mask: Tensor | None, name: str, source: Any, find: Callable[[], T]) -> T:
+    """The layers of a model share their mask, so it keeps what they would each find in `source`."""
+    if torch.compiler.is_compiling() or not isinstance(mask, LazyMask):
+        return find()
+    if name not in mask.findings or mask.findings[name][0] is not source:
+        mask.findings[name] = source, find()
+    return mask.findings[name][1]
