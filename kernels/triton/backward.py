@@ -5,11 +5,6 @@ copy of dQ, and gradients always repeat bit for bit.
 """
 
 import torch
-import triton
-import triton.language as tl
-from torch import Tensor
-
-from fastattn.backends import buffers
 from fastattn.kernels import bias_gradients, scan
 from fastattn.kernels.call import Call, broadcast_view, ceil_div, planes_view, rows_view, view
 from fastattn.kernels.memory import (
@@ -21,7 +16,7 @@ from fastattn.kernels.memory import (
     store_rows,
     stream_keys,
 )
-from fastattn.kernels.primitives import LOG2_E, dot, nan_unless, narrow, padded
+from fastattn.kernels.primitives import dot, nan_unless, narrow, padded
 from fastattn.kernels.schedule import (
     band_of,
     count_tiles,
@@ -32,33 +27,20 @@ from fastattn.kernels.schedule import (
 )
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import Sequence, read_sequence
-from fastattn.kernels.softmax import Saved, finite_or_zero, load_saved, score_gradients
+from fastattn.kernels.softmax_gradient import (
+    load_saved,
+    new_saved,
+    save_rows,
+    score_gradients,
+    weights_of,
+)
 from fastattn.kernels.structs import Operands, View
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from fastattn.backends import buffers
 from fastattn.problem import Gradients, Problem, Result, Wanted
-
-
-@triton.jit
-def _save_rows(
-    seq: Sequence,
-    stats: View,
-    d_lse: View,
-    saved: View,
-    h: tl.tensor,
-    i: tl.tensor,
-    delta: tl.tensor,
-) -> Saved:
-    """Work out what the gradient needs of the queries i, and leave it for the other kernels."""
-    rows, owned = seq.q_start + i, i < seq.q_extent
-    if d_lse is not None:
-        delta -= tl.load(row_starts(d_lse, seq.slot, h, rows, 1), owned, 0.0)
-    pointers = row_starts(stats, seq.slot, h, rows, 1)
-    row_max = finite_or_zero(tl.load(pointers, owned, 0.0))
-    log2_sum = tl.load(pointers + stats.column, owned, 0.0) * LOG2_E
-    pointers = row_starts(saved, seq.slot, h, rows, 1)
-    tl.store(pointers, row_max, owned)
-    tl.store(pointers + saved.column, log2_sum, owned)
-    tl.store(pointers + 2 * saved.column, delta, owned)
-    return Saved(row_max[:, None], log2_sum[:, None], delta[:, None])
 
 
 @triton.jit
@@ -75,11 +57,12 @@ def queries_kernel(
     d_q: View,
     row_sums: View,
     far_sums: View,
+    sink_sums: View,
     only_save: tl.tensor,
     section: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """It also sums the scores' gradients by row, and on either side of the relative bias."""
+    """It also sums gradients by row, on either side of the relative bias, and for the sinks."""
     tiles = tl.cdiv(p.max_q, c.held)
     b, h, rank = place_program(p.heads, tiles, section)
     tile = tiles - 1 - rank
@@ -94,7 +77,11 @@ def queries_kernel(
     d_o = load_rows(d_out, seq.slot, h, rows, real, c.value_dim)
     o = load_rows(out, seq.slot, h, rows, real, c.value_dim)
     delta = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1)
-    mine = _save_rows(seq, stats, d_lse, saved, h, queries, delta)
+    mine = save_rows(seq, stats, d_lse, saved, h, queries, delta)
+    if sink_sums is not None:
+        shares = weights_of(tl.load(p.sinks + h), mine)
+        d_sink = -tl.sum(tl.where(i < seq.q_extent, shares * mine.delta, 0.0))
+        tl.store(row_starts(sink_sums, b, h, tile, 1), d_sink)
     if only_save:
         return
 
@@ -178,8 +165,9 @@ def keys_kernel(
                     rows, wanted = seq.q_start + queries[:, None], queries[:, None] < seq.q_length
                     q = load_rows(p.q, seq.slot, h, rows, wanted, c.head_dim)
                     d_o = load_rows(d_out, seq.slot, h, rows, wanted, c.value_dim)
-                i, theirs = queries[None, :], load_saved(saved, seq, h, queries, 0)
                 products, d_weights = dot(k, tl.trans(q), None, c), dot(v, tl.trans(d_o), None, c)
+                # Loaded any sooner, these would hold registers that the products need.
+                i, theirs = queries[None, :], load_saved(saved, seq, h, query, c.streamed, edge, 0)
                 visible, before = in_band(band, j, i) if edge else True, first < query + seq.offset
                 kept, d_scores, d_products = score_gradients(
                     p, seq, head, theirs, products, d_weights, i, j, visible, before, edge, c
@@ -214,12 +202,11 @@ def backward(
     cells = scan.scan(call, result.tiles)
     # A descriptor cannot repeat rows, as the gradient of a sum does.
     d_out_rows = rows_view(d_out.contiguous() if 0 in d_out.stride() else d_out)
-    saved = stats.new_empty((3, *stats.shape[1:]))
-    saved_rows = planes_view(saved)
+    saved = new_saved(p, stats)
 
     # A bias that is broadcast along keys or queries takes sums that the two main kernels make.
     bias = p.bias if wanted.bias else None
-    row_sums = column_sums = far_sums = None
+    row_sums = column_sums = far_sums = sink_sums = None
     if bias is not None and bias.shape[3] == 1:
         row_sums = stats.new_zeros((p.batch, p.heads, p.max_q, 1))
     elif bias is not None and bias.shape[2] == 1:
@@ -229,6 +216,8 @@ def backward(
     tiles = ceil_div(p.max_q, shape.held)
     if wanted.relative_bias and p.relative_bias is not None:
         far_sums = stats.new_zeros((p.batch, p.heads, tiles, 2))
+    if wanted.sinks and p.sinks is not None:
+        sink_sums = stats.new_zeros((p.batch, p.heads, tiles, 1))
     d_q = buffers.new_like(p, p.q)
     call.launch(
         queries_kernel,
@@ -240,10 +229,11 @@ def backward(
         planes_view(stats),
         d_out_rows,
         None if d_lse is None else view(d_lse.to(torch.float32)[..., None]),
-        saved_rows,
+        saved,
         view(d_q),
         None if row_sums is None else view(row_sums),
         None if far_sums is None else view(far_sums),
+        None if sink_sums is None else view(sink_sums),
         int(not wanted.q and row_sums is None and far_sums is None),
         call.section(p.heads, p.max_k, operands.group),
     )
@@ -259,14 +249,14 @@ def backward(
             *call.descriptors(operands.q, d_out_rows, shape.streamed),
             None if cells is None else scan.list_tiles(call, cells, shape, holds_keys=True),
             d_out_rows,
-            saved_rows,
+            saved,
             view(d_k),
             view(d_v),
             None if column_sums is None else view(column_sums),
             call.section(p.kv_heads, p.max_q * operands.group),
         )
 
-    inputs = None if cells is None else broadcast_view(cells), d_out_rows, saved_rows
+    inputs = None if cells is None else broadcast_view(cells), d_out_rows, saved
     if bias is not None:
         sums = row_sums if column_sums is None else column_sums.mT
         if sums is None:
@@ -275,6 +265,6 @@ def backward(
             d_bias = sums.sum_to_size(bias.shape).to(bias.dtype).contiguous()
     if far_sums is not None:
         d_relative_bias = bias_gradients.relative_bias(call, far_sums, *inputs)
-    if wanted.sinks and p.sinks is not None:
-        d_sinks = buffers.sink_gradient(stats, p.sinks, saved[2])
+    if sink_sums is not None:
+        d_sinks = sink_sums.sum((0, 2, 3))
     return Gradients(d_q if wanted.q else None, d_k, d_v, d_bias, d_relative_bias, d_sinks)

@@ -5,10 +5,6 @@ and adds them in registers, which costs less than atomics would, and repeats bit
 """
 
 import torch
-import triton
-import triton.language as tl
-from torch import Tensor
-
 from fastattn.kernels.call import Call, ceil_div, planes_view, view
 from fastattn.kernels.memory import load_keys, load_rows, real_keys, row_starts
 from fastattn.kernels.primitives import dot, nan_unless, narrow
@@ -16,8 +12,12 @@ from fastattn.kernels.scan import read_cells
 from fastattn.kernels.schedule import band_of, in_band, tile_ranges
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import Sequence, read_sequence
-from fastattn.kernels.softmax import load_saved, score_gradients
+from fastattn.kernels.softmax_gradient import load_saved, score_gradients
 from fastattn.kernels.structs import SOME_VISIBLE, Operands, View
+from torch import Tensor
+
+import triton
+import triton.language as tl
 
 PROGRAMS_PER_PROCESSOR = 4
 
@@ -50,7 +50,7 @@ def _add_tile(
         k, v = load_keys(
             p, seq, h // p.group, keys[:, None], real_keys(p, seq, keys[:, None], c), c
         )
-        head, mine = read_head(p, seq.b, h), load_saved(saved, seq, h, queries, 1)
+        head, mine = read_head(p, seq.b, h), load_saved(saved, seq, h, query, c.held, True, 1)
         products, d_weights = dot(q, tl.trans(k), None, c), dot(d_o, tl.trans(v), None, c)
         visible = in_band(band, i, j) & real
         _kept, d_scores, _d_products = score_gradients(

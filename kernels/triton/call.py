@@ -5,15 +5,15 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
-from triton.runtime.jit import JITFunction
-from triton.tools.tensor_descriptor import TensorDescriptor
-
-from fastattn import dropout
 from fastattn.kernels import devices, structs, tiles
 from fastattn.kernels.primitives import padded_width
 from fastattn.kernels.structs import Operands, Tiles, Variant, View
+from torch import Tensor
+
+from fastattn import dropout
 from fastattn.problem import Problem
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 _SMALLEST_SCALE = 1e-30  # below it, scale * log2(e) could be flushed to zero
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy
 import torch
-import triton
+from fastattn.kernels.primitives import INTERPRETED
+from fastattn.kernels.structs import Operands, Variant, View
 from torch import Tensor
+
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
-
-from fastattn.kernels.primitives import INTERPRETED
-from fastattn.kernels.structs import Operands, Variant, View
 
 
 class Device:

@@ -5,10 +5,6 @@ full and edge tiles for each program, so one scan serves every tile shape, forwa
 """
 
 import torch
-import triton
-import triton.language as tl
-from torch import Tensor
-
 from fastattn.kernels.call import Call, broadcast_view, ceil_div
 from fastattn.kernels.memory import load_per_score, row_starts
 from fastattn.kernels.primitives import INF
@@ -23,6 +19,10 @@ from fastattn.kernels.structs import (
     Tiles,
     View,
 )
+from torch import Tensor
+
+import triton
+import triton.language as tl
 
 CHUNK = tl.constexpr(128)
 

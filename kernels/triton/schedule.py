@@ -6,12 +6,12 @@ One set of rules serves programs that hold queries and programs that hold keys. 
 
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
-
 from fastattn.kernels.primitives import look_up
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import Operands, View
+
+import triton
+import triton.language as tl
 
 # A tile list: the counts of full and edge tiles, the full tiles, then from its end the edges.
 LIST_HEADER = tl.constexpr(2)
@@ -65,8 +65,10 @@ def band_of(p: Operands, seq: Sequence, holds_keys: tl.constexpr) -> Band:
 @triton.jit
 def in_band(band: Band, held: tl.tensor, streamed: tl.tensor) -> tl.tensor:
     """Visibility by position. Held rows past their length are left for the caller to discard."""
-    last = tl.minimum(held + band.centre + band.after, band.streamed_length - 1)
-    return (streamed >= held + band.centre - band.before) & (streamed <= last)
+    begin = tl.maximum(held + band.centre - band.before, 0)
+    end = tl.minimum(held + band.centre + band.after + 1, band.streamed_length)
+    # One unsigned comparison tests both ends.
+    return (streamed - begin).to(tl.uint32) < tl.maximum(end - begin, 0).to(tl.uint32)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Online softmax, and its gradient.
+"""Online softmax.
 
 A score is subtracted from its row's maximum before anything multiplies it. A fused
 s * factor - max * factor would leave a residue that overflows for huge scores, and
@@ -6,9 +6,6 @@ finfo.min * log2(e) is -inf.
 """
 
 from typing import Any, NamedTuple
-
-import triton
-import triton.language as tl
 
 from fastattn.kernels.dropout import keeps
 from fastattn.kernels.memory import row_starts, store_rows
@@ -18,6 +15,9 @@ from fastattn.kernels.scores import Head, change_scores, hide_scores
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import Operands, View
 
+import triton
+import triton.language as tl
+
 
 class Running(NamedTuple):
     """A softmax over the keys so far. With `only_scaled`, the maximum is not yet scaled."""
@@ -25,14 +25,6 @@ class Running(NamedTuple):
     row_max: Any
     row_sum: Any
     total: Any  # of the weighted values
-
-
-class Saved(NamedTuple):
-    """What the gradient needs of each query."""
-
-    row_max: Any  # 0 on an empty row
-    log2_sum: Any
-    delta: Any  # sum(d_out * out) - d_lse
 
 
 @triton.jit
@@ -121,46 +113,3 @@ def finish_softmax(
     pointers = row_starts(stats, seq.slot, h, rows, 1)
     tl.store(pointers, nan_unless(seq.valid, row_max), owned)
     tl.store(pointers + stats.column, tl.log(row_sum), owned)
-
-
-@triton.jit
-def load_saved(saved: View, seq: Sequence, h: tl.tensor, i: tl.tensor, axis: tl.constexpr) -> Saved:
-    """`i` has rank 1, and the results gain `axis`."""
-    pointers, real = row_starts(saved, seq.slot, h, seq.q_start + i, 1), i < seq.q_length
-    return Saved(
-        tl.expand_dims(tl.load(pointers, real, 0.0), axis),
-        tl.expand_dims(tl.load(pointers + saved.column, real, 0.0), axis),
-        tl.expand_dims(tl.load(pointers + 2 * saved.column, real, 0.0), axis),
-    )
-
-
-@triton.jit
-def score_gradients(
-    p: Operands,
-    seq: Sequence,
-    head: Head,
-    saved: Saved,
-    products: tl.tensor,
-    d_weights: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    visible: tl.tensor,
-    keys_come_first: tl.tensor,
-    edge: tl.constexpr,
-    c: tl.constexpr,
-) -> tl.tuple:
-    """The weights that dropout keeps, and the gradients of the scores after and before the cap.
-
-    The first still lacks `keep_scale`, and the last `scale`.
-    """
-    scores, cap_slope = change_scores(p, seq, head, products, i, j, keys_come_first, edge, c)
-    if edge:
-        scores = hide_scores(p, seq, head, scores, i, j, visible, c)
-    weights = tl.exp2(tl.fma(scores - saved.row_max, LOG2_E, -saved.log2_sum))
-    kept = weights
-    if p.seed is not None:
-        keep = keeps(p, head.first_key, head.second_key, i, j)
-        kept = tl.where(keep, weights, 0.0)
-        d_weights = tl.where(keep, d_weights * p.keep_scale, 0.0)
-    d_scores = weights * (d_weights - saved.delta)
-    return kept, d_scores, d_scores * cap_slope if c.softcap else d_scores
