@@ -47,6 +47,7 @@ def build_problem(
     v: Tensor,
     packing: Packing | None = None,
     page_table: Tensor | None = None,
+    check_values: bool = True,
     /,
     *,
     mask: Tensor | None = None,
@@ -63,7 +64,10 @@ def build_problem(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
 ) -> Problem:
-    """q, k and v have rank 4, in one of the layouts that `Problem` describes."""
+    """q, k and v have rank 4, in one of the layouts that `Problem` describes.
+
+    A cache, which knows its own lengths and pages to be right, turns `check_values` off.
+    """
     compiling = torch.compiler.is_compiling()  # then limits on sizes wait for `recheck`
     checks.inputs(q, k, v, paged=page_table is not None, with_limits=not compiling)
     if torch._C._is_any_autocast_enabled():
@@ -89,10 +93,11 @@ def build_problem(
     if not compiling and (max_q > MAX_LENGTH or max_k > MAX_LENGTH):
         raise ValueError(f"q and k hold at most {MAX_LENGTH} tokens, not {max_q} and {max_k}")
 
-    if isinstance(q_offset, (Tensor, Sequence)):
-        q_offsets, q_offset = indices.as_tensor("q_offset", q_offset, q, (batch,)), None
-    elif q_offset is not None:
-        q_offset = checks.integer("q_offset", q_offset, -MAX_LENGTH, MAX_LENGTH)
+    if q_offset is not None:
+        if type(q_offset) is not int and isinstance(q_offset, (Tensor, Sequence)):
+            q_offsets, q_offset = indices.as_tensor("q_offset", q_offset, q, (batch,)), None
+        else:
+            q_offset = checks.integer("q_offset", q_offset, -MAX_LENGTH, MAX_LENGTH)
     if q_lengths is not None:
         q_lengths = indices.as_tensor("q_lengths", q_lengths, q, (batch,))
     if kv_lengths is not None:
@@ -133,7 +138,11 @@ def build_problem(
     )
     if page_table is not None:
         checks.no_gradient_through_pages(problem)
-    return indices.checked_and_moved(problem)
+    elif q_lengths is kv_lengths is q_offsets is packing is None:
+        return problem
+    if check_values and not indices.values_are_hidden():
+        indices.check_values(problem)
+    return problem if q.is_cpu else indices.moved_beside_q(problem)
 
 
 def recheck(p: Problem) -> Problem:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _functorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -23,6 +23,7 @@ from fastattn.problem import Problem, Result, Wanted
 
 _DIFFERENTIABLE = len(Wanted._fields)
 TENSORS = Problem._fields.index("batch")
+_JVP = _functorch.TransformType.Jvp
 _PLAIN_KEYS = (
     "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
 )
@@ -42,7 +43,7 @@ def run(
     if not are_plain(tensors):
         if any(sharded.is_dtensor(tensor) for tensor in tensors):
             return sharded.run(problem, lambda local: run(local, backend, with_lse, deterministic))
-        out, lse, _ = ops.forward(*problem, backend, deterministic)
+        out, lse, _ = ops.forward(*problem, backend, deterministic, with_lse)
         return out, lse if with_lse else None
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
         return Attention.apply(with_lse, *problem, backend, deterministic)
@@ -52,7 +53,7 @@ def run(
 
 def are_plain(tensors: Sequence[Any]) -> bool:
     """Whether a back end may be handed these tensors' memory, with nobody needing to see it."""
-    if indices.values_are_hidden() or _in_forward_mode():
+    if indices.values_are_hidden() or forward_ad._current_level >= 0:
         return False
     return not torch._C._has_torch_function(tensors) and hold_their_values(tensors)
 
@@ -132,7 +133,7 @@ def _backward(
     else:
         found = ops.backward(*problem, *settings, out.detach(), stats, d_out, d_lse, list(wanted))
     gradients = [gradient if want else None for gradient, want in zip(found, wanted, strict=True)]
-    return None, *gradients, *[None] * (len(problem) + len(settings) - _DIFFERENTIABLE)
+    return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - _DIFFERENTIABLE)
 
 
 def _save(ctx: Any, args: tuple[Any, ...], first: Tensor, second: Tensor | None) -> None:
@@ -151,7 +152,9 @@ def _present(pairs: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:
 
 
 def _in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
+    # In a graph that the compiler has captured, only the stack of transforms shows it.
+    transforms = _functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level >= 0 or any(t.key() == _JVP for t in transforms)
 
 
 def _record(node: Any, op: Any, keys: DispatchKeySet, *args: Any) -> tuple[Tensor, ...]:
@@ -173,6 +176,8 @@ def _record(node: Any, op: Any, keys: DispatchKeySet, *args: Any) -> tuple[Tenso
 
 def _differentiable_forward(keys: DispatchKeySet, *args: Any) -> tuple[Tensor, ...]:
     if not _in_forward_mode():
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:_DIFFERENTIABLE]):
+            args = (*args[:-1], *ops.Request(with_stats=True))
         return _record(_ForwardOperator, ops.forward, keys, *args)
     fixed = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
     out, lse, stats = _record(_ForwardOperator, ops.forward, keys, *fixed)

@@ -17,15 +17,9 @@ SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 
 
 def inputs(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> None:
-    for name, value in (("q", q), ("k", k), ("v", v)):
-        tensor_beside(name, value, q)
-        if value.dim() != 4:
-            raise ValueError(
-                f"{name} must be (batch, heads, length, head dim), not {tuple(value.shape)}"
-            )
-    batch, heads, queries, head_dim = q.shape
-    k_batch, kv_heads, keys, k_dim = k.shape
-    v_batch, v_heads, values, value_dim = v.shape
+    batch, heads, queries, head_dim = _four_sizes("q", q, q)
+    k_batch, kv_heads, keys, k_dim = _four_sizes("k", k, q)
+    v_batch, v_heads, values, value_dim = _four_sizes("v", v, q)
     if k_batch != v_batch or kv_heads != v_heads or keys != values:
         raise ValueError(f"{_pair('k', k, 'v', v)} must agree in batch, heads and length")
     if head_dim != k_dim or (not paged and batch != k_batch):
@@ -56,7 +50,7 @@ def tensor_beside(name: str, value: Any, q: Tensor) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not sparse or nested")
-    if value is not q and value.device != q.device:
+    if value is not q and not (value.is_cpu and q.is_cpu) and value.device != q.device:
         raise ValueError(f"{name} is on {value.device}, but q is on {q.device}")
 
 
@@ -125,6 +119,14 @@ def no_gradient_through_pages(problem: Problem) -> None:
                 f"{name} requires a gradient, but attention over pages has no backward: "
                 "call it under torch.no_grad()"
             )
+
+
+def _four_sizes(name: str, value: Tensor, q: Tensor) -> torch.Size:
+    tensor_beside(name, value, q)
+    sizes = value.shape
+    if len(sizes) != 4:
+        raise ValueError(f"{name} must be (batch, heads, length, head dim), not {tuple(sizes)}")
+    return sizes
 
 
 def _pair(first_name: str, first: Tensor, second_name: str, second: Tensor) -> str:

@@ -11,7 +11,6 @@ from fastattn import checks, sharded
 from fastattn.problem import MAX_LENGTH, Problem
 
 FIELDS = ("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "page_table")
-_FIELD_SLICE = slice(Problem._fields.index(FIELDS[0]), Problem._fields.index(FIELDS[-1]) + 1)
 
 
 def values_are_hidden() -> bool:
@@ -26,6 +25,10 @@ def values_are_hidden() -> bool:
 
 def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: checks.Shape) -> Tensor:
     """Contiguous int64, on the CPU or the device of q."""
+    if type(values) is Tensor and values.dtype is torch.int64 and not values.is_nested:
+        checks.tensor_beside(name, values, values if values.is_cpu else q)
+        if values.shape == shape:  # the usual case, in a third of the time
+            return values.contiguous()
     if isinstance(values, (list, tuple)):
         bound = 2**63 - 1
         items = [checks.integer(f"each of {name}", item, -bound, bound) for item in values]
@@ -56,22 +59,15 @@ def longest(name: str, stated: int | None, cu_seqlens: Tensor, total: int) -> in
     return min(max([0, *cu_seqlens.diff().tolist()]), total)
 
 
-def checked_and_moved(problem: Problem) -> Problem:
-    """Check the values that can be read, then bring them to the device of q."""
-    tensors: tuple[Any, ...] = problem[_FIELD_SLICE]
-    present = {name: t for name, t in zip(FIELDS, tensors, strict=True) if t is not None}
-    if not present:
-        return problem
-    if not values_are_hidden():
-        check_values(problem)
-    if problem.q.is_cpu:
-        return problem
+def moved_beside_q(problem: Problem) -> Problem:
     device = problem.q.device
     # A pinned source would be read after we return, when the caller may have changed it.
     moved = {
-        name: t.clone().to(device, non_blocking=True) for name, t in present.items() if t.is_cpu
+        name: tensor.clone().to(device, non_blocking=True)
+        for name in FIELDS
+        if (tensor := getattr(problem, name)) is not None and tensor.is_cpu
     }
-    return problem._replace(**moved)
+    return problem._replace(**moved) if moved else problem
 
 
 def check_values(p: Problem) -> None:
@@ -114,6 +110,8 @@ def check_list(name: str, values: list[int], low: int, highs: list[int]) -> None
 
 def _check_pages(p: Problem, table: Tensor) -> None:
     pages, _, page_size, _ = p.k.shape
+    if table.numel() and table.min().item() >= 0 and table.max().item() < pages:
+        return
     bad = (table < 0) | (table >= pages)
     if p.kv_lengths is not None:
         if not p.kv_lengths.is_cpu:

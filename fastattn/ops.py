@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
 from fastattn import arguments, dispatch
 from fastattn.backends import buffers
@@ -20,8 +21,14 @@ class Settings(NamedTuple):
     deterministic: bool  # repeat gradients bit for bit, whatever torch's global setting
 
 
+class Request(NamedTuple):
+    """What the forward operator takes last."""
+
+    with_stats: bool  # if not, the log-sum-exp and stats are zeros, and a kernel may be quicker
+
+
 class Upstream(NamedTuple):
-    """What the backward operator takes after the forward one's arguments."""
+    """What the backward operator takes last."""
 
     out: Tensor
     stats: Tensor
@@ -78,8 +85,10 @@ def gradients(
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem, settings = split(args)
-    out, stats, _ = dispatch.forward(arguments.recheck(problem), settings.backend, with_stats=True)
-    assert stats is not None
+    with_stats = args[-1]
+    out, stats, _ = dispatch.forward(arguments.recheck(problem), settings.backend, with_stats)
+    if stats is None or not with_stats:
+        stats = buffers.new_stats(problem).zero_()
     return out, stats.sum(0), stats
 
 
@@ -96,7 +105,12 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
     problem, wanted = arguments.recheck(given), Wanted(*flags)
     if wanted.bias:
         problem = problem._replace(bias=given.bias)
-    found = gradients(problem, settings, Result(out, stats.contiguous()), d_out, d_lse, wanted)
+    # A dispatch mode switches torch.func off, and the reference back end needs it.
+    with (
+        _SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerFrontMode, False),
+        _SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerBackMode, False),
+    ):
+        found = gradients(problem, settings, Result(out, stats.contiguous()), d_out, d_lse, wanted)
     return tuple(
         out.new_empty(0) if gradient is None or not want else _laid_out(name, gradient)
         for name, want, gradient in zip(Wanted._fields, wanted, found, strict=True)
@@ -136,7 +150,7 @@ def _define(name: str, groups: list[Any], outputs: int, kernel: Any, fake: Any) 
     return getattr(torch.ops.fastattn, name).default
 
 
-forward = _define("attention", [Problem, Settings], 3, _forward, _fake_forward)
+forward = _define("attention", [Problem, Settings, Request], 3, _forward, _fake_forward)
 backward = _define(
     "attention_backward",
     [Problem, Settings, Upstream],

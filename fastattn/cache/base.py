@@ -80,8 +80,13 @@ class Cache(ABC):
             indices.check_list("lengths", added, 0, [tokens] * len(old))
             new = [length + count for length, count in zip(old, added, strict=True)]
         self._make_room(new)
-        if counts is None and old and min(old) == max(old) and self._write_at(old[0], k, v):
-            self._device_lengths += tokens
+        if (
+            counts is None
+            and old
+            and old.count(old[0]) == len(old)
+            and self._write_at(old[0], k, v)
+        ):
+            self._device_lengths.add_(tokens)
             self._last_padded_append = None
         else:
             self._append_on_device(k, v, counts)
@@ -102,12 +107,12 @@ class Cache(ABC):
             if isinstance(q, Tensor) and q.dim() == 4 and q.shape[2] == tokens:
                 options["q_lengths"] = counts
         lengths = None if self._is_recording() else self._host_lengths()
-        longest = self.capacity if lengths is None else min(max(lengths, default=0), self.capacity)
+        longest = self.capacity if lengths is None else min(max(lengths or [0]), self.capacity)
         width = self._width(longest)
         for name in ("mask", "bias"):
             if options.get(name) is not None:
                 options[name] = _fit(name, options[name], 0 if lengths is None else longest, width)
-        if lengths is None or min(lengths, default=0) != width or max(lengths, default=0) != width:
+        if lengths is None or lengths.count(width) != len(lengths):
             options["kv_lengths"] = self._device_lengths
         problem = self._problem(q, width, options)
         if problem.q_offset is not None and options.get("q_offset") is None:
@@ -200,9 +205,9 @@ class Cache(ABC):
                 f"{max(lengths)} tokens, but capacity is {self.capacity}"
             )
 
+    @abstractmethod
     def _write_at(self, start: int, k: Tensor, v: Tensor) -> bool:
         """Write every sequence at one position, if the layout has a quick way to."""
-        return False
 
     @abstractmethod
     def _locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,6 +76,16 @@ class PagedKVCache(Cache):
         rows, slots = (self._on_device(list(column)) for column in zip(*missing, strict=True))
         self._table[rows, slots] = self._on_device(taken)
 
+    def _write_at(self, start: int, k: Tensor, v: Tensor) -> bool:
+        slot, row = divmod(start, self.page_size)
+        tokens = k.shape[2]
+        if not 0 < tokens <= self.page_size - row:
+            return False
+        pages = self._table.select(1, slot)
+        self._k.narrow(2, row, tokens).index_copy_(0, pages, k)
+        self._v.narrow(2, row, tokens).index_copy_(0, pages, v)
+        return True
+
     def _locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         pages = self._table.gather(1, positions // self.page_size)
         pages.masked_fill_(positions == self.capacity, _NO_PAGE)
@@ -91,8 +101,9 @@ class PagedKVCache(Cache):
             # The last page may reach past the capacity, where nothing was written.
             lengths = self._device_lengths
             options["kv_lengths"] = lengths.masked_fill(lengths > self.capacity, width + 1)
-        table = self._table[:, : width // self.page_size]
-        return build_problem(q, self._k[:-1], self._v[:-1], None, table, **options)
+        table = self._table.narrow(1, 0, width // self.page_size)
+        k, v = self._k.narrow(0, 0, self.pages), self._v.narrow(0, 0, self.pages)
+        return build_problem(q, k, v, None, table, self._host_may_lag, **options)
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         owned = [

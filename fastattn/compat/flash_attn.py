@@ -102,7 +102,7 @@ def flash_attn_varlen_func(
         problem = build_problem(padded, k, v, None, block_table, **options)
         out, lse = conventions.run(problem, deterministic, return_attn_probs)
         out = layouts.pack(out.transpose(1, 2), edges, q.shape[2]).transpose(1, 2)
-        lse = None if lse is None else layouts.pack(lse, edges, q.shape[2])
+        lse = None if lse is None else layouts.pack(lse[..., None], edges, q.shape[2])[..., 0]
     out = out.squeeze(0)
     return (out, lse.squeeze(0), conventions.signed_weights(problem)) if return_attn_probs else out
 

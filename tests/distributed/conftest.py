@@ -1,0 +1,11 @@
+import pytest
+
+from tests.distributed.world import World
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    world = World(4, tmp_path_factory.mktemp("world"), timeout_seconds=60)
+    yield world
+    assert all(process.is_alive() for process in world.processes)
+    world.close()

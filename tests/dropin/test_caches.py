@@ -1,0 +1,195 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import fastattn
+from fastattn import CacheFullError, KVCache, PagedKVCache
+from tests.dropin.support import naive, problems, randn
+
+KINDS = {"contiguous": KVCache, "paged": partial(PagedKVCache, page_size=16)}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+class Mirrored:
+    """A cache beside plain lists of what it should hold."""
+
+    def __init__(self, kind, batch=2, capacity=70, **options):
+        self.cache = KINDS[kind](batch, 2, capacity, 4, 3, dtype=torch.float64, **options)
+        self.cache._k.fill_(torch.nan)
+        self.cache._v.fill_(torch.nan)
+        self.held = [randn(2, 0, 7)] * batch
+
+    def append(self, tokens, lengths=None):
+        new = randn(len(self.held), 2, tokens, 7)
+        self.cache.append(new[..., :4], new[..., 4:], lengths)
+        counts = lengths or [tokens] * len(new)
+        rows = zip(self.held, new, counts, strict=True)
+        self.held = [torch.cat([old, row[:, :count]], 1) for old, row, count in rows]
+
+    def reorder(self, order):
+        self.cache.reorder(order)
+        self.held = [self.held[source] for source in order]
+
+    def truncate(self, lengths):
+        self.cache.truncate(lengths)
+        self.held = [row[:, :length] for row, length in zip(self.held, lengths, strict=True)]
+
+    def expected(self, b, q, **options):
+        row = self.held[b][None]
+        return naive(q[None], row[..., :4], row[..., 4:], **options)[0]
+
+    def check(self):
+        lengths = [row.shape[1] for row in self.held]
+        assert self.cache.lengths == self.cache.positions.tolist() == lengths
+        q = randn(len(lengths), 4, 2, 4)
+        for b, out in enumerate(self.cache.attend(q, causal=True, q_lengths=[2] * len(q))):
+            assert_close(out, self.expected(b, q[b], causal=True))
+
+
+@each_kind
+@settings(max_examples=40)
+@given(st.data())
+def test_any_history(kind, data):
+    pool = {"pages": data.draw(st.sampled_from([None, 5]))} if kind == "paged" else {}
+    mirror = Mirrored(kind, **pool)
+    for _ in range(8):
+        lengths = mirror.cache.lengths
+        action = data.draw(st.sampled_from(["append", "ragged", "reorder", "truncate"]))
+        tokens = data.draw(st.sampled_from([1, 16, 21, 35, 0]))
+        try:
+            if action == "append":
+                mirror.append(tokens)
+            elif action == "ragged":
+                mirror.append(tokens, [data.draw(st.integers(0, tokens)) for _ in lengths])
+            elif action == "reorder":
+                sources = st.integers(0, len(lengths) - 1)
+                mirror.reorder(data.draw(st.lists(sources, min_size=1, max_size=4)))
+            else:
+                mirror.truncate([data.draw(st.integers(0, length)) for length in lengths])
+        except CacheFullError:
+            assert pool.get("pages") or max(lengths) + tokens > 70
+        mirror.check()
+    mirror.truncate([0] * mirror.cache.batch)
+    assert kind != "paged" or mirror.cache.free_pages == mirror.cache.pages
+
+
+@each_kind
+def test_a_padded_prompt_keeps_its_positions(kind):
+    mirror, q = Mirrored(kind), randn(2, 4, 16, 4)
+    for lengths in ([16, 3], [2, 9]):
+        mirror.append(16, lengths)
+        out = mirror.cache.attend(q, causal=True)
+        for b, length in enumerate(lengths):
+            assert_close(out[b, :, :length], mirror.expected(b, q[b, :, :length], causal=True))
+    # Cross-attention has no positions, so a chance match of lengths must hide no query.
+    assert_close(mirror.cache.attend(q)[1], mirror.expected(1, q[1]))
+
+
+@each_kind
+def test_options_pass_through(kind):
+    mirror, q = Mirrored(kind), randn(2, 4, 1, 4)
+    mirror.append(21)
+    options = {"mask": torch.rand(1, 1, 1, 21) > 0.3, "bias": randn(1, 4, 1, 21), "window": (9, 0)}
+    out, lse = mirror.cache.attend(q, return_lse=True, **options)
+    assert_close(out[1], mirror.expected(1, q[1], **options))
+    assert lse.shape == (2, 4, 1)
+
+
+@each_kind
+def test_the_kernels_read_the_cache_in_place(kernels, kind):
+    mirror = Mirrored(kind)
+    for tokens in (20, 1, 30):
+        mirror.append(tokens)
+        mirror.check()
+    assert len({problem.k.data_ptr() for problem in problems(kernels)}) == 1
+    assert [problem.is_paged for problem in problems(kernels)] == [kind == "paged"] * 3
+
+
+def test_beams_share_full_pages():
+    mirror = Mirrored("paged", batch=1, pages=6)
+    mirror.append(50)
+    mirror.reorder([0, 0, 0])
+    assert mirror.cache.free_pages == 0
+    mirror.append(5)
+    mirror.check()
+    with pytest.raises(CacheFullError, match="1 more pages"):
+        mirror.reorder([0, 1, 2, 2])
+    mirror.check()
+
+
+@pytest.mark.parametrize("page_size", [16, 32, 256, 4096])
+def test_page_sizes(page_size):
+    mirror = Mirrored("paged", page_size=page_size)
+    mirror.append(70, [70, 33])
+    mirror.check()
+
+
+NEW_K, NEW_V, Q = randn(2, 2, 5, 4), randn(2, 2, 5, 3), randn(2, 4, 1, 4)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda c: c.append(randn(2, 2, 51, 4), randn(2, 2, 51, 3)), CacheFullError, "71 tokens"),
+        (lambda c: c.append(NEW_K, NEW_K), ValueError, "v must have shape"),
+        (lambda c: c.append(NEW_K[0], NEW_V), ValueError, "k must have shape"),
+        (lambda c: c.append(NEW_K, NEW_V.float()), TypeError, "v is torch.float32"),
+        (lambda c: c.append(NEW_K.to("meta"), NEW_V), ValueError, "k is on meta"),
+        (lambda c: c.append(randn(2, 2, 5, 4, grad=True), NEW_V), ValueError, "no_grad"),
+        (lambda c: c.append(NEW_K, NEW_V, [1, 6]), ValueError, r"lengths\[1\] is 6"),
+        (lambda c: c.reorder([0, 2]), ValueError, r"order\[1\] is 2"),
+        (lambda c: c.reorder([-1]), ValueError, r"order\[0\] is -1"),
+        (lambda c: c.truncate([21, 0]), ValueError, r"lengths\[0\] is 21"),
+        (lambda c: c.attend(Q[:1]), ValueError, "batch"),
+        (lambda c: c.attend(Q, kv_lengths=[1, 1]), TypeError, "kv_lengths"),
+        (lambda c: c.attend(Q, bias=randn(1, 1, 1, 19)), ValueError, "covers 19 keys"),
+    ],
+)
+def test_a_refused_call_changes_nothing(kind, call, error, message):
+    mirror = Mirrored(kind)
+    mirror.append(20)
+    with pytest.raises(error, match=message):
+        call(mirror.cache)
+    mirror.check()
+
+
+@pytest.mark.parametrize("page_size", [8, 24])
+def test_bad_page_sizes(page_size):
+    with pytest.raises(ValueError, match="page_size"):
+        PagedKVCache(1, 1, 64, 8, page_size=page_size)
+
+
+@pytest.mark.parametrize("page", [-1, 3])
+def test_bad_page_numbers(page):
+    pool, table = randn(3, 2, 16, 4), torch.tensor([[0, 1], [2, page]])
+    fastattn.paged_attention(Q, pool, pool, table, kv_lengths=[32, 16])
+    with pytest.raises(ValueError, match=r"page_table\[1, 1\]"):
+        fastattn.paged_attention(Q, pool, pool, table, kv_lengths=[32, 17])
+
+
+@each_kind
+def test_a_compiled_step_serves_every_length(kind):
+    def step(cache, q, k, v):
+        cache.append(k, v)
+        return cache.attend(q, causal=True)
+
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(step, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    caches = [Mirrored(kind, capacity=20).cache for _ in range(2)]
+    for cache in caches:
+        cache.append(NEW_K, NEW_V, [5, 2])
+    if kind == "paged":
+        caches[0].reserve(15)
+    for _ in range(15):
+        inputs = Q, randn(2, 2, 1, 4), randn(2, 2, 1, 3)
+        assert_close(compiled(caches[0], *inputs), step(caches[1], *inputs))
+    assert len(graphs) == 1
+    assert caches[0].lengths == [20, 17]
+    with pytest.raises(ValueError, match="kv_lengths"):
+        compiled(caches[0], *inputs)

@@ -1,0 +1,249 @@
+import inspect
+import threading
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import fastattn
+from fastattn import override_sdpa, sdpa
+from fastattn import scaled_dot_product_attention as ours
+from fastattn.conformance import assert_within_tolerance
+from tests.dropin.support import passes, problems, qkv, randn, watch_kernels, with_gradients
+
+
+def assert_as_torch(inputs, *args, **kwargs):
+    trained = [x for x in (*inputs, *args) if torch.is_tensor(x) and x.requires_grad]
+    with watch_kernels() as spy:
+        found = with_gradients(ours(*inputs, *args, **kwargs), trained)
+    assert passes(spy) == (1, 1)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(found, with_gradients(torch_sdpa(*inputs, *args, **kwargs), trained))
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_every_rank_and_broadcast(data):
+    def thinned(shape, keep):
+        kept = shape[data.draw(st.integers(0, len(shape) - keep)) :]
+        return [size if data.draw(st.integers(0, 3)) else 1 for size in kept]
+
+    leading = data.draw(st.lists(st.integers(1, 3), max_size=4))
+    queries, keys = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 5))
+    tails = (queries, 3), (keys, 3), (keys, 2)
+    q, k, v = inputs = [randn(*thinned(leading, 0), *tail, grad=True) for tail in tails]
+    mask_shape = thinned((q @ k.mT).shape, 0)
+    kind = data.draw(st.sampled_from(["none", "causal", "bool", "float"]))
+    masks = {"bool": torch.rand(mask_shape) > 0.4, "float": randn(*mask_shape, grad=True)}
+    assert_as_torch(inputs, masks.get(kind), 0.0, kind == "causal", scale=0.7)
+
+
+@pytest.mark.parametrize("leading", [(), (2,), (2, 3)])
+@pytest.mark.parametrize(("k_heads", "v_heads"), [(2, 2), (2, 3), (1, 3), (6, 1)])
+def test_grouped_heads(leading, k_heads, v_heads):
+    inputs = [randn(*leading, heads, 5, 4, grad=True) for heads in (6, k_heads, v_heads)]
+    assert_as_torch(inputs, enable_gqa=True)
+
+
+def test_is_causal_is_top_left():
+    q, k, v = qkv(kv_heads=4, queries=1, keys=8)
+    assert_close(ours(q, k, v, is_causal=True), v[:, :, :1])
+
+
+@pytest.mark.filterwarnings("ignore:Lower right")
+@pytest.mark.parametrize("make", [causal_upper_left, causal_lower_right])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 8), (8, 3), (5, 5)])
+def test_causal_bias_objects(kernels, make, queries, keys):
+    inputs, bias = qkv(kv_heads=4, queries=queries, keys=keys), make(queries, keys)
+    expected = torch_sdpa(*inputs, bias._materialize())
+    assert_close(ours(*inputs, bias), expected)
+    with override_sdpa():
+        assert_close(torch_sdpa(*inputs, bias), expected)
+    assert [problem.mask for problem in problems(kernels)] == [None, None]
+
+
+def test_broadcast_inputs_are_not_copied(kernels):
+    q, k, mask = randn(3, 2, 4, 5, 8), randn(5, 8), torch.rand(5, 5) > 0.5
+    ours(q, k, k, mask)
+    (problem,) = problems(kernels)
+    assert (problem.k.data_ptr(), problem.k.stride(0)) == (k.data_ptr(), 0)
+    assert problem.mask.shape == (1, 1, 5, 5)
+
+
+def test_autocast_casts_as_torch_does():
+    q, k, v = (tensor.bfloat16() for tensor in qkv(kv_heads=4, grad=False))
+    with torch.autocast("cpu", torch.bfloat16), sdpa_kernel(SDPBackend.MATH):
+        found, theirs = (f(q.float(), k.float(), v) for f in (ours, torch_sdpa))
+    assert found.dtype == theirs.dtype == torch.bfloat16
+    assert_within_tolerance("out", found, torch_sdpa(q.double(), k.double(), v.double()), theirs)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"query": [1.0]}, TypeError, "query must be a tensor"),
+        ({"key": randn(8)}, ValueError, "key must be"),
+        ({"key": randn(2, 2, 9, 8), "value": randn(2, 2, 9, 8)}, ValueError, "enable_gqa"),
+        ({"key": randn(2, 3, 9, 8), "enable_gqa": True}, ValueError, r"\(2, 3, 9, 8\)"),
+        ({"value": randn(2, 4, 6, 8)}, ValueError, r"\(2, 4, 9, 8\).*\(2, 4, 6, 8\)"),
+        ({"attn_mask": torch.ones(7, 9, dtype=torch.int64)}, TypeError, "attn_mask"),
+        ({"attn_mask": randn(2, 9)}, ValueError, "attn_mask"),
+        ({"attn_mask": causal_lower_right(2, 9)}, ValueError, "attn_mask is for 2"),
+        ({"attn_mask": causal_lower_right(7, 9), "is_causal": True}, ValueError, "is_causal"),
+        ({"dropout_p": 1.5}, ValueError, "dropout_p"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    arguments = dict(zip(("query", "key", "value"), qkv(kv_heads=4), strict=True))
+    with pytest.raises(error, match=message):
+        ours(**arguments | change)
+
+
+def test_the_signature_is_torchs():
+    names = [
+        argument.name
+        for argument in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
+    ]
+    assert list(inspect.signature(ours).parameters) == [*names, "backend"]
+
+
+@pytest.mark.parametrize("holes", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_jagged_tensors_run_as_one_packed_call(kernels, holes, is_causal):
+    inputs = randn(12, 4, 8, grad=True), randn(15, 2, 8, grad=True), randn(15, 2, 6, grad=True)
+    q_side = ([1, 4, 6, 12], [2, 2, 4]) if holes else ([0, 3, 4, 12], [3, 1, 8])
+    k_side = ([2, 7, 9, 15], [5, 1, 3]) if holes else ([0, 7, 9, 15], [7, 2, 6])
+    q_index, k_index = ([torch.tensor(x) for x in side][: 1 + holes] for side in (q_side, k_side))
+    nested = [
+        torch.nested.nested_tensor_from_jagged(values, *index).transpose(1, 2)
+        for values, index in zip(inputs, (q_index, k_index, k_index), strict=True)
+    ]
+    out = ours(*nested, is_causal=is_causal, enable_gqa=True)
+    assert out.shape[:3] == nested[0].shape[:3]
+
+    def sequences(values, side):
+        return [values[start : start + n].transpose(0, 1) for start, n in zip(*side, strict=False)]
+
+    each = zip(*map(sequences, inputs, (q_side, k_side, k_side)), strict=True)
+    expected = [torch_sdpa(*one, is_causal=is_causal, enable_gqa=True) for one in each]
+    found = sequences(out.transpose(1, 2).values(), q_side)
+    assert_close(with_gradients(found, inputs), with_gradients(expected, inputs))
+    assert [problem.is_packed for problem in problems(kernels)] == [True]
+
+
+def test_override_covers_one_block_of_one_thread(kernels):
+    inputs = qkv(kv_heads=4)
+    with override_sdpa():
+        found = F.scaled_dot_product_attention(*inputs), torch_sdpa(*inputs[:2], value=inputs[2])
+        other = threading.Thread(target=torch_sdpa, args=inputs)
+        other.start()
+        other.join()
+    assert_close(found, (torch_sdpa(*inputs),) * 2)
+    assert kernels.forward.call_count == 2
+
+
+def test_override_leaves_to_torch_what_we_have_no_kernel_for(kernels):
+    inputs = qkv(kv_heads=4, dim=600)
+    with override_sdpa():
+        found = torch_sdpa(*inputs)
+    assert_close(found, torch_sdpa(*inputs))
+    assert not kernels.forward.called
+
+
+def dropping(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.5).square()
+
+
+def seeded_gradients(function, inputs, backward_context=torch.enable_grad):
+    torch.manual_seed(1)
+    copies = [tensor.detach().requires_grad_() for tensor in inputs]
+    loss = function(*copies).sum()
+    with backward_context():
+        loss.backward()
+    return [tensor.grad for tensor in copies]
+
+
+def overridden(function):
+    def run(*inputs):
+        with override_sdpa():
+            return function(*inputs)
+
+    return run
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backward_context", [torch.enable_grad, override_sdpa])
+def test_a_checkpoint_is_recomputed_as_it_was_run(reentrant, backward_context):
+    def saved(function):
+        return partial(checkpoint, function, use_reentrant=reentrant)
+
+    gradients = partial(seeded_gradients, inputs=qkv(kv_heads=4), backward_context=backward_context)
+    expected = gradients(lambda *inputs: ours(*inputs, dropout_p=0.5).square())
+    assert_close(gradients(overridden(saved(dropping))), expected)
+    assert_close(gradients(overridden(saved(saved(dropping)))), expected)
+    assert_close(gradients(saved(overridden(dropping))), expected)
+    assert_close(gradients(saved(dropping)), gradients(dropping))
+
+
+def test_another_librarys_checkpoint_keeps_one_dropout_mask():
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            return dropping(*inputs)
+
+    inputs = qkv(kv_heads=4)
+    torch.manual_seed(1)
+    found = overridden(Recomputed.apply)(*inputs)
+    torch.manual_seed(1)
+    assert_close(found, dropping(*inputs))
+
+
+def test_override_under_the_compiler(kernels):
+    inputs = qkv(kv_heads=4)
+    function = torch.compile(lambda *x: torch_sdpa(*x), fullgraph=True, backend="aot_eager")
+    assert_close(overridden(function)(*inputs), function(*inputs))
+    assert kernels.forward.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("is_cuda", "dtype", "measured", "expected"),
+    [
+        (False, torch.bfloat16, (), False),
+        (True, torch.float32, (), False),
+        (True, torch.float16, (), True),
+        (True, torch.bfloat16, ((8, 0),), True),
+        (True, torch.bfloat16, ((9, 0),), False),
+    ],
+)
+def test_when_torch_is_faster(is_cuda, dtype, measured, expected):
+    q = SimpleNamespace(is_cuda=is_cuda, dtype=dtype, device=0)
+    with (
+        mock.patch.object(sdpa, "MEASURED_FASTER", measured),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
+    ):
+        assert sdpa.torch_is_faster(q, q, q) == expected
+
+
+def test_only_plain_calls_of_converted_code_are_left_to_torch(kernels):
+    inputs, x = qkv(kv_heads=4), torch.randn(5, 2, 8)
+    padding = torch.rand(2, 5) > 0.5
+    converted = fastattn.patch(torch.nn.MultiheadAttention(8, 2))
+    with mock.patch.object(sdpa, "torch_is_faster", return_value=True):
+        overridden(partial(torch_sdpa, is_causal=True))(*inputs)
+        converted(x, x, x, need_weights=False)
+        assert not kernels.forward.called
+        overridden(torch_sdpa)(*inputs, torch.rand(7, 9) > 0.5)
+        converted(x, x, x, padding, need_weights=False)
+        ours(*inputs)
+        fastattn.nn.MultiheadAttention(8, 2)(x, x, x, need_weights=False)
+    assert kernels.forward.call_count == 4
