@@ -42,7 +42,7 @@ class Stock(nn.Module):
         )
 
     def embed(self, ids: Tensor) -> Tensor:
-        waves = positions.sinusoids(0, ids.shape[1], WIDTH, ids.device)
+        waves = positions.sinusoids(torch.arange(ids.shape[1]), WIDTH)
         return self.dropout(self.embedding(ids.clamp(min=0)) * WIDTH**0.5 + waves)
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:

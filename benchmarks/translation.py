@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -37,7 +38,7 @@ def with_transformers(name: str, batch_size: int, sort: bool) -> Translate:
 
     def translate(lines: list[str], beams: int) -> list[str]:
         order = sorted(lines, key=lambda line: len(tokenizer.encode(line))) if sort else lines
-        found = {}
+        found: dict[str, str] = {}
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
             inputs = tokenizer(batch, padding=True, return_tensors="pt")
@@ -63,7 +64,7 @@ def with_ctranslate2(name: str, batch_size: int) -> Translate:
         results = translator.translate_batch(
             sources, max_batch_size=batch_size, beam_size=beams, max_decoding_length=MAX_NEW_TOKENS
         )
-        ids = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+        ids: list[Any] = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
         return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
     return translate

@@ -1,16 +1,20 @@
-"""Generation for many sources: checks them, sorts them into batches and restores their order."""
+"""Generation for many sources: checks and sorts them, and keeps a batch of them going.
+
+When a sentence finishes, the next one takes its place. A step costs a pass over the weights however
+few its rows are, so a batch that dwindled to its longest sentence would waste many.
+"""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from fastattn import checks
 from fastattn.models import linear, search
 from fastattn.models.config import GenerationConfig
-from fastattn.models.decoding import Decoding
+from fastattn.models.decoding import Decoding, Path
 from fastattn.models.packing import check_tokens
 
 if TYPE_CHECKING:
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
 BATCH_SIZE = 32
 # Bounds the memory of a batch of long sources.
 _SOURCE_TOKENS_A_SENTENCE = 256
+# Sources up to this length are all alike for the sizing of caches.
+_SHORT = 64
 # With fewer rows than this in all, laying the weights out costs more than it saves.
 _ROWS_WORTH_A_LAYOUT = 4
 
@@ -31,25 +37,15 @@ def generate(
     progress: Callable[[int], object] | None,
 ) -> list[list[int]]:
     _check(model, sources, settings, batch_size)
-    config, seed = model.config, settings.seed
-    if settings.sample and seed is None:
-        seed = int(torch.randint(2**62, (), device="cpu"))
+    if settings.sample and settings.seed is None:
+        settings = settings.updated(seed=int(torch.randint(2**62, (), device="cpu")))
     many_rows = len(sources) * settings.beams >= _ROWS_WORTH_A_LAYOUT
     weights = linear.fixed_weights() if many_rows else contextlib.nullcontext()
     outputs: dict[int, list[int]] = {}
     with evaluating(model), weights:
-        for batch in _batches([len(source) for source in sources], batch_size):
-            limits = [settings.token_limit(len(sources[i]), config) for i in batch]
-            decoding = Decoding(model, [sources[i] for i in batch], max(limits))
-            if settings.beams > 1:
-                found = search.beam_search(decoding, limits, settings, config)
-            else:
-                # A generator for each source makes samples independent of the batching.
-                generators = [np.random.default_rng([seed or 0, i]) for i in batch]
-                found = search.single_path(decoding, limits, settings, config, generators)
-            outputs.update(zip(batch, found, strict=True))
-            if progress is not None:
-                progress(len(batch))
+        for group in _groups([len(source) for source in sources]):
+            found = _run(model, [sources[i] for i in group], group, settings, batch_size, progress)
+            outputs |= {group[sentence]: output for sentence, output in found.items()}
     return [outputs[i] for i in range(len(sources))]
 
 
@@ -66,14 +62,42 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def _batches(lengths: list[int], size: int) -> Iterator[list[int]]:
-    """The longest come first, so that a lack of memory shows at once."""
+def _groups(lengths: list[int]) -> Iterator[list[int]]:
+    """Sources within a factor of two, the longest first, so that a lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
-    start = 0
-    while start < len(order):
-        count = min(size, max(1, size * _SOURCE_TOKENS_A_SENTENCE // lengths[order[start]]))
-        yield order[start : start + count]
-        start += count
+    for _, group in itertools.groupby(order, lambda i: (lengths[i] // _SHORT).bit_length()):
+        yield list(group)
+
+
+def _run(
+    model: "Transformer",
+    sources: Sequence[Sequence[int]],
+    places: list[int],
+    settings: GenerationConfig,
+    batch_size: int,
+    progress: Callable[[int], object] | None,
+) -> dict[int, list[int]]:
+    config = model.config
+    limits = [settings.token_limit(len(source), config) for source in sources]
+    if settings.sample:
+        method: search.Search = search.Sampling(settings, config.end_id, limits, places)
+    elif settings.beams > 1:
+        method = search.BeamSearch(settings, config.end_id, limits)
+    else:
+        method = search.Greedy(settings, config.end_id, limits)
+    affordable = max(1, batch_size * _SOURCE_TOKENS_A_SENTENCE // len(sources[0]))
+    size = min(batch_size, affordable, len(sources))
+    decoding = Decoding(model, sources, size, size * settings.beams, max(limits))
+    paths: list[Path] = []
+    begun = 0
+    while (done := len(method.outputs)) < len(sources):
+        new = range(begun, min(done + size, len(sources)))
+        paths += [Path(sentence, [config.start_id]) for sentence in new]
+        begun += len(new)
+        paths = method.advance(paths, decoding.step(paths))
+        if progress is not None:
+            progress(len(method.outputs) - done)
+    return method.outputs
 
 
 def _check(

@@ -72,8 +72,9 @@ class CrossAttention(nn.Module):
         self.kv = Linear(config.width, 2 * config.key_heads * self.head_dim, config.bias)
         self.out = Linear(config.heads * self.head_dim, config.width, config.bias)
 
-    def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
-        return self.kv(memory).unflatten(1, (-1, self.head_dim)).chunk(2, 1)
+    def keys_and_values(self, memory: Tensor) -> Tensor:
+        """(tokens, 2 * key heads, head dim), the keys first."""
+        return self.kv(memory).unflatten(1, (-1, self.head_dim))
 
     def forward(self, x: Tensor, attend: AttendSource) -> Tensor:
         return self.out(attend(self.q(x).unflatten(1, (-1, self.head_dim))).flatten(1))

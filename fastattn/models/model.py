@@ -82,7 +82,7 @@ class Transformer(nn.Module):
         """The tokens that follow the start token, up to and with the end token, for each source.
 
         `sources` are lists of ids without padding. `options` are fields of `GenerationConfig`,
-        and override `self.generation_config`. `progress` is told the size of each finished batch.
+        and override `self.generation_config`. `progress` is told how many have just finished.
         """
         settings = self.generation_config.updated(**options)
         return generation.generate(self, sources, settings, batch_size, progress)

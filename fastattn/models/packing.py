@@ -59,5 +59,5 @@ def check_tokens(name: str, ids: Sequence[int], length: int, config: Transformer
 def _with_lengths(ids: Tensor, lengths: np.ndarray) -> Packed:
     edges = np.concatenate([[0], lengths.cumsum()], dtype=np.int64)
     positions = np.arange(edges[-1]) - edges[:-1].repeat(lengths)
-    positions, edges = (torch.from_numpy(array).to(ids.device) for array in (positions, edges))
-    return Packed(ids, positions, edges, int(lengths.max(initial=0)))
+    on_device = [torch.from_numpy(array).to(ids.device) for array in (positions, edges)]
+    return Packed(ids, on_device[0], on_device[1], int(lengths.max(initial=0)))

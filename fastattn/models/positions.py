@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 
-def sinusoids(start: int, stop: int, width: int, device: torch.device) -> Tensor:
+def sinusoids(positions: Tensor, width: int) -> Tensor:
     """A row for each position, with sines in the even columns and cosines in the odd."""
-    exponents = torch.arange(0, width, 2, dtype=torch.float32, device=device) / width
-    angles = torch.arange(start, stop, device=device)[:, None] * 10000.0**-exponents
+    exponents = torch.arange(0, width, 2, dtype=torch.float32, device=positions.device) / width
+    angles = positions[:, None] * 10000.0**-exponents
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :width]
 
 

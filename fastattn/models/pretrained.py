@@ -115,7 +115,7 @@ def _weights(folder: Path) -> architectures.Weights:
             f"{folder} has no {_WEIGHTS}. Pickled weights are never read: "
             "convert them with transformers' save_pretrained"
         )
-    weights = {}
+    weights: architectures.Weights = {}
     for name in sorted(names):
         with understanding(folder / name):
             weights |= safetensors.torch.load_file(folder / name)

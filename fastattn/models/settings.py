@@ -62,7 +62,7 @@ class TrainingSettings:
 
     def updated(self, **options: Any) -> "TrainingSettings":
         """Any limit among `options` replaces all three."""
-        limits = dict.fromkeys(LIMITS) if options.keys() & set(LIMITS) else {}
+        limits: dict[str, Any] = dict.fromkeys(LIMITS) if options.keys() & set(LIMITS) else {}
         return dataclasses.replace(self, **(limits | options))
 
 

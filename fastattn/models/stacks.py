@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.functional import varlen_attention
-from fastattn.models import positions
 from fastattn.models.config import TransformerConfig
 from fastattn.models.layers import Dropout, Layer, new_norm
 from fastattn.models.packing import Packed, pack_padded, unpack
+from fastattn.models.positions import relative_buckets, sinusoids
 
 Kernel = Callable[..., Any]  # called as `varlen_attention` is
 
@@ -48,16 +48,14 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(Layer(config, self.causal) for _ in range(depth))
         self.final_norm = new_norm(config) if config.norm_first else nn.Identity()
 
-    def embed(self, ids: Tensor, start: int, stop: int, rows: Tensor | None = None) -> Tensor:
-        """The first layer's input, for tokens at `rows` of the positions from start to stop."""
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         x = self.embedding(ids)
         if self.config.scale_embeddings:
             x = x * self.config.width**0.5
-        table = None if self.learned_positions is None else self.learned_positions[start:stop]
         if self.sinusoidal:
-            table = positions.sinusoids(start, stop, self.config.width, x.device).to(x.dtype)
-        if table is not None:
-            x = x + (table if rows is None else nn.functional.embedding(rows, table))
+            x = x + sinusoids(positions, self.config.width).to(x.dtype)
+        if self.learned_positions is not None:
+            x = x + nn.functional.embedding(positions, self.learned_positions)
         return self.dropout(self.embedding_norm(x))
 
     def attention_options(self) -> dict[str, Any]:
@@ -69,9 +67,7 @@ class Stack(nn.Module):
         options = {**self.attention_options(), "causal": self.causal}
         if self.relative_positions is not None:
             c, table = self.config, self.relative_positions
-            buckets = positions.relative_buckets(
-                c.relative_buckets, c.relative_max_distance, self.causal
-            )
+            buckets = relative_buckets(c.relative_buckets, c.relative_max_distance, self.causal)
             by_distance = nn.functional.embedding(buckets.to(table.device), table)
             options["relative_bias"] = by_distance.T.contiguous()
         return options
@@ -91,7 +87,7 @@ class Encoder(Stack):
 
     def packed(self, source: Packed, kernel: Kernel = varlen_attention) -> Tensor:
         attend = _between(source, source, kernel, self.self_attention_options())
-        x = self.embed(source.ids, 0, source.longest, source.positions)
+        x = self.embed(source.ids, source.positions)
         for layer in self.layers:
             x = layer(x, attend)
         return self.final_norm(x)
@@ -105,9 +101,9 @@ class Decoder(Stack):
     ) -> Tensor:
         attend_self = _between(target, target, kernel, self.self_attention_options())
         attend_source = _between(target, source, kernel, self.attention_options())
-        x = self.embed(target.ids, 0, target.longest, target.positions)
+        x = self.embed(target.ids, target.positions)
         for layer in self.each_layer():
-            k, v = layer.cross_attention.keys_and_values(memory)
+            k, v = layer.cross_attention.keys_and_values(memory).chunk(2, 1)
             x = layer(x, attend_self, functools.partial(attend_source, k=k, v=v))
         return self.finish(x)
 

@@ -19,7 +19,7 @@ def constrain(
     end_id: int,
 ) -> None:
     """Ban and force tokens in place. Each row's history begins with the start token."""
-    produced = len(histories[0]) - 1
+    produced = list(enumerate(len(history) - 1 for history in histories))
     if settings.no_repeat_ngram:
         banned = [
             (row, token)
@@ -29,12 +29,12 @@ def constrain(
         ]
         if banned:
             scores[[row for row, _ in banned], [token for _, token in banned]] = -math.inf
-    if produced < settings.min_new_tokens:
-        scores[:, end_id] = -math.inf
-    if produced == 0 and settings.first_id is not None:
-        _force(scores, list(range(len(histories))), settings.first_id)
+    if too_short := [row for row, count in produced if count < settings.min_new_tokens]:
+        scores[too_short, end_id] = -math.inf
+    if settings.first_id is not None:
+        _force(scores, [row for row, count in produced if count == 0], settings.first_id)
     if settings.force_end:
-        _force(scores, [row for row, limit in enumerate(limits) if produced + 1 == limit], end_id)
+        _force(scores, [row for row, count in produced if count + 1 == limits[row]], end_id)
 
 
 def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

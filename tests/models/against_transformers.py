@@ -23,7 +23,7 @@ def assert_same_tokens(ours, theirs, source, mask, **options):
     expected = theirs.generate(source, attention_mask=mask, **renamed)[:, 1:].tolist()
     end = ours.config.end_id
     expected = [ids[: ids.index(end) + 1] if end in ids else ids for ids in expected]
-    assert ours.generate(sources, **options) == expected
+    assert ours.generate(sources, batch_size=4, **options) == expected
     return expected
 
 

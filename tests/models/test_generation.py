@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastattn.models import GenerationConfig, linear, tokens
-from fastattn.models.decoding import Decoding
+from fastattn.models.decoding import Decoding, Path
 from tests.models.toys import model_options, source_lists, tiny_model
 
 
@@ -19,26 +19,38 @@ def uncached(model, source, history):
 @given(model_options, source_lists, st.data())
 @torch.no_grad()
 def test_cached_decoding_equals_uncached(options, sources, data):
-    """Rows are repeated, swapped and dropped between the steps, as beam search does."""
+    """Between the steps, paths are repeated, swapped and dropped, and new sentences begin."""
     model = tiny_model(**options).double()
-    decoding, histories = Decoding(model, sources, 6), [[0] for _ in sources]
+    decoding, paths, waiting = Decoding(model, sources, 2, 5, 6), [], list(range(len(sources)))
     for _ in range(6):
-        logits = decoding.step([history[-1] for history in histories])
-        for row, sentence in enumerate(decoding.sentences):
-            expected = uncached(model, sources[sentence], histories[row])[-1]
-            torch.testing.assert_close(logits[row], expected.float())
-        rows = data.draw(st.lists(st.integers(0, len(histories) - 1), min_size=1, max_size=4))
-        rows.sort(key=decoding.sentences.__getitem__)
-        decoding.keep(rows)
-        histories = [[*histories[row], data.draw(st.integers(0, 22))] for row in rows]
+        if waiting and (not paths or data.draw(st.booleans())):
+            paths.append(Path(waiting.pop(0), [0]))
+        for path, logits in zip(paths, decoding.step(paths), strict=True):
+            expected = uncached(model, sources[path.sentence], path.history)[-1]
+            torch.testing.assert_close(logits, expected.float())
+        rows = data.draw(st.lists(st.integers(0, len(paths) - 1), min_size=1, max_size=4))
+        paths = [
+            Path(paths[row].sentence, [*paths[row].history, data.draw(st.integers(0, 22))], row)
+            for row in sorted(rows, key=lambda row: paths[row].sentence)
+        ]
 
 
 @given(source_lists, st.sampled_from([{}, {"beams": 3}, {"sample": True, "seed": 5}]))
 def test_batching_changes_nothing(sources, options):
     model = tiny_model(tie_embeddings=False, target_vocab_size=6).double()
     together = model.generate(sources, max_new_tokens=6, **options)
-    assert together == model.generate(sources, max_new_tokens=6, batch_size=1, **options)
+    for size in (1, 2):
+        assert together == model.generate(sources, max_new_tokens=6, batch_size=size, **options)
     assert all(1 not in out[:-1] and (out[-1] == 1 or len(out) == 6) for out in together)
+
+
+def test_long_and_short_sources_come_back_in_their_order():
+    model, finished = tiny_model(tie_embeddings=False, max_length=600), []
+    sources = [[3, 4], [5] * 600, [6] * 70, [7], [8] * 520]
+    outputs = model.generate(sources, max_new_tokens=3, batch_size=2, progress=finished.append)
+    assert outputs == [model.generate([source], max_new_tokens=3)[0] for source in sources]
+    assert len({tuple(output) for output in outputs}) > 2
+    assert sum(finished) == 5
 
 
 @pytest.mark.parametrize("length_penalty", [0.0, 1.0, 3.0])
