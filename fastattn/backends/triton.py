@@ -13,7 +13,7 @@ from fastattn.backends.interface import Plan
 from fastattn.problem import Gradients, Problem, Result, Wanted
 
 _OLDEST_TRITON = (3, 6)
-_SMALLEST_TILE = 16
+_SMALLEST_TILE = 4
 _MAX_PROGRAMS = 2**31 - 1
 
 
@@ -33,12 +33,10 @@ def unavailable() -> str | None:
 def unsupported(problem: Problem) -> str | None:
     p = problem
     refusal = unavailable() or _unsupported_inputs(p.q.device, p.q.dtype)
-    if (
-        refusal is None
-        and p.batch * p.heads * max(p.max_q, p.max_k) >= _MAX_PROGRAMS * _SMALLEST_TILE
-    ):
+    longest = max(p.max_q, p.max_k) if p.is_packed else p.max_q
+    if refusal is None and p.batch * p.heads * -(-longest // _SMALLEST_TILE) > _MAX_PROGRAMS:
         return (
-            f"{p.batch} sequences of {p.heads} heads and up to {max(p.max_q, p.max_k)} tokens are "
+            f"{p.batch} sequences of {p.heads} heads and up to {longest} tokens are "
             "too many for one launch (for a packed batch, give max_seqlen_q and max_seqlen_k)"
         )
     return refusal

@@ -1,1 +1,1 @@
-"""The Triton kernels. Importing any module of this package loads Triton."""
+"""The Triton kernels. Every module but `tile_table` loads Triton."""

@@ -28,7 +28,7 @@ class Call:
         bias, bias_form = _per_score(p.bias, few_queries)
         self.operands = _operands(p, mask, bias)
         # A bias that serves as a mask is shared by the heads, so its scan is cheap.
-        bias_is_scanned = p.bias is not None and p.bias.shape[1] == 1 and not few_queries
+        bias_is_scanned = bias is not None and bias.data.shape[1] == 1 and not few_queries
         self.bias_is_scanned = bias_is_scanned
         self.is_scanned = bias_is_scanned or (p.mask is not None and not few_queries)
         is_changed = not (
@@ -95,11 +95,10 @@ def planes_view(tensor: Tensor) -> View:
 
 
 def rows_view(tensor: Tensor) -> View:
-    """Rows that wide loads can read. Other layouts are copied, which is faster than reading them."""
+    """Rows that wide loads can read. Copying other layouts is faster than reading them."""
     if not _is_aligned(tensor, math.gcd(tensor.shape[3], 16 // tensor.element_size())):
-        tensor = (
-            _distinct_rows(tensor).clone(memory_format=torch.contiguous_format).expand(tensor.shape)
-        )
+        copy = _distinct_rows(tensor).clone(memory_format=torch.contiguous_format)
+        tensor = copy.expand(tensor.shape)
     return view(tensor)
 
 
@@ -122,6 +121,8 @@ def _per_score(tensor: Tensor | None, few_queries: bool) -> tuple[View | None, i
         return None, structs.ABSENT.value
     if tensor.dtype == torch.bool:
         tensor = tensor.view(torch.uint8)
+    if 0 in tensor.stride():
+        tensor = _distinct_rows(tensor)
     _, heads, queries, keys = tensor.shape
     if few_queries and (heads > 1 or queries > 1):
         return broadcast_view(tensor), structs.STRIDED.value
@@ -131,10 +132,10 @@ def _per_score(tensor: Tensor | None, few_queries: bool) -> tuple[View | None, i
         return broadcast_view(tensor), structs.PER_QUERY.value
     multiple = 16 // tensor.element_size()
     if keys % multiple or not _is_aligned(tensor, multiple):
-        distinct = _distinct_rows(tensor)
-        tensor = distinct.new_empty(*distinct.shape[:3], ceil_div(keys, multiple) * multiple)
-        tensor[..., :keys] = distinct
-        tensor[..., keys:] = 0
+        copy = tensor.new_empty(*tensor.shape[:3], ceil_div(keys, multiple) * multiple)
+        copy[..., :keys] = tensor
+        copy[..., keys:] = 0
+        tensor = copy
     return broadcast_view(tensor), structs.ALIGNED.value
 
 

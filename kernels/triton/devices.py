@@ -19,6 +19,8 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+_TENSORS = Operands._fields.index("batch")
+
 
 class Device:
     """A target to compile for. The last parameter of each kernel is its `Variant`."""
@@ -87,8 +89,8 @@ def device_at(index: int) -> Device:
 def _kind(arg: Any) -> Any:
     """What can change an argument's type while the variant stays."""
     if type(arg) is Operands:
-        return tuple(map(type, arg[: Operands._fields.index("batch")]))
-    return type(arg)
+        return tuple(map(type, arg[:_TENSORS]))
+    return arg.data.dtype if type(arg) is View else type(arg)
 
 
 def _type(arg: Any, path: tuple[int, ...], constants: dict, attributes: dict) -> Any:

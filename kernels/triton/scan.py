@@ -139,11 +139,11 @@ def list_queries_kernel(
 
 
 def scan(call: Call, earlier: Tensor | None = None) -> Tensor | None:
-    """The flags of each cell, or None where there is nothing to scan. Reuses `earlier` if it fits."""
-    p = call.problem
+    """The flags of each cell, or None with nothing to scan. `earlier` serves if it fits."""
     if not call.is_scanned:
         return None
-    scanned = [t.shape for t in (p.mask, p.bias if call.bias_is_scanned else None) if t is not None]
+    p, mask, bias = call.problem, call.operands.mask, call.operands.bias
+    scanned = [x.data.shape for x in (mask, bias if call.bias_is_scanned else None) if x]
     batch, heads, queries, _ = map(max, scanned[0], scanned[-1])
     shape = (batch, heads, ceil_div(queries, CELL.value), ceil_div(p.max_k, CELL.value))
     if earlier is not None and earlier.dtype == torch.int8 and earlier.shape == shape:

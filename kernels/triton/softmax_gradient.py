@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from fastattn.problem import Problem
 
-STEP = tl.constexpr(16)  # no tile is smaller
+STEP = tl.constexpr(4)  # 16 bytes, and no tile is smaller
 
 
 class Saved(NamedTuple):

@@ -29,6 +29,13 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "decode": (16, 32, 4, 3),
         "bias": (64, 64, 4, 1),
     },
+    ("sm_100", 2, 128): {
+        "forward": (128, 128, 8, 2),
+        "queries": (128, 64, 8, 3),
+        "keys": (128, 64, 8, 2),
+        "decode": (16, 64, 4, 3),
+        "bias": (64, 64, 4, 1),
+    },
     ("sm_80", 2, 128): {
         "forward": (128, 64, 8, 3),
         "queries": (128, 32, 8, 3),

@@ -16,12 +16,16 @@ if INTERPRETED:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def require_triton():
+    if importlib.util.find_spec("triton") is None:
+        raise Unavailable("Triton is not installed")
+
+
 @contextlib.contextmanager
 def activate(interpreted):
     if interpreted != INTERPRETED:
         raise NoHardware("the GPU takes the interpreter's place" if interpreted else "no GPU")
-    if importlib.util.find_spec("triton") is None:
-        raise Unavailable("Triton is not installed")
+    require_triton()
     from fastattn.kernels import devices
 
     owner, name = (devices.Interpreter, "launch") if interpreted else (devices.Device, "run")

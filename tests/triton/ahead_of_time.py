@@ -1,7 +1,7 @@
 """Sends calls through the real launchers to a device that compiles and runs nothing.
 
 This is a program of its own, since a process that has loaded the interpreter cannot compile. It
-reads one JSON request a line, and answers each with what the compiler made.
+reads one JSON request a line, and answers each with what the compiler made, or a traceback.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -20,13 +21,11 @@ from fastattn.arguments import build_problem
 from fastattn.kernels import backward, decode, devices, forward
 from fastattn.problem import Wanted
 
-SHARED_KILOBYTES = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99, "gfx942": 64}
-
 
 class Compiler(devices.Device):
-    def __init__(self, arch):
+    def __init__(self, arch, shared):
         target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", arch, 32)
-        super().__init__(target, SHARED_KILOBYTES[arch] * 1024, processors=132, cache=50 * 2**20)
+        super().__init__(target, shared, processors=132, cache=50 * 2**20)
 
     def run(self, compiled, programs, args):
         pass
@@ -71,10 +70,12 @@ def describe(compiled):
     return report
 
 
-def compile_calls(arch, dtype, head_dim, options=(), lengths=((200, 300), (2, 300)), tf32=False):
+def compile_calls(
+    arch, shared, dtype, head_dim, options=(), lengths=((200, 300), (2, 300)), tf32=False
+):
     """What is compiled for each pair of lengths in turn. Few queries take no backward pass."""
-    device, reports = Compiler(arch), []
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    device, reports = Compiler(arch, shared), []
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
     with mock.patch.object(devices, "device_at", lambda index: device):
         for queries, keys in lengths:
             known = len(device.kernels)
@@ -90,4 +91,8 @@ def compile_calls(arch, dtype, head_dim, options=(), lengths=((200, 300), (2, 30
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        print(json.dumps(compile_calls(**json.loads(line))), flush=True)
+        try:
+            answer = compile_calls(**json.loads(line))
+        except Exception:
+            answer = traceback.format_exc()
+        print(json.dumps(answer), flush=True)
