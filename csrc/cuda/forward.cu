@@ -1,7 +1,7 @@
 // The forward pass. A block keeps a tile of one head's queries and streams the keys past it.
 #include "cuda/attend.cuh"
+#include "cuda/grid.cuh"
 #include "cuda/keys.cuh"
-#include "cuda/launch.cuh"
 #include "cuda/skipping.cuh"
 
 namespace fastattn::gpu {
@@ -17,11 +17,8 @@ FASTATTN_DEVICE void forward(const Forward& a) {
   constexpr int kM = kWarpRows / 16, kWarpKeys = kKeys / shape.warps;
   const Problem& p = a.problem;
 
-  // Late queries go first: under a causal mask they take longest.
-  const int tiles = ceil_div(p.max_q, kRows);
-  int b = block_index();
-  const int first_query = (tiles - 1 - take(b, tiles)) * kRows;
-  const int h = take(b, p.heads), kv_head = h / p.group_size();
+  const Work work = TileGrid::of_queries(p, kRows).work(true);
+  const int b = work.b, h = work.h, first_query = work.first_row, kv_head = h / p.group_size();
   const Sequence s = V::kGeneral ? sequence_with_pages(p, b, shape.threads()) : sequence(p, b);
   if (first_query >= s.q_extent) return;
 
@@ -75,7 +72,7 @@ void launch(const Queue& queue, const Forward& arguments) {
   with_variant(p, [&](auto variant) {
     using V = decltype(variant);
     const Shape shape = forward_shape(V::kDim, V::kGeneral, queue.turing());
-    const int blocks = block_count({p.batch, p.heads, ceil_div(p.max_q, shape.rows)});
+    const int blocks = TileGrid::of_queries(p, shape.rows).blocks();
     launch_kernel<forward_kernel<V>>(queue, blocks, shape.threads(), forward_bytes(shape, V::kDim),
                                      arguments);
   });

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -39,6 +40,12 @@ FASTATTN_DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~
 // Arithmetic
 
 FASTATTN_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
+
+// Hides where x came from, so that what follows from it is not kept in registers through a loop.
+FASTATTN_DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
 
 // Never fused with a later addition, so that every kernel rounds a score alike.
 FASTATTN_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
@@ -80,7 +87,9 @@ template <class T>
 FASTATTN_DEVICE T load_global(const T* source) {
   if constexpr (sizeof(T) == 16) {
     const uint4 bits = __ldg(reinterpret_cast<const uint4*>(source));
-    return reinterpret_cast<const T&>(bits);
+    T value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
   } else {
     return __ldg(source);
   }
@@ -152,7 +161,8 @@ FASTATTN_DEVICE void load_matrices(uint32_t (&r)[4], SharedAddress row) {
 
 // c (16x8) += a (16x8) b (8x8), in fp16.
 FASTATTN_DEVICE void mma_16x8x8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a0), "r"(a1), "r"(b));
@@ -162,12 +172,14 @@ FASTATTN_DEVICE void mma_16x8x8(float (&c)[4], uint32_t a0, uint32_t a1, uint32_
 template <class T>
 FASTATTN_DEVICE void mma_16x8x16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (kIsHalf<T>) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   } else {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

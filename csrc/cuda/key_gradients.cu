@@ -1,7 +1,7 @@
 // The gradients of k and v. A block keeps a tile of keys and streams past it the queries of every
 // head that uses them. Its scores are transposed, which makes them left operands as they stand.
+#include "cuda/grid.cuh"
 #include "cuda/keys.cuh"
-#include "cuda/launch.cuh"
 #include "cuda/products.cuh"
 #include "cuda/score_gradients.cuh"
 #include "cuda/skipping.cuh"
@@ -21,8 +21,8 @@ FASTATTN_DEVICE void key_gradients(const KeyGradients& a) {
   constexpr int kCopiedKeys = kKeys / shape.warps, kCopiedQueries = kQueries / shape.warps;
   const Problem& p = a.problem;
 
-  int b = block_index();
-  const int first_key = take(b, ceil_div(p.max_k, kKeys)) * kKeys, kv_head = take(b, p.kv_heads);
+  const Work work = TileGrid::of_keys(p, kKeys).work(false);
+  const int b = work.b, kv_head = work.h, first_key = work.first_row;
   const Sequence s = sequence(p, b);
   if (first_key >= s.k_extent) return;
 
@@ -103,7 +103,7 @@ void launch(const Queue& queue, const KeyGradients& arguments) {
   with_variant(p, [&](auto variant) {
     using V = decltype(variant);
     const Shape shape = key_gradient_shape(V::kDim, V::kGeneral, queue.turing());
-    const int blocks = block_count({p.batch, p.kv_heads, ceil_div(p.max_k, shape.rows)});
+    const int blocks = TileGrid::of_keys(p, shape.rows).blocks();
     launch_kernel<key_gradients_kernel<V>>(queue, blocks, shape.threads(),
                                            key_gradient_bytes(shape, V::kDim), arguments);
   });

@@ -34,10 +34,11 @@ FASTATTN_DEVICE void add_dot_products(float (&c)[kM][kN][4], Tile<kDim> a, Tile<
   for (int k = 0; k < kDim / 16; ++k) {
     uint32_t left[kM][4], right[4];
     FASTATTN_UNROLL
-    for (int m = 0; m < kM; ++m) load_matrices<false>(left[m], a.block(lane % 16, lane / 16, m, k));
+    for (int m = 0; m < kM; ++m)
+      load_matrices<false>(left[m], a.chunk(lane % 16, lane / 16, 16 * m, 2 * k));
     FASTATTN_UNROLL
     for (int n = 0; n < kN / 2; ++n) {
-      load_matrices<false>(right, b.block(lane % 8 + lane / 16 * 8, lane / 8 % 2, n, k));
+      load_matrices<false>(right, b.chunk(lane % 8 + lane / 16 * 8, lane / 8 % 2, 16 * n, 2 * k));
       mma_column_pair<T>(c, n, left, right);
     }
   }
@@ -55,7 +56,7 @@ FASTATTN_DEVICE void add_weighted_rows(float (&c)[kM][kN][4], const float (&weig
     for (int m = 0; m < kM; ++m) to_operand<T>(left[m], weights[m], k);
     FASTATTN_UNROLL
     for (int n = 0; n < kN / 2; ++n) {
-      load_matrices<true>(right, b.block(lane % 16, lane / 16, k, n));
+      load_matrices<true>(right, b.chunk(lane % 16, lane / 16, 16 * k, 2 * n));
       mma_column_pair<T>(c, n, left, right);
     }
   }

@@ -1,7 +1,7 @@
 // The gradient of q, and with it those of the two bias tables. A block keeps a tile of one head's
 // queries and streams the keys past it, so no other block adds to its rows of the gradient.
+#include "cuda/grid.cuh"
 #include "cuda/keys.cuh"
-#include "cuda/launch.cuh"
 #include "cuda/products.cuh"
 #include "cuda/score_gradients.cuh"
 #include "cuda/skipping.cuh"
@@ -16,17 +16,32 @@ constexpr Shape kShape = query_gradient_shape(V::kDim, V::kGeneral, kTuring);
 // How many sequences, heads and tiles of queries one block takes in turn. In deterministic mode it
 // takes all those that add to the same entries of a table's gradient.
 struct Turns {
-  int batch = 1, heads = 1, tiles = 1;
+  int batch, heads, tiles;
 
-  FASTATTN_INLINE int count() const { return batch * heads * tiles; }
+  FASTATTN_INLINE Turns(const QueryGradients& a, int rows) {
+    const auto shared = [&](int axis) {
+      return a.deterministic && (a.d_bias.size[axis] == 1 || a.d_relative_bias.size[axis] == 1);
+    };
+    batch = shared(0) ? a.problem.batch : 1;
+    heads = shared(1) ? a.problem.heads : 1;
+    tiles = shared(2) ? ceil_div(a.problem.max_q, rows) : 1;
+  }
+
+  FASTATTN_INLINE int64_t count() const { return int64_t(batch) * heads * tiles; }
+
+  int blocks(const Problem& p, int rows) const {
+    if (count() == 1) return TileGrid::of_queries(p, rows).blocks();
+    return block_count({p.batch, p.heads, ceil_div(p.max_q, rows)}) / count();
+  }
+
+  // Each axis is spread over either the blocks or the turns.
+  FASTATTN_DEVICE Work work(const Problem& p, int rows, int turn) const {
+    int block = block_index();
+    const int tile = take(block, ceil_div(p.max_q, rows) / tiles) + take(turn, tiles);
+    const int h = take(block, p.heads / heads) + take(turn, heads);
+    return {block + turn, h, tile * rows};
+  }
 };
-
-FASTATTN_INLINE Turns turns_of(const QueryGradients& a, int tiles) {
-  const auto shared = [&](int axis) {
-    return a.deterministic && (a.d_bias.size[axis] == 1 || a.d_relative_bias.size[axis] == 1);
-  };
-  return {shared(0) ? a.problem.batch : 1, shared(1) ? a.problem.heads : 1, shared(2) ? tiles : 1};
-}
 
 template <class V>
 FASTATTN_DEVICE void query_gradients(const QueryGradients& a, int b, int h, int first_query) {
@@ -100,16 +115,14 @@ FASTATTN_KERNEL(kShape<V>.threads(), kShape<V>.resident)
 query_gradients_kernel(FASTATTN_ARGUMENTS QueryGradients a) {
   if constexpr (V::kExists) {
     constexpr int kRows = kShape<V>.rows;
-    const int tiles = ceil_div(a.problem.max_q, kRows);
-    const Turns turns = V::kGeneral ? turns_of(a, tiles) : Turns{};
+    const Turns turns(a, kRows);
+    const int count = V::kGeneral ? turns.count() : 1;
     FASTATTN_NO_UNROLL
-    for (int turn = 0; turn < turns.count(); ++turn) {
-      // Each axis is spread over either the blocks or the turns. Late queries go first.
-      int block = block_index(), rest = turn;
-      const int tile = take(block, tiles / turns.tiles) + take(rest, turns.tiles);
-      const int h = take(block, a.problem.heads / turns.heads) + take(rest, turns.heads);
+    for (int turn = 0; turn < count; ++turn) {
+      const Work work = count == 1 ? TileGrid::of_queries(a.problem, kRows).work(true)
+                                   : turns.work(a.problem, kRows, turn);
       if (turn > 0) sync_block();
-      query_gradients<V>(a, block + rest, h, (tiles - 1 - tile) * kRows);
+      query_gradients<V>(a, work.b, work.h, work.first_row);
     }
   }
 }
@@ -121,10 +134,9 @@ void launch(const Queue& queue, const QueryGradients& arguments) {
   with_variant(p, [&](auto variant) {
     using V = decltype(variant);
     const Shape shape = query_gradient_shape(V::kDim, V::kGeneral, queue.turing());
-    const int tiles = ceil_div(p.max_q, shape.rows), work = block_count({p.batch, p.heads, tiles});
-    launch_kernel<query_gradients_kernel<V>>(queue, work / turns_of(arguments, tiles).count(),
-                                             shape.threads(), query_gradient_bytes(shape, V::kDim),
-                                             arguments);
+    const int blocks = Turns(arguments, shape.rows).blocks(p, shape.rows);
+    launch_kernel<query_gradients_kernel<V>>(queue, blocks, shape.threads(),
+                                             query_gradient_bytes(shape, V::kDim), arguments);
   });
 }
 

@@ -1,6 +1,6 @@
 // The first step of the backward pass: the three numbers that it needs of each query.
 #include "common/sequence.h"
-#include "cuda/launch.cuh"
+#include "cuda/grid.cuh"
 #include "cuda/softmax.cuh"
 
 namespace fastattn::gpu {
@@ -23,9 +23,8 @@ template <class T>
 FASTATTN_KERNEL(kThreads, 1)
 row_terms_kernel(FASTATTN_ARGUMENTS Preparation a) {
   const Problem& p = a.problem;
-  int b = block_index();
-  const int i = take(b, ceil_div(p.max_q, int(kRows))) * kRows + thread_index() / kLanesPerRow;
-  const int h = take(b, p.heads), lane = thread_index() % kLanesPerRow;
+  const auto [b, h, first_query] = TileGrid::of_queries(p, kRows).work(false);
+  const int i = first_query + thread_index() / kLanesPerRow, lane = thread_index() % kLanesPerRow;
   const Sequence s = sequence(p, b);
   const int row = s.q_start + i;
 
@@ -50,7 +49,7 @@ row_terms_kernel(FASTATTN_ARGUMENTS Preparation a) {
 
 void launch(const Queue& queue, const Preparation& arguments) {
   const Problem& p = arguments.problem;
-  const int blocks = block_count({p.batch, p.heads, ceil_div(p.max_q, kRows)});
+  const int blocks = TileGrid::of_queries(p, kRows).blocks();
   with_element_type(p, [&](auto element) {
     launch_kernel<row_terms_kernel<decltype(element)>>(queue, blocks, kThreads, 0, arguments);
   });

@@ -36,8 +36,9 @@ struct TilePlace {
   FASTATTN_DEVICE int query(int r, int c) const { return kKeysInRows ? column(c) : row(r); }
   FASTATTN_DEVICE int key(int r, int c) const { return kKeysInRows ? row(r) : column(c); }
   FASTATTN_DEVICE Range visible(const Sequence& s, int r) const {
-    return kKeysInRows ? s.queries_seeing_any(row(r), row(r) + 1)
-                       : s.keys_seen_by_any(row(r), row(r) + 1);
+    const int index = opaque(row(0)) + slot_row(r);  // few tiles ask
+    return kKeysInRows ? s.queries_seeing_any(index, index + 1)
+                       : s.keys_seen_by_any(index, index + 1);
   }
 };
 

@@ -39,10 +39,16 @@ struct Shape {
 
 FASTATTN_INLINE constexpr int tile_bytes(int rows, int dim) { return rows * dim * sizeof(Element); }
 
+// 32 rows a warp halve the reads of shared memory. On sm_75 copies pass through registers and only
+// other warps can hide them, so there it is twice the warps.
+FASTATTN_INLINE constexpr Shape wide_shape(bool turing, int columns = 32) {
+  return {128, columns, turing ? 8 : 4, 1};
+}
+
 FASTATTN_INLINE constexpr Shape forward_shape(int dim, bool general, bool turing) {
   if (dim == 256) return {64, turing ? 16 : 32, 4, 1};
-  if (dim == 128) return general ? Shape{64, 32, 4, turing ? 1 : 3} : Shape{128, 32, 4, 1};
-  return general ? Shape{64, 64, 4, turing ? 1 : 3} : Shape{128, turing ? 32 : 64, 4, 1};
+  if (dim == 128) return general ? Shape{64, 32, 4, turing ? 1 : 3} : wide_shape(turing);
+  return general ? Shape{64, 64, 4, turing ? 1 : 3} : wide_shape(turing, 64);
 }
 
 // q, and two stages of k and v.
@@ -52,8 +58,8 @@ FASTATTN_INLINE constexpr int forward_bytes(Shape shape, int dim) {
 
 FASTATTN_INLINE constexpr Shape query_gradient_shape(int dim, bool general, bool turing) {
   if (dim == 256) return turing ? Shape{32, 16, 2, 1} : Shape{64, 16, 4, 1};
-  if (dim == 128) return {64, 32, 4, general ? 1 : 3};
-  return general ? Shape{64, 32, 4, 3} : Shape{128, 32, 4, 1};
+  if (dim == 128) return {64, 32, 4, 1};
+  return general ? Shape{64, 32, 4, 3} : wide_shape(turing);
 }
 
 // Two kept tiles, and two stages of two streamed ones.
@@ -65,7 +71,7 @@ FASTATTN_INLINE constexpr int query_gradient_bytes(Shape shape, int dim) {
 FASTATTN_INLINE constexpr Shape key_gradient_shape(int dim, bool general, bool turing) {
   if (dim == 256) return turing ? Shape{16, 16, 2, 1, 2} : Shape{64, 16, 8, 1, 2};
   if (dim == 128) return {64, turing ? 16 : 32, 4, 1};
-  return general ? Shape{64, 32, 4, 1} : Shape{128, 32, 4, 1};
+  return general ? Shape{64, 32, 4, 1} : turing ? wide_shape(turing) : Shape{64, 64, 4, 1};
 }
 
 // As above, and two stages of row terms.

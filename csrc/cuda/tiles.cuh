@@ -22,9 +22,10 @@ struct Tile {
     return start + row * kRowBytes + (c ^ (row & 7)) * int(sizeof(Chunk));
   }
 
-  // chunk(row + 16 down, c + 2 across) for c < 2, such that constant steps cost no arithmetic.
-  FASTATTN_DEVICE SharedAddress block(int row, int c, int down, int across) const {
-    return chunk(row, c + across % 4 * 2) + down * 16 * kRowBytes + across / 4 * 128;
+  // chunk(row + down, c + across) where neither sum carries within its low three bits. Constant
+  // steps then need no register of their own. Tiles start on 128 bytes.
+  FASTATTN_DEVICE SharedAddress chunk(int row, int c, int down, int across) const {
+    return (chunk(row, c) ^ (down ^ across) % 8 * 16) + down * kRowBytes + across / 8 * 128;
   }
 };
 
@@ -54,8 +55,8 @@ FASTATTN_DEVICE uint32_t first_rows(int count) {
   return count >= 32 ? ~0u : (1u << greater(count, 0)) - 1;
 }
 
-// One warp starts copying kRows rows to `tile_row` on. Rows with no bit in `present`, and columns
-// past the width, become zeros and are not read.
+// One warp starts copying kRows rows to `tile_row`, a multiple of kRows. Rows with no bit in
+// `present`, and columns past the width, become zeros and are not read.
 template <int kRows, int kDim>
 FASTATTN_DEVICE void copy_rows(Tile<kDim> tile, int tile_row, const Rows& source,
                                uint32_t present) {
@@ -66,7 +67,7 @@ FASTATTN_DEVICE void copy_rows(Tile<kDim> tile, int tile_row, const Rows& source
   present = chunk * kChunkElements < source.width ? present >> row : 0;
   FASTATTN_UNROLL
   for (int step = 0; step < kRows; step += kRowsAtOnce) {
-    copy_async(tile.chunk(tile_row + row + step, chunk), from, present >> step & 1);
+    copy_async(tile.chunk(tile_row + row, chunk, step, 0), from, present >> step & 1);
     from += kRowsAtOnce * source.stride;
   }
 }

@@ -14,6 +14,7 @@ from .compiling import CSRC, Unit, compile_units, include_flags
 SWITCH = "FASTATTN_BUILD_CUDA"
 NOTE = "_cuda_absent.txt"  # fastattn/backends/cuda.py reads it
 OLDEST = 75
+DEFAULT_HOME = Path("/usr/local/cuda")
 # The names that TORCH_CUDA_ARCH_LIST allows in place of numbers.
 FAMILIES = {
     "Turing": "7.5+PTX",
@@ -59,10 +60,10 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
 
 def find_nvcc() -> str:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    for folder in (home and Path(home, "bin"), None, "/usr/local/cuda/bin"):
+    for folder in (home and Path(home, "bin"), None, DEFAULT_HOME / "bin"):
         if found := shutil.which("nvcc", path=folder or None):
             return found
-    raise CannotBuild("nvcc was not found in CUDA_HOME, on the PATH or in /usr/local/cuda")
+    raise CannotBuild(f"nvcc was not found in CUDA_HOME, on the PATH or in {DEFAULT_HOME}")
 
 
 def architectures() -> list[Architecture]:
@@ -90,7 +91,17 @@ def units(nvcc: str, targets: list[Architecture]) -> list[Unit]:
     folder = CSRC / "cuda"
     command = [*nvcc_command(nvcc), *(target.flag() for target in targets)]
     kernels = [Unit(source.stem, source, command) for source in sorted(folder.glob("*.cu"))]
+    if any(target.number == 90 for target in targets):
+        kernels += hopper_units(nvcc)
+        command = [*command, "-DFASTATTN_HOPPER"]
     return [*kernels, Unit("bindings", folder / "bindings.cpp", command)]
+
+
+def hopper_units(nvcc: str) -> list[Unit]:
+    """Their instructions exist on sm_90 alone, and on no later architecture."""
+    command = [*nvcc_command(nvcc), "-gencode=arch=compute_90a,code=sm_90a"]
+    sources = sorted((CSRC / "cuda" / "hopper").glob("*.cu"))
+    return [Unit(f"hopper_{source.stem}", source, command) for source in sources]
 
 
 def _build(extension: Extension, directory: Path) -> None:

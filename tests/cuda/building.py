@@ -1,4 +1,4 @@
-"""Builds the kernels for the tests. Everything is kept under build/, and redone only on a change."""
+"""Builds the kernels for the tests. All is kept under build/, and redone only on a change."""
 
 import functools
 import importlib.util
@@ -17,6 +17,7 @@ from tests.targets import Unavailable
 
 BUILD = CSRC.parent / "build" / f"cuda-tests-{sys.implementation.cache_tag}"
 EMULATOR = Path(__file__).resolve().parent / "emulator"
+PROGRAMS = EMULATOR.with_name("programs")
 KERNEL_SOURCES = sorted((CSRC / "cuda").glob("*.cu"))
 
 
@@ -32,6 +33,13 @@ def nvcc():
         return recipe.find_nvcc()
     except recipe.CannotBuild as reason:
         raise Unavailable(str(reason)) from reason
+
+
+def package_folder(name):
+    spec = importlib.util.find_spec(name)
+    if spec is None:
+        raise Unavailable(f"{name} is not installed")
+    return Path(spec.origin).parent
 
 
 def lock():
@@ -81,3 +89,9 @@ def emulated_extension(architecture):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def host_program(name, command, *objects):
+    """The executable of a file in programs/."""
+    unit = Unit(name, PROGRAMS / f"{name}.cpp", command)
+    return link([*compile_units([unit], BUILD / name), *objects], BUILD / name / name)

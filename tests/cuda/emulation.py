@@ -26,7 +26,7 @@ class CountingExtension:
 @contextlib.contextmanager
 def counting(extension):
     counter = CountingExtension(extension)
-    with mock.patch.object(cuda, "extension", lambda: counter):
+    with mock.patch.object(cuda, "extension", return_value=counter):
         yield counter
 
 

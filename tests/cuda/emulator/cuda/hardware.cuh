@@ -33,6 +33,7 @@ inline void sync_block(emulator::Site site = {}) {
 inline bool sync_block_any(bool vote) { return emulator::block_barrier(vote); }
 
 inline int lowest_bit(uint32_t bits) { return __builtin_ffs(bits) - 1; }
+inline int opaque(int x) { return x; }
 inline float rounded_product(float a, float b) { return a * b; }
 
 inline float fast_exp2(float x) {

@@ -1,0 +1,228 @@
+"""What is particular to this back end. tests/conformance checks what all of them share."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastattn
+from fastattn.arguments import Packing, build_problem
+from fastattn.backends import cuda
+from fastattn.conformance import Call, Case, make_call, verify
+from fastattn.problem import Wanted
+from tests.cuda.emulation import emulate
+from tests.targets.cuda import TARGETS
+
+EMULATED, _, GPU = TARGETS
+on_both = pytest.mark.parametrize(
+    "target", [EMULATED, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda t: t.name
+)
+
+
+def inputs(queries, keys, dim=16, dtype=torch.float16, device="cpu"):
+    return [torch.randn(1, 1, n, dim, device=device).to(dtype) for n in (queries, keys, keys)]
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dim", "dtype", "reason"),
+    [
+        (80, 16, torch.float32, "float16 and bfloat16, not torch.float32"),
+        (80, 257, torch.float16, "head dims to 256, not 257"),
+        (75, 16, torch.bfloat16, "sm_80 or newer"),
+    ],
+)
+def test_a_refusal_says_why(architecture, dim, dtype, reason):
+    with emulate(architecture) as emulator, pytest.raises(RuntimeError, match=reason):
+        fastattn.attention(*inputs(4, 4, dim, dtype), backend="cuda")
+    assert emulator.launched == []
+
+
+def test_cpu_tensors_never_reach_the_kernels():
+    with mock.patch.object(cuda, "unavailable", return_value=None):
+        assert "not on cpu" in cuda.unsupported(build_problem(*inputs(4, 4)))
+
+
+def test_a_card_that_the_build_does_not_cover_is_refused():
+    failure = RuntimeError("CUDA could not load the kernels: no kernel image is available")
+    with emulate(), mock.patch.object(cuda.extension(), "architecture", side_effect=failure):
+        reason = cuda.unsupported(build_problem(*inputs(4, 4)))
+    assert "no kernel image" in reason
+    assert "TORCH_CUDA_ARCH_LIST" in reason
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "preferred"),
+    [((7, 5), torch.float16, True), ((7, 5), torch.float32, False), ((8, 6), torch.float16, False)],
+)
+def test_it_is_preferred_where_triton_has_no_tensor_cores(capability, dtype, preferred):
+    with emulate(), mock.patch.object(cuda, "_capability", return_value=capability):
+        assert bool(cuda.advantage(build_problem(*inputs(4, 4, dtype=dtype)))) == preferred
+
+
+def diagonal_blocks(length, device="cpu"):
+    block = torch.arange(length, device=device) // 64
+    return (block[:, None] == block)[None, None]
+
+
+@pytest.mark.parametrize(
+    ("queries", "options", "kernel", "skipped"),
+    [
+        (256, {}, "plain", 0),
+        (256, {"causal": True}, "plain", 2 / 8),
+        (256, {"scale": -1.0}, "general", 0),
+        (256, {"mask": diagonal_blocks(256)}, "general", 12 / 16),
+        (256, {"bias": diagonal_blocks(256).float().log()}, "general", 12 / 16),
+        (1, {"window": (63, 0)}, "decode", 12 / 16),
+    ],
+)
+def test_the_plan_names_the_kernel_and_counts_skipped_tiles(queries, options, kernel, skipped):
+    with emulate():
+        explanation = fastattn.explain(*inputs(queries, 256), backend="cuda", **options)
+    assert (explanation.kernel, explanation.skipped) == (kernel, skipped)
+
+
+@on_both
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.bfloat16, torch.float32])
+def test_hidden_tiles_are_never_computed(target, launches, dtype):
+    """A weight of zero would carry NaN from one block of the diagonal to the others."""
+    q, k, v = (t.requires_grad_() for t in inputs(192, 192, device=target.device))
+    mask = diagonal_blocks(192, target.device)
+    options = {"mask": mask} if dtype == torch.bool else {"bias": mask.float().log().to(dtype)}
+    poison = torch.zeros_like(v)
+    poison[:, :, 64:128] = math.nan
+    out = fastattn.attention(q + poison, k + poison, v + poison, backend="cuda", **options)
+    for result in (out, *torch.autograd.grad(out, (q, k, v), torch.ones_like(out))):
+        assert torch.equal(result.isnan(), poison.isnan())
+    assert launches() > 0
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_a_scan_finds_a_single_entry_in_any_layout(data):
+    rows, keys = (data.draw(st.sampled_from([1, 63, 64, 65, 128, 144])) for _ in range(2))
+    dtype = data.draw(st.sampled_from([torch.bool, torch.float16, torch.bfloat16, torch.float32]))
+    i, j = data.draw(st.integers(0, rows - 1)), data.draw(st.integers(0, keys - 1))
+    mostly_visible = data.draw(st.booleans())
+    visible = torch.full((1, 1, rows, keys), mostly_visible)
+    visible[0, 0, i, j] = not mostly_visible
+    table = visible if dtype == torch.bool else visible.float().log().to(dtype)
+    if data.draw(st.booleans()):
+        table = table.mT.contiguous().mT
+    with emulate():
+        cells = cuda._scan((0, 80, 0), table).view(torch.uint8)
+    shows, changes = (
+        torch.nn.functional.max_pool2d(bits.float(), 64, ceil_mode=True)
+        for bits in (visible, ~visible)
+    )
+    assert torch.equal(cells, (shows + 2 * changes).to(torch.uint8))
+
+
+@on_both
+@pytest.mark.parametrize("layout", [(), (("layout", "paged"),), (("layout", "packed"),)], ids=str)
+@pytest.mark.parametrize("splits", [1, 19])
+def test_decode_in_any_number_of_splits(target, launches, layout, splits):
+    features = (("kv_lengths", "on"), ("causal", "on"), ("sinks", "on"), ("frozen", "all"), *layout)
+    case = Case(torch.float16, 2, 6, 1, queries=3, keys=500, features=features)
+    with mock.patch.object(cuda, "_splits", return_value=splits):
+        verify(make_call(case, target.device), "cuda")
+    assert launches() > 0
+
+
+def test_decode_splits_fill_the_card_but_not_a_short_window():
+    q, k = torch.zeros(4, 32, 1, 128).half(), torch.zeros(1).half().expand(4, 8, 8192, 128)
+    with emulate(), mock.patch.object(cuda, "_decode_capacity", return_value=396):
+        assert cuda._splits(build_problem(q, k, k)) == 396 // (4 * 8)
+        assert cuda._splits(build_problem(q, k, k, window=(100, 0))) == 1
+
+
+def table_gradient_call(shape, device):
+    q, k, v = (torch.randn(3, 3, n, 16, device=device).half() for n in (140, 40, 40))
+    tables = {"bias": shape, "relative_bias": (3, 21)}
+    options = {
+        name: torch.randn(size, device=device, requires_grad=True) for name, size in tables.items()
+    }
+    return Call(q, k, v, options)
+
+
+def table_gradients(call):
+    out = fastattn.attention(call.q, call.k, call.v, backend="cuda", **call.options)
+    return torch.autograd.grad(out, list(call.options.values()), call.q)
+
+
+BIAS_SHAPES = [(1, 3, 140, 40), (3, 1, 140, 40), (1, 1, 1, 40), (1, 1, 140, 1)]
+
+
+@pytest.mark.parametrize("shape", BIAS_SHAPES, ids=str)
+def test_deterministic_gradients_do_not_depend_on_the_order_of_threads(deterministic, shape):
+    call = table_gradient_call(shape, "cpu")
+    with emulate() as emulator:
+        verify(call, "cuda")
+        first = table_gradients(call)
+        emulator.seed_order(1)
+        assert all(map(torch.equal, first, table_gradients(call)))
+
+
+def test_outside_deterministic_mode_the_order_of_threads_shows():
+    call = table_gradient_call((1, 1, 140, 40), "cpu")
+    with emulate():
+        assert not any(map(torch.equal, table_gradients(call), table_gradients(call)))
+
+
+@on_both
+def test_a_bad_length_spoils_the_gradients_of_its_tables(target, launches):
+    call = table_gradient_call((3, 1, 140, 40), target.device)
+    lengths = torch.tensor([40, 41, 40], device=target.device)
+    problem = call.problem()._replace(kv_lengths=lengths)
+    result = cuda.forward(problem, with_stats=True)
+    wanted = Wanted(False, False, False, True, True, False)
+    gradients = cuda.backward(problem, result, call.q, None, wanted)
+    assert result.stats[:, 1].isnan().all()
+    assert gradients.bias[1].isnan().all()
+    assert gradients.bias[::2].isfinite().all()
+    assert gradients.relative_bias.isnan().all()
+    assert launches() > 0
+
+
+def test_aligned_inputs_are_read_in_place():
+    cache = torch.zeros(2, 100, 3, 4, 24).half()
+    keys = cache[:, :70, 1].transpose(1, 2)
+    assert cuda._readable(keys) is keys
+    assert cuda._readable(keys[..., 4:20]).data_ptr() % 16 == 0
+
+
+def unbounded_packed_call(device):
+    """Its longest sequence is bounded only by the total, as when the offsets live on a GPU."""
+    starts = torch.tensor([0, 130, 130, 131, 150, 407, 420, 448, 512, 600], device=device)
+    q, k, v = (torch.randn(1, 2, 600, 16, device=device).half().requires_grad_() for _ in "qkv")
+    return Call(q, k, v, {"causal": True}, Packing(starts, starts, 600, 600))
+
+
+@on_both
+def test_tiles_can_follow_the_tokens_of_a_packed_batch(target, launches):
+    verify(unbounded_packed_call(target.device), "cuda")
+    assert launches() > 0
+
+
+@on_both
+@pytest.mark.parametrize("bad", [-300, 2**62])
+def test_a_bad_offset_there_leaves_the_other_sequences_their_tiles(target, launches, bad):
+    problem = unbounded_packed_call(target.device).problem()
+    starts = problem.cu_seqlens_q.clone()
+    starts[4] = bad
+    sound, spoilt = (
+        cuda.forward(p, with_stats=False).out
+        for p in (problem, problem._replace(cu_seqlens_q=starts))
+    )
+    for rows in (slice(0, 131), slice(407, 600)):
+        assert torch.equal(spoilt[:, :, rows], sound[:, :, rows])
+    assert launches() > 0
