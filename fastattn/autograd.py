@@ -43,7 +43,7 @@ def run(
     if not are_plain(tensors):
         if any(sharded.is_dtensor(tensor) for tensor in tensors):
             return sharded.run(problem, lambda local: run(local, backend, with_lse, deterministic))
-        out, lse, _ = ops.forward(*problem, backend, deterministic, with_lse)
+        out, lse, _ = ops.forward(*problem, backend, deterministic)
         return out, lse if with_lse else None
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
         return Attention.apply(with_lse, *problem, backend, deterministic)
@@ -122,12 +122,13 @@ def _backward(
     if d_out is None:
         d_out = torch.zeros_like(out)
     upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
+    tensors = [t for t in (*problem[:TENSORS], out, stats, d_out, d_lse) if t is not None]
     found: Sequence[Tensor | None]
     if _in_forward_mode():
         names = [name for name in Wanted._fields if getattr(wanted, name)]
         by_name = derivatives.first(problem, upstream, names)
         found = [by_name.get(name) for name in Wanted._fields]
-    elif may_be_direct and not torch.is_grad_enabled() and are_plain([out, *upstream.values()]):
+    elif may_be_direct and not torch.is_grad_enabled() and are_plain(tensors):
         result = Result(out, stats, ctx.tiles)
         found = ops.gradients(problem, settings, result, d_out, d_lse, wanted)
     else:
@@ -176,8 +177,6 @@ def _record(node: Any, op: Any, keys: DispatchKeySet, *args: Any) -> tuple[Tenso
 
 def _differentiable_forward(keys: DispatchKeySet, *args: Any) -> tuple[Tensor, ...]:
     if not _in_forward_mode():
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:_DIFFERENTIABLE]):
-            args = (*args[:-1], *ops.Request(with_stats=True))
         return _record(_ForwardOperator, ops.forward, keys, *args)
     fixed = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
     out, lse, stats = _record(_ForwardOperator, ops.forward, keys, *fixed)

@@ -36,7 +36,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]: ...
 
 
-def attention(  # type: ignore[misc]
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,

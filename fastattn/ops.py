@@ -21,14 +21,8 @@ class Settings(NamedTuple):
     deterministic: bool  # repeat gradients bit for bit, whatever torch's global setting
 
 
-class Request(NamedTuple):
-    """What the forward operator takes last."""
-
-    with_stats: bool  # if not, the log-sum-exp and stats are zeros, and a kernel may be quicker
-
-
 class Upstream(NamedTuple):
-    """What the backward operator takes last."""
+    """What the backward operator takes after the forward one's arguments."""
 
     out: Tensor
     stats: Tensor
@@ -85,10 +79,8 @@ def gradients(
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem, settings = split(args)
-    with_stats = args[-1]
-    out, stats, _ = dispatch.forward(arguments.recheck(problem), settings.backend, with_stats)
-    if stats is None or not with_stats:
-        stats = buffers.new_stats(problem).zero_()
+    out, stats, _ = dispatch.forward(arguments.recheck(problem), settings.backend, with_stats=True)
+    assert stats is not None
     return out, stats.sum(0), stats
 
 
@@ -150,7 +142,7 @@ def _define(name: str, groups: list[Any], outputs: int, kernel: Any, fake: Any) 
     return getattr(torch.ops.fastattn, name).default
 
 
-forward = _define("attention", [Problem, Settings, Request], 3, _forward, _fake_forward)
+forward = _define("attention", [Problem, Settings], 3, _forward, _fake_forward)
 backward = _define(
     "attention_backward",
     [Problem, Settings, Upstream],

@@ -54,9 +54,10 @@ def _convert(module: Any) -> None:
     # Changing the class keeps the module's identity, hooks and attributes.
     if parametrize.is_parametrized(module):
         # Such a module has a class of its own, which torch later strips by taking its base.
-        type(module).__bases__ = (_converted_class(type(module).__base__),)
+        own: Any = type(module)
+        own.__bases__ = (_converted_class(own.__base__),)
     else:
-        module.__class__ = _converted_class(type(module))
+        module.__class__ = _converted_class(module.__class__)
     module._set_up(module.num_heads)
     module._was_converted = True
 

@@ -19,7 +19,7 @@ def load(name: str) -> Backend:
 
 def choose(problem: Problem, name: str | None) -> tuple[str, str]:
     """The back end for `problem` and why. Raises when `name`, or every candidate, cannot run it."""
-    refusals = []
+    refusals: list[str] = []
     for candidate, why in [(name, "it was named")] if name else _candidates(problem):
         refusal = load(candidate).unsupported(problem)
         if refusal is None:

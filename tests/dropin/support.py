@@ -1,4 +1,4 @@
-"""Most tests here are about plumbing. They run in fp64, where any slip stands far above rounding."""
+"""Most tests here are about plumbing. They run in fp64, where a slip stands far above rounding."""
 
 import contextlib
 from unittest import mock

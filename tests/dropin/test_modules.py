@@ -12,6 +12,8 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import fastattn
+from fastattn.backends import buffers
+from fastattn.conformance import assert_within_tolerance
 from fastattn.nn import MultiheadAttention
 from tests.dropin.support import passes, problems, randn, watch_kernels, with_gradients
 
@@ -96,6 +98,8 @@ def test_the_kernels_read_one_projection_and_unmerged_masks(kernels, batch_first
     assert len({tensor.untyped_storage().data_ptr() for tensor in problem[:3]}) == 1
     assert {problem.mask.shape, problem.bias.shape} == {(5, 1, 1, 5), (1, 1, 5, 5)}
     assert out.is_contiguous()
+    written = buffers.new_output(problem)
+    assert (written.transpose(1, 2) if batch_first else written.permute(2, 0, 1, 3)).is_contiguous()
 
 
 def test_every_mode_agrees_on_a_fully_masked_head_and_a_float_bias():
@@ -261,6 +265,20 @@ def test_patched_layer_under_autocast(kernels):
     with torch.autocast("cpu", torch.bfloat16):
         layer(torch.randn(5, 2, 16), torch.randn(5, 5), torch.zeros(2, 5)).sum().backward()
     assert [problem.q.dtype for problem in problems(kernels)] == [torch.bfloat16]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_padded_batch_in_eval_with_and_without_autocast(kernels, dtype):
+    stock = transformer(batch_first=True).encoder.eval()
+    x, padding = randn(3, 7, 16), torch.arange(7) >= torch.tensor([[6], [0], [4]])
+    patched = fastattn.patch(copy.deepcopy(stock).float())
+    with torch.no_grad():
+        exact = stock(x, src_key_padding_mask=padding)
+        rough = stock.to(dtype)(x.to(dtype), src_key_padding_mask=padding)
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            found = patched(x.float(), src_key_padding_mask=padding)
+    assert_within_tolerance("out", found, exact, rough, dtype)
+    assert [problem.q.dtype for problem in problems(kernels)] == [dtype] * 2
 
 
 def test_torch_fx_traces_a_patched_model(kernels):

@@ -41,7 +41,7 @@ def test_every_rank_and_broadcast(data):
     leading = data.draw(st.lists(st.integers(1, 3), max_size=4))
     queries, keys = data.draw(st.integers(1, 5)), data.draw(st.integers(1, 5))
     tails = (queries, 3), (keys, 3), (keys, 2)
-    q, k, v = inputs = [randn(*thinned(leading, 0), *tail, grad=True) for tail in tails]
+    q, k, _ = inputs = [randn(*thinned(leading, 0), *tail, grad=True) for tail in tails]
     mask_shape = thinned((q @ k.mT).shape, 0)
     kind = data.draw(st.sampled_from(["none", "causal", "bool", "float"]))
     masks = {"bool": torch.rand(mask_shape) > 0.4, "float": randn(*mask_shape, grad=True)}
@@ -212,7 +212,9 @@ def test_override_under_the_compiler(kernels):
     inputs = qkv(kv_heads=4)
     function = torch.compile(lambda *x: torch_sdpa(*x), fullgraph=True, backend="aot_eager")
     assert_close(overridden(function)(*inputs), function(*inputs))
-    assert kernels.forward.call_count == 1
+    inside = torch.compile(overridden(torch_sdpa), fullgraph=True, backend="aot_eager")
+    assert_close(inside(*inputs), torch_sdpa(*inputs))
+    assert kernels.forward.call_count == 2
 
 
 @pytest.mark.parametrize(

@@ -127,9 +127,7 @@ def test_compiled_module(kernels):
         return with_gradients(function(x, x, x, padding, False), [x, *module.parameters()])
 
     assert_close(seeded(compiled(module)), seeded(module))
-    with torch.no_grad():
-        compiled(module)(x, x, x, padding, False)
-    assert [call.args[1] for call in kernels.forward.call_args_list] == [True, True, False]
+    assert passes(kernels) == (2, 2)
 
 
 class Model(torch.nn.Module):
@@ -184,10 +182,10 @@ def example_problem(layout):
 )
 def test_opcheck(layout):
     problem = example_problem(layout)
-    torch.library.opcheck(ops.forward, (*problem, None, False, True))
+    torch.library.opcheck(ops.forward, (*problem, None, False))
     if layout != "paged":
         fields = [field.detach() if torch.is_tensor(field) else field for field in problem]
-        out, lse, stats = ops.forward(*fields, None, False, True)
+        out, lse, stats = ops.forward(*fields, None, False)
         upstream = out, stats, torch.randn_like(out), torch.randn_like(lse)
         wanted = [tensor is not None for tensor in problem[:6]]
         torch.library.opcheck(ops.backward, (*fields, None, False, *upstream, wanted))
