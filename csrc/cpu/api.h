@@ -54,6 +54,7 @@ struct Plan {
 
 // These throw std::bad_alloc when memory runs out.
 struct Kernels {
+  const char* instruction_set;
   void (*forward)(const Call&);
   void (*backward)(const Call&, const Gradients&);
   Plan (*plan)(const Call&);            // reads `stats` where there is a bias
@@ -64,6 +65,7 @@ struct Kernels {
 namespace portable { extern const Kernels kKernels; }
 namespace portable_fp64 { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
+namespace avx2_fp64 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }

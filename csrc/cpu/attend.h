@@ -9,9 +9,7 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-constexpr int kMostTilesInBlock = 8;
-
-// Turns kCount lines of one column of vectors into e^(x - top), and adds them to `sums`.
+// Turns kCount lines of one column of vectors into e^(x - top), and adds them to `sum`.
 template <int kCount>
 FASTATTN_INLINE void exponentiate_lines(Real* scores, Vec top, Vec& sum) {
   Vec x[kCount];
@@ -55,12 +53,13 @@ FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const R
 class TiledAttention {
  public:
   TiledAttention(const Batch& batch, const Visibility& visibility, const Output& output,
-                 const QueryBlock& block)
+                 const QueryBlock& block, const QueryBlock& next_block)
       : batch_(batch),
         p_(batch.p),
         visibility_(visibility),
         output_(output),
         block_(block),
+        next_block_(next_block),
         key_pitch_(pitch_for(p_.head_dim)),
         keys_(scratch(kKeyTile * key_pitch_)),
         values_(scratch(kKeyTile * output.pitch)),
@@ -79,7 +78,7 @@ class TiledAttention {
       load_words(batch_.queries(p_.q, item.tile), true, item.queries, kQueryPitch);
       key_tiles = hull(key_tiles, visibility_.key_tiles(item.tile));
     }
-    key_tiles = block_.own_share(key_tiles);
+    key_tiles = block_.own_run(key_tiles);
 
     // The rows' largest scores are known only afterwards, so a tile whose faint keys turn out to
     // matter starts again.
@@ -101,6 +100,7 @@ class TiledAttention {
     QueryTile tile;
     Real* queries;  // transposed
     Running rows;
+    bool with_faint;
     bool fresh;  // whether it has met no key yet
   };
 
@@ -109,21 +109,37 @@ class TiledAttention {
       fill(items[t].rows.max, kQueryTile, -kInfinity);
       fill(items[t].rows.sum, kQueryTile, Real(0));
       items[t].fresh = true;
+      items[t].with_faint = with_faint;
     }
-    for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
-      Span spans[kMostTilesInBlock];
-      Range loaded{0, 0};
-      for (int t = 0; t < count; ++t) {
-        spans[t] = visibility_.span(items[t].tile, key_tile, with_faint);
-        loaded = hull(loaded, spans[t].keys);
+    Visit next = visibility_.first_visit(items, count, key_tiles, 1);
+    while (!next.keys.empty()) {
+      const Visit visit = next;
+      next = visibility_.first_visit(items, count, {visit.key_tile + 1, key_tiles.end}, 1);
+      batch_.load_keys(p_.k, block_.b, block_.kv_head, visit.keys, true, keys_, key_pitch_);
+      batch_.load_keys(p_.v, block_.b, block_.kv_head, visit.keys, false, values_, output_.pitch);
+      pair_lines(values_, output_.pitch, length(visit.keys), p_.value_dim);
+      ahead_.clear();
+      if (next.keys.empty()) {
+        look_past_the_keys(items, count);
+      } else {
+        batch_.look_ahead(ahead_, block_.b, block_.kv_head, next.keys);
       }
-      if (loaded.empty()) continue;
-      batch_.load_keys(p_.k, block_.b, block_.kv_head, loaded, true, keys_, key_pitch_);
-      batch_.load_keys(p_.v, block_.b, block_.kv_head, loaded, false, values_, output_.pitch);
-      pair_lines(values_, output_.pitch, length(loaded), p_.value_dim);
       for (int t = 0; t < count; ++t) {
-        if (!spans[t].keys.empty()) step(items[t], spans[t], spans[t].keys.begin - loaded.begin);
+        const Span& span = visit.spans[t];
+        if (!span.keys.empty()) step(items[t], span, span.keys.begin - visit.keys.begin);
       }
+    }
+  }
+
+  void look_past_the_keys(const Item* items, int count) {
+    const QueryBlock& next = next_block_;
+    for (int t = 0; t < count; ++t) ahead_.add(batch_.queries(output_.view(), items[t].tile));
+    for (int t = 0; t < next.tiles; ++t) {
+      ahead_.add(
+          batch_.queries(p_.q, batch_.query_tile(next.b, next.kv_head, next.first_tile + t)));
+    }
+    if (next.b != block_.b || next.kv_head != block_.kv_head) {
+      batch_.look_ahead(ahead_, next.b, next.kv_head, {0, kKeyTile});
     }
   }
 
@@ -131,28 +147,28 @@ class TiledAttention {
   void step(Item& item, const Span& span, int first) {
     const ScoreTile tile{block_.b, item.tile.h, item.tile.rows, span.keys, false, scores_};
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
-    multiply({{keys_ + first * key_pitch_, key_pitch_, 1},
-              {item.queries, kQueryPitch},
-              {scores_, kQueryPitch},
-              keys,
-              queries,
-              words(p_.head_dim),
-              true,
-              Real(p_.scale)});
+    multiply(ahead_, {{keys_ + first * key_pitch_, key_pitch_, 1},
+                      {item.queries, kQueryPitch},
+                      {scores_, kQueryPitch},
+                      keys,
+                      queries,
+                      words(p_.head_dim),
+                      true,
+                      Real(p_.scale)});
     make_logits(batch_, tile, span, room_);
     Real shrink[kQueryTile];
     softmax_step(scores_, keys, queries, item.rows, shrink);
     if (p_.seed) drop(p_, tile);
     pair_lines(scores_, kQueryPitch, keys, queries, lead);
-    multiply({{scores_, 1, kQueryPitch},
-              {values_ + first / kPerWord * output_.pitch, output_.pitch},
-              {item.rows.values, output_.pitch},
-              queries,
-              p_.value_dim,
-              words(lead + keys),
-              item.fresh,
-              1,
-              shrink});
+    multiply(ahead_, {{scores_, 1, kQueryPitch},
+                      {values_ + first / kPerWord * output_.pitch, output_.pitch},
+                      {item.rows.values, output_.pitch},
+                      queries,
+                      p_.value_dim,
+                      words(lead + keys),
+                      item.fresh,
+                      1,
+                      shrink});
     item.fresh = false;
   }
 
@@ -160,9 +176,10 @@ class TiledAttention {
   const Problem& p_;
   const Visibility& visibility_;
   const Output& output_;
-  const QueryBlock& block_;
+  const QueryBlock block_, next_block_;
   const int key_pitch_;
   Real *keys_, *values_, *scores_, *room_;
+  Lookahead ahead_;
 };
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

@@ -12,6 +12,21 @@ struct QueryTile {
   Range owned;  // with those past the sequence's length
 };
 
+// Some tiles of queries that share a key head, against one of several parts of the keys.
+struct QueryBlock {
+  int b, kv_head;
+  int64_t first_tile;
+  int tiles;
+  int part, parts;
+
+  // A forward pass cuts the keys into runs. A backward pass deals their tiles out in turn.
+  Range own_run(Range key_tiles) const {
+    const int64_t count = length(key_tiles);
+    return {key_tiles.begin + int(count * part / parts),
+            key_tiles.begin + int(count * (part + 1) / parts)};
+  }
+};
+
 class Batch {
  public:
   const Problem& p;
@@ -96,6 +111,15 @@ class Batch {
     for_each_hidden_key(b, keys, [&](int key) { fill(to + key * pitch, pitch, Real(0)); });
   }
 
+  // Queues the keys and their values.
+  void look_ahead(Lookahead& ahead, int b, int kv_head, Range keys) const {
+    keys.end = lesser(keys.end, sequences_[b].k_length);
+    if (keys.empty()) return;
+    const auto add = [&](const Matrix& rows, int) { ahead.add(rows); };
+    for_each_run(p.k, b, kv_head, keys, add);
+    for_each_run(p.v, b, kv_head, keys, add);
+  }
+
   // Unchecked offsets of a packed batch can leave rows that no sequence owns. Those get NaN.
   void poison_gaps(const View& view, const int64_t* cu_seqlens) const {
     if (!view || !has_gaps(cu_seqlens, view.size[2])) return;
@@ -109,12 +133,6 @@ class Batch {
     bool tiled = cu_seqlens[0] == 0 && cu_seqlens[p.batch] == total;
     for (int b = 0; b < p.batch; ++b) tiled &= sequences_[b].valid;
     return !tiled;
-  }
-
-  // How many jobs a thread takes at once: enough to be worth the trip, and few enough to end level.
-  int64_t grain(int64_t jobs) const {
-    const double worthwhile = 2e6 * double(jobs) / (work + 1);
-    return greater<int64_t>(1, int64_t(lesser(worthwhile, double(jobs / (8 * threads)))));
   }
 
   // Into how many parts to cut `units` equal pieces of work, so that few threads stand idle.

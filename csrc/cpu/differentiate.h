@@ -2,10 +2,10 @@
 #pragma once
 
 #include "cpu/bias_gradients.h"
+#include "cpu/division.h"
+#include "cpu/few_queries.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
-
-constexpr int kMostTilesInBackwardBlock = 4;
 
 // Where the gradients of one key head are summed. Null for one that is not wanted.
 struct KeySums {
@@ -30,10 +30,11 @@ class TiledGradients {
         weights_(scratch(kTileSize)),
         d_scores_(scratch(kTileSize)),
         cap_slopes_(p_.softcap != 0 ? scratch(kTileSize) : nullptr),
-        room_(scratch(kTileSize)) {
+        room_(scratch(kTileSize)),
+        few_queries_(batch) {
     for (int t = 0; t < most_tiles; ++t) {
       Item& item = items_[t];
-      item.q_columns = scratch(p_.head_dim * kQueryPitch);
+      item.q_for_scores = scratch(greater(p_.head_dim * kQueryPitch, kFewQueries * key_pitch_));
       item.d_out_columns = scratch(p_.value_dim * kQueryPitch);
       item.q_rows = scratch(kQueryTile * key_pitch_);
       item.d_out_rows = scratch(kQueryTile * value_pitch_);
@@ -41,25 +42,38 @@ class TiledGradients {
     }
   }
 
-  // Runs `count` query tiles against every `stride`th key tile from `phase` on. The gradient of q
-  // starts from `d_q_so_far`, if that is given, and goes to `d_q`.
-  void run(int b, int kv_head, int64_t first_tile, int count, int phase, int stride,
-           const KeySums& sums, const View* d_q_so_far, const View& d_q) {
+  // The gradient of q goes to `d_q`, or with `resume` is added to what that holds.
+  void run(const QueryBlock& block, const QueryBlock& next_block, const KeySums& sums,
+           const View& d_q, bool resume) {
+    const int b = block.b, kv_head = block.kv_head, count = block.tiles, stride = block.parts;
     Range key_tiles{0, 0};
     for (int t = 0; t < count; ++t) {
       Item& item = items_[t];
-      item.tile = batch_.query_tile(b, kv_head, first_tile + t);
-      item.fresh = !d_q_so_far;
+      item.tile = batch_.query_tile(b, kv_head, block.first_tile + t);
+      item.fresh = !resume;
+      item.with_faint = false;
       if (item.tile.rows.empty()) continue;
       load_item(item);
-      if (d_q && d_q_so_far) {
-        load_matrix(batch_.queries(*d_q_so_far, item.tile), item.d_q, key_pitch_);
-      }
+      if (d_q && resume) load_matrix(batch_.queries(d_q, item.tile), item.d_q, key_pitch_);
       key_tiles = hull(key_tiles, visibility_.key_tiles(item.tile));
     }
-    const int start = key_tiles.begin + (phase + stride - key_tiles.begin % stride) % stride;
-    for (int key_tile = start; key_tile < key_tiles.end; key_tile += stride) {
-      visit(b, kv_head, count, key_tile, sums);
+    key_tiles.begin += (block.part + stride - key_tiles.begin % stride) % stride;
+    Visit next = visibility_.first_visit(items_, count, key_tiles, stride);
+    while (!next.keys.empty()) {
+      const Visit visit = next;
+      next =
+          visibility_.first_visit(items_, count, {visit.key_tile + stride, key_tiles.end}, stride);
+      load_keys(b, kv_head, visit.keys);
+      ahead_.clear();
+      if (next.keys.empty()) {
+        look_past_the_keys(block, next_block);
+      } else {
+        batch_.look_ahead(ahead_, b, kv_head, next.keys);
+      }
+      for (int t = 0; t < count; ++t) {
+        const Span& span = visit.spans[t];
+        if (!span.keys.empty()) step(items_[t], span, span.keys.begin - visit.keys.begin, sums);
+      }
     }
     for (int t = 0; d_q && t < count; ++t) {
       const Item& item = items_[t];
@@ -72,7 +86,7 @@ class TiledGradients {
  private:
   struct Item {
     QueryTile tile;
-    Real *q_columns, *d_out_columns, *q_rows, *d_out_rows, *d_q;
+    Real *q_for_scores, *d_out_columns, *q_rows, *d_out_rows, *d_q;
     Real max[kQueryTile], log_sum[kQueryTile], delta[kQueryTile];
     bool with_faint;
     bool fresh;  // whether d_q is yet to be written
@@ -83,7 +97,11 @@ class TiledGradients {
     const int count = length(tile.rows), first = batch_[tile.b].q_start + tile.rows.begin;
     const Matrix q = batch_.queries(p_.q, tile), d_out = batch_.queries(g_.d_out, tile);
     load_matrix(q, item.q_rows, key_pitch_);
-    load_words(q, true, item.q_columns, kQueryPitch);
+    if (has_few_queries(batch_[tile.b])) {
+      load_matrix(q, item.q_for_scores, key_pitch_);
+    } else {
+      load_words(q, true, item.q_for_scores, kQueryPitch);
+    }
     load_matrix(d_out, item.d_out_rows, value_pitch_);
     load_words(d_out, true, item.d_out_columns, kQueryPitch);
     find_delta(item);
@@ -126,23 +144,27 @@ class TiledGradients {
     }
   }
 
-  void visit(int b, int kv_head, int count, int key_tile, const KeySums& sums) {
-    Span spans[kMostTilesInBackwardBlock];
-    Range loaded{0, 0};
-    for (int t = 0; t < count; ++t) {
-      const Item& item = items_[t];
-      spans[t] = visibility_.span(item.tile, key_tile, !item.tile.rows.empty() && item.with_faint);
-      loaded = hull(loaded, spans[t].keys);
+  void load_keys(int b, int kv_head, Range keys) {
+    batch_.load_keys(p_.k, b, kv_head, keys, false, keys_, key_pitch_);
+    batch_.load_keys(p_.v, b, kv_head, keys, true, values_, value_pitch_);
+    key_rows_ = pair_lanes(keys_, key_room_, key_pitch_, length(keys), p_.head_dim);
+    pair_lines(keys_, key_pitch_, length(keys), p_.head_dim);
+  }
+
+  void look_past_the_keys(const QueryBlock& block, const QueryBlock& next) {
+    for (int t = 0; g_.q && t < block.tiles; ++t) ahead_.add(batch_.queries(g_.q, items_[t].tile));
+    for (int t = 0; t < next.tiles; ++t) {
+      const QueryTile tile = batch_.query_tile(next.b, next.kv_head, next.first_tile + t);
+      ahead_.add(batch_.queries(p_.q, tile));
+      ahead_.add(batch_.queries(g_.d_out, tile));
+      ahead_.add(batch_.queries(call_.out, tile));
     }
-    if (loaded.empty()) return;
-    batch_.load_keys(p_.k, b, kv_head, loaded, false, keys_, key_pitch_);
-    batch_.load_keys(p_.v, b, kv_head, loaded, true, values_, value_pitch_);
-    key_rows_ = pair_lanes(keys_, key_room_, key_pitch_, length(loaded), p_.head_dim);
-    pair_lines(keys_, key_pitch_, length(loaded), p_.head_dim);
-    for (int t = 0; t < count; ++t) {
-      if (spans[t].keys.empty()) continue;
-      step(items_[t], spans[t], spans[t].keys.begin - loaded.begin, sums);
-    }
+    if (next.b == block.b && next.kv_head == block.kv_head) return;
+    const Sequence& s = batch_[next.b];
+    const Range keys{0, lesser(s.k_length, kKeyTile)};
+    batch_.look_ahead(ahead_, next.b, next.kv_head, keys);
+    if (g_.k) ahead_.add(rows_of(g_.k, next.b, next.kv_head, s.k_start, keys));
+    if (g_.v) ahead_.add(rows_of(g_.v, next.b, next.kv_head, s.k_start, keys));
   }
 
   // The span starts at line `first` of the loaded keys.
@@ -151,27 +173,36 @@ class TiledGradients {
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
     const auto against_queries = [&](const Real* rows, int pitch, const Real* columns, int width,
                                      Real scale, Real* result) {
-      multiply({{rows + first * pitch, pitch, 1},
-                {columns, kQueryPitch},
-                {result, kQueryPitch},
-                keys,
-                queries,
-                words(width),
-                true,
-                scale});
+      multiply(ahead_, {{rows + first * pitch, pitch, 1},
+                        {columns, kQueryPitch},
+                        {result, kQueryPitch},
+                        keys,
+                        queries,
+                        words(width),
+                        true,
+                        scale});
     };
     const auto add_to_keys = [&](const Real* scores, const Real* rows, int pitch, int width,
                                  Lines<Real> total) {
       if (!total.data) return;
-      multiply({{pair_lanes(scores, room_, kQueryPitch, keys, queries), kQueryPitch, 1},
-                {rows, pitch},
-                {total.data + span.keys.begin * total.pitch, total.pitch},
-                keys,
-                width,
-                words(queries)});
+      multiply(ahead_, {{pair_lanes(scores, room_, kQueryPitch, keys, queries), kQueryPitch, 1},
+                        {rows, pitch},
+                        {total.data + span.keys.begin * total.pitch, total.pitch},
+                        keys,
+                        width,
+                        words(queries)});
     };
 
-    against_queries(key_rows_, key_pitch_, item.q_columns, p_.head_dim, Real(p_.scale), weights_);
+    // The very sums of the forward pass: a huge score must not miss its own row's maximum.
+    if (has_few_queries(batch_[tile.b])) {
+      few_queries_.score(tile.b, tile.h / p_.group_size(), span.keys, item.q_for_scores, queries,
+                         room_);
+      load_matrix(buffer_matrix(room_, kKeyPitch, queries, keys).transposed(), weights_,
+                  kQueryPitch);
+    } else {
+      against_queries(key_rows_, key_pitch_, item.q_for_scores, p_.head_dim, Real(p_.scale),
+                      weights_);
+    }
     make_logits(batch_, tile, span, room_, cap_slopes_);
     against_queries(values_, value_pitch_, item.d_out_columns, p_.value_dim, 1, d_scores_);
     differentiate(item, tile, sums);
@@ -179,19 +210,19 @@ class TiledGradients {
     add_to_keys(d_scores_, item.q_rows, key_pitch_, p_.head_dim, sums.k);
     if (!g_.q) return;
     pair_lines(d_scores_, kQueryPitch, keys, queries, lead);
-    multiply({{d_scores_, 1, kQueryPitch},
-              {keys_ + first / kPerWord * key_pitch_, key_pitch_},
-              {item.d_q, key_pitch_},
-              queries,
-              p_.head_dim,
-              words(lead + keys),
-              item.fresh});
+    multiply(ahead_, {{d_scores_, 1, kQueryPitch},
+                      {keys_ + first / kPerWord * key_pitch_, key_pitch_},
+                      {item.d_q, key_pitch_},
+                      queries,
+                      p_.head_dim,
+                      words(lead + keys),
+                      item.fresh});
     item.fresh = false;
   }
 
   // From the logits and the weights' gradients to the weights and the products' gradients.
   void differentiate(const Item& item, const ScoreTile& tile, const KeySums& sums) {
-    const bool in_steps = g_.bias || sums.relative || cap_slopes_;
+    const bool in_steps = g_.bias || g_.relative_bias || cap_slopes_;
     const Real scale = Real(p_.scale);
     p_.seed ? through_softmax<true>(item, tile, in_steps ? 1 : scale)
             : through_softmax<false>(item, tile, in_steps ? 1 : scale);
@@ -199,7 +230,7 @@ class TiledGradients {
     ScoreTile d_logits = tile;
     d_logits.scores = d_scores_;
     if (g_.bias) add_bias_gradient(g_.bias, d_logits, room_);
-    if (sums.relative) {
+    if (g_.relative_bias) {
       add_relative_gradient(sums.relative + tile.h * p_.relative_bias.size[3], p_.relative_radius(),
                             d_logits, batch_[tile.b]);
     }
@@ -249,8 +280,10 @@ class TiledGradients {
   const Visibility& visibility_;
   const int key_pitch_, value_pitch_;
   Real *keys_, *key_room_, *values_, *weights_, *d_scores_, *cap_slopes_, *room_;
+  FewQueries few_queries_;
   const Real* key_rows_ = nullptr;
   Item items_[kMostTilesInBackwardBlock];
+  Lookahead ahead_;
 };
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

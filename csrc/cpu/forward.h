@@ -6,16 +6,11 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// A backward pass must find the very scores that the stats came from, or a huge score would miss
-// its own row's maximum. The decoder sums in another order, so it gives no stats that can be used.
-inline bool may_decode(const Call& call) { return !call.stats || call.problem.page_table; }
-
 class ForwardJobs {
  public:
   int parts;  // of the keys
 
-  ForwardJobs(const Batch& batch, bool may_decode)
-      : batch_(batch), p_(batch.p), may_decode_(may_decode), ends_(p_.batch) {
+  explicit ForwardJobs(const Batch& batch) : batch_(batch), p_(batch.p), ends_(p_.batch) {
     // As many tiles as stay in the second-level cache, if that leaves enough jobs.
     tiles_in_block_ = clamp(1024 / (p_.head_dim + p_.value_dim), 2, kMostTilesInBlock);
     while (count_blocks() < 6 * batch.threads && batch.threads > 1 && tiles_in_block_ > 1) {
@@ -33,9 +28,7 @@ class ForwardJobs {
 
   int64_t blocks() const { return ends_[p_.batch - 1]; }
 
-  bool decodes(int b) const {
-    return may_decode_ && batch_[b].q_extent <= kFewQueries && batch_[b].q_length > 0;
-  }
+  bool decodes(int b) const { return has_few_queries(batch_[b]); }
 
   bool all_decode() const {
     for (int b = 0; b < p_.batch; ++b) {
@@ -44,18 +37,23 @@ class ForwardJobs {
     return true;
   }
 
-  QueryBlock block(int64_t number, int part) const {
+  QueryBlock block(int64_t job) const {
+    int64_t number = job / parts;
     int b = 0;
     for (int last = p_.batch - 1; b < last;) {
       const int middle = b + (last - b) / 2;
-      number < ends_[middle] ? last = middle : b = middle + 1;
+      if (number < ends_[middle]) {
+        last = middle;
+      } else {
+        b = middle + 1;
+      }
     }
     number -= b > 0 ? ends_[b - 1] : 0;
     const int64_t blocks = blocks_of(b), size = block_size(b);
     // Last queries first: under a causal mask they take longest.
     const int64_t first = (blocks - 1 - number % blocks) * size;
     const int tiles = int(lesser(size, batch_.query_tiles(b) - first));
-    return {b, int(number / blocks), first, tiles, part, parts};
+    return {b, int(number / blocks), first, tiles, int(job % parts), parts};
   }
 
  private:
@@ -73,39 +71,38 @@ class ForwardJobs {
 
   const Batch& batch_;
   const Problem& p_;
-  bool may_decode_;
   int tiles_in_block_;
   Buffer<int64_t> ends_;  // of each sequence's blocks
 };
 
 inline void forward(const Call& call) {
   const Batch batch(call);
-  const ForwardJobs jobs(batch, may_decode(call));
+  const ForwardJobs jobs(batch);
   const Visibility visibility(call, batch, !jobs.all_decode());
   const Output output(call, batch, jobs.parts);
   const int64_t count = jobs.blocks() * jobs.parts;
-  parallel_for(batch.threads, count, batch.grain(count), [&](int64_t job, int) {
-    const QueryBlock block = jobs.block(job / jobs.parts, int(job % jobs.parts));
+  parallel_for(batch.threads, count, [&](int64_t job, int) {
+    const QueryBlock block = jobs.block(job);
     if (jobs.decodes(block.b)) {
       Decoder(batch, visibility, output, block).run();
     } else {
-      TiledAttention(batch, visibility, output, block).run();
+      TiledAttention(batch, visibility, output, block, jobs.block((job + 1) % count)).run();
     }
   });
   if (jobs.parts == 1) return;
-  parallel_for(batch.threads, jobs.blocks(), 1, [&](int64_t job, int) {
-    const QueryBlock block = jobs.block(job, 0);
+  parallel_for(batch.threads, jobs.blocks(), [&](int64_t job, int) {
+    const QueryBlock block = jobs.block(job * jobs.parts);
     for (int t = 0; t < block.tiles; ++t) {
       output.merge(batch.query_tile(block.b, block.kv_head, block.first_tile + t));
     }
   });
 }
 
-// Counts the tiles that a call without stats would visit.
+// Counts the tiles that a forward pass visits.
 inline Plan plan(const Call& call) {
   const Batch batch(call);
   const Problem& p = batch.p;
-  const ForwardJobs jobs(batch, true);
+  const ForwardJobs jobs(batch);
   const Visibility visibility(call, batch, !jobs.all_decode());
   double all = 0, visited = 0;
   for (int b = 0; b < p.batch; ++b) {

@@ -52,6 +52,11 @@ inline Matrix buffer_matrix(Real* data, int pitch, int lines, int lanes) {
   return {reinterpret_cast<char*>(data), kRealDType, lines, lanes, pitch * size, size};
 }
 
+// Moves the last vector of `count` elements back, if there is room, so that it is a whole one.
+FASTATTN_INLINE int last_overlapping(int first, int count) {
+  return greater(lesser(first, count - kLanes), 0);
+}
+
 // Up to a vector of elements, `step` bytes apart, and then zeros.
 template <class T>
 FASTATTN_NOINLINE Vec gather(const char* from, int64_t step, int count) {
@@ -61,9 +66,9 @@ FASTATTN_NOINLINE Vec gather(const char* from, int64_t step, int count) {
 }
 
 template <class T>
-FASTATTN_INLINE Vec load_dense(const char* from, int count) {
-  if (count >= kLanes) return load(reinterpret_cast<const T*>(from));
-  return gather<T>(from, sizeof(T), count);
+FASTATTN_INLINE Vec load_dense(const T* from, int count) {
+  if (count >= kLanes) return load(from);
+  return gather<T>(reinterpret_cast<const char*>(from), sizeof(T), count);
 }
 
 template <class T>
@@ -80,35 +85,35 @@ void load_dense_lines(const Matrix from, Real* to, int64_t pitch) {
   for (int line = 0; line < from.lines; ++line, to += pitch) {
     const T* elements = reinterpret_cast<const T*>(from.at(line));
     for (int lane = 0; lane < whole; lane += kLanes) store(to + lane, load(elements + lane));
-    if (whole < from.lanes) {
-      store(to + whole, gather<T>(from.at(line, whole), sizeof(T), from.lanes - whole));
-    }
+    if (whole == from.lanes) continue;
+    store(to + whole, whole > 0 ? zero() : gather<T>(from.at(line), sizeof(T), from.lanes));
+    // The last elements come with a vector that overlaps the one before.
+    if (whole > 0) store(to + from.lanes - kLanes, load(elements + from.lanes - kLanes));
   }
 }
 
 template <class T>
 void load_dense_columns(const Matrix from, Real* to, int64_t pitch) {
   for (int lane = 0; lane < from.lanes; lane += kLanes) {
-    for (int line = 0; line < from.lines; line += kLanes) {
-      const int lines = lesser(from.lines - line, kLanes), lanes = from.lanes - lane;
+    for (int next = 0; next < from.lines; next += kLanes) {
+      const int line = last_overlapping(next, from.lines);
+      const int lines = lesser(from.lines, kLanes), lanes = from.lanes - lane;
       const char* corner = from.at(line, lane);
+      const auto column = [&](int i) {
+        return reinterpret_cast<const T*>(corner + i * from.lane_step);
+      };
       Real* target = to + line * pitch + lane;
-      if (lines == kLanes && lanes >= kLanes) {
-        Vec square[kLanes];
+      Vec square[kLanes];
+      if (lines == kLanes) {
         FASTATTN_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = load(reinterpret_cast<const T*>(corner + i * from.lane_step));
-        }
+        for (int i = 0; i < kLanes; ++i) square[i] = i < lanes ? load(column(i)) : zero();
         transpose(square);
         FASTATTN_UNROLL
         for (int i = 0; i < kLanes; ++i) store(target + i * pitch, square[i]);
       } else {
-        Vec square[kLanes];
-        for (int i = 0; i < kLanes; ++i) {
-          square[i] = i < lanes ? load_dense<T>(corner + i * from.lane_step, lines) : zero();
+        for (int i = 0; i < lines; ++i) {
+          store(target + i * pitch, gather<T>(corner + i * sizeof(T), from.lane_step, lanes));
         }
-        transpose(square);
-        for (int i = 0; i < lines; ++i) store(target + i * pitch, square[i]);
       }
     }
   }
@@ -149,41 +154,49 @@ FASTATTN_NOINLINE void load_matrix(const Matrix& from, Real* to, int64_t pitch) 
   with_float_type(from.dtype, [&](auto t) { load_elements<decltype(t)>(from, to, pitch); });
 }
 
-// `to` has dense lines, as have all the matrices that the kernels write.
+// Calls f(its elements, its number) for each line. All that the kernels write has dense lines.
 template <class F>
-FASTATTN_INLINE void write_each_vector(const Matrix to, F value) {
-  with_float_type(to.dtype, [&](auto t) {
-    for (int line = 0; line < to.lines; ++line) {
-      auto* elements = reinterpret_cast<decltype(t)*>(to.at(line));
-      for (int lane = 0; lane < to.lanes; lane += kLanes) {
-        store_dense(elements + lane, to.lanes - lane, value(line, lane, elements + lane));
-      }
-    }
-  });
+FASTATTN_INLINE void for_each_line(const Matrix to, F f) {
+  const auto write = [&](auto t) {
+    for (int line = 0; line < to.lines; ++line)
+      f(reinterpret_cast<decltype(t)*>(to.at(line)), line);
+  };
+#ifdef FASTATTN_FP64
+  write(Real{});
+#else
+  with_float_type(to.dtype, write);
+#endif
 }
 
 // Each line times its factor, if there are factors.
 FASTATTN_NOINLINE void store_matrix(const Matrix& to, const Real* from, int64_t pitch,
                                     const Real* factors = nullptr) {
-  write_each_vector(to, [=](int line, int lane, const void*) {
-    const Vec x = load(from + line * pitch + lane);
-    return factors ? x * splat(factors[line]) : x;
+  for_each_line(to, [=, lanes = to.lanes](auto* elements, int line) {
+    const Real* values = from + line * pitch;
+    const Vec factor = splat(factors ? factors[line] : 1);
+    const int last = greater(lanes - kLanes, 0);
+    for (int lane = 0; lane < last; lane += kLanes) {
+      store(elements + lane, load(values + lane) * factor);
+    }
+    store_dense(elements + last, lanes, load(values + last) * factor);
   });
 }
 
-template <class T>
-FASTATTN_INLINE Vec load_first(const T* from, int count) {
-  return load_dense<T>(reinterpret_cast<const char*>(from), count);
-}
-
 FASTATTN_NOINLINE void add_to_matrix(const Matrix& to, const Real* from, int64_t pitch) {
-  write_each_vector(to, [=, lanes = to.lanes](int line, int lane, const auto* old) {
-    return load_first(old, lanes - lane) + load(from + line * pitch + lane);
+  for_each_line(to, [=, lanes = to.lanes](auto* elements, int line) {
+    for (int lane = 0; lane < lanes; lane += kLanes) {
+      const Vec old = load_dense(elements + lane, lanes - lane);
+      store_dense(elements + lane, lanes - lane, old + load(from + line * pitch + lane));
+    }
   });
 }
 
 FASTATTN_NOINLINE void fill_matrix(const Matrix& to, Real value) {
-  write_each_vector(to, [=](int, int, const void*) { return splat(value); });
+  for_each_line(to, [=, lanes = to.lanes](auto* elements, int) {
+    for (int lane = 0; lane < lanes; lane += kLanes) {
+      store_dense(elements + last_overlapping(lane, lanes), lanes, splat(value));
+    }
+  });
 }
 
 // The largest magnitude in a buffer, or NaN if it holds one that is not finite.

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "common/from_python.h"
@@ -17,38 +18,43 @@ namespace fastattn::cpu {
 namespace {
 
 struct InstructionSet {
-  const char* name;
-  const Kernels* general;
-  const Kernels* bf16;
+  const Kernels *general, *bf16, *fp64;
 };
 
-// Best first.
+// Best first. Each starts as a copy of the one before it, for the dtypes it does no better.
 std::vector<InstructionSet> find_instruction_sets() {
-  std::vector<InstructionSet> sets;
-#ifdef FASTATTN_HAS_AVX512
-  if (detect_processor().avx512) {
-    sets.push_back({"avx512", &avx512::kKernels, &avx512::kKernels});
-#ifdef FASTATTN_HAS_AVX512_BF16
-    if (detect_processor().avx512_bf16) sets.back().bf16 = &avx512_bf16::kKernels;
-#endif
-  }
+  std::vector<InstructionSet> sets{
+      {&portable::kKernels, &portable::kKernels, &portable_fp64::kKernels}};
+  [[maybe_unused]] const Processor processor = detect_processor();
+  [[maybe_unused]] const auto add = [&](const Kernels& kernels) {
+    sets.insert(sets.begin(), {&kernels, &kernels, sets.front().fp64});
+  };
+#ifdef FASTATTN_HAS_NEON
+  add(neon::kKernels);
 #endif
 #ifdef FASTATTN_HAS_AVX2
-  if (detect_processor().avx2) sets.push_back({"avx2", &avx2::kKernels, &avx2::kKernels});
+  if (processor.avx2) add(avx2::kKernels);
 #endif
-#ifdef FASTATTN_HAS_NEON
-  sets.push_back({"neon", &neon::kKernels, &neon::kKernels});
+#ifdef FASTATTN_HAS_AVX2_FP64
+  if (processor.avx2) sets.front().fp64 = &avx2_fp64::kKernels;
 #endif
-  sets.push_back({"portable", &portable::kKernels, &portable::kKernels});
+#ifdef FASTATTN_HAS_AVX512
+  if (processor.avx512) add(avx512::kKernels);
+#endif
+#ifdef FASTATTN_HAS_AVX512_BF16
+  if (processor.avx512_bf16) sets.front().bf16 = &avx512_bf16::kKernels;
+#endif
   return sets;
 }
 
 const std::vector<InstructionSet> kInstructionSets = find_instruction_sets();
 
 const Kernels& kernels_for(const std::string& name, DType dtype) {
-  if (dtype == DType::kFloat64) return portable_fp64::kKernels;
   for (const InstructionSet& set : kInstructionSets) {
-    if (name == set.name) return dtype == DType::kBFloat16 ? *set.bf16 : *set.general;
+    if (name != set.general->instruction_set) continue;
+    return *(dtype == DType::kFloat64    ? set.fp64
+             : dtype == DType::kBFloat16 ? set.bf16
+                                         : set.general);
   }
   throw std::invalid_argument("this processor cannot run " + name);
 }
@@ -61,7 +67,7 @@ Call read_call(const py::tuple& fields) {
 
 py::tuple instruction_sets() {
   py::list names;
-  for (const InstructionSet& set : kInstructionSets) names.append(set.name);
+  for (const InstructionSet& set : kInstructionSets) names.append(set.general->instruction_set);
   return py::tuple(names);
 }
 
@@ -86,11 +92,12 @@ void backward(const std::string& set, const py::tuple& fields, const py::tuple& 
   kernels_for(set, call.problem.q.dtype).backward(call, g);
 }
 
-std::pair<double, bool> plan(const std::string& set, const py::tuple& fields) {
+std::tuple<const char*, double, bool> plan(const std::string& set, const py::tuple& fields) {
   const Call call = read_call(fields);
   const py::gil_scoped_release unlocked;
-  const Plan found = kernels_for(set, call.problem.q.dtype).plan(call);
-  return {found.skipped, found.decodes};
+  const Kernels& kernels = kernels_for(set, call.problem.q.dtype);
+  const Plan found = kernels.plan(call);
+  return {kernels.instruction_set, found.skipped, found.decodes};
 }
 
 // In GFLOP/s, over some milliseconds.
@@ -99,7 +106,7 @@ double fma_rate(const std::string& set, int threads) {
   const py::gil_scoped_release unlocked;
   std::vector<double> operations(32 * size_t(threads));
   const auto start = std::chrono::steady_clock::now();
-  parallel_for(threads, int64_t(operations.size()), 1,
+  parallel_for(threads, int64_t(operations.size()),
                [&](int64_t job, int) { operations[job] = kernels.multiply_add(100'000); });
   const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
   return operations[0] * double(operations.size()) / time.count();

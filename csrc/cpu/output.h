@@ -31,6 +31,8 @@ class Output {
     }
   }
 
+  const View& view() const { return call_.out; }
+
   // Takes one part's result, which it may change.
   void write(const QueryTile& tile, int part, const Running& rows) const {
     if (parts_ == 1) return finish(tile, rows);
@@ -110,20 +112,6 @@ class Output {
   int parts_;
   int64_t rows_;
   Buffer<Real> partial_;
-};
-
-// One job of a forward pass: some tiles of queries that share a key head, and a part of the keys.
-struct QueryBlock {
-  int b, kv_head;
-  int64_t first_tile;
-  int tiles;
-  int part, parts;
-
-  Range own_share(Range key_tiles) const {
-    const int64_t count = length(key_tiles);
-    return {key_tiles.begin + int(count * part / parts),
-            key_tiles.begin + int(count * (part + 1) / parts)};
-  }
 };
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

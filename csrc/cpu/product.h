@@ -4,7 +4,7 @@
 // follow each other along the summed axis. Without pairs, the functions that make them do nothing.
 #pragma once
 
-#include "cpu/matrices.h"
+#include "cpu/lookahead.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
@@ -145,24 +145,25 @@ constexpr int next_block(int left, int most) {
 
 // Does blocks of kRows for as long as that is the size to take, and hands on the rest.
 template <int kRows, int kVectors>
-FASTATTN_NOINLINE void multiply_rows(const Product& p, int row, int column) {
+FASTATTN_NOINLINE void multiply_rows(const Product& p, Lookahead& ahead, int row, int column) {
   for (; next_block(p.rows - row, kBlockRows) == kRows; row += kRows) {
+    if (ahead.is_pending()) ahead.fetch_during(kRows * kVectors * kLanes * p.depth);
     multiply_block<kRows, kVectors>(p, row, column);
   }
   if constexpr (kRows > 1) {
-    if (row < p.rows) multiply_rows<kRows - 1, kVectors>(p, row, column);
+    if (row < p.rows) multiply_rows<kRows - 1, kVectors>(p, ahead, row, column);
   }
 }
 
 // A panel of `right` stays in the first-level cache while all the rows pass over it.
 template <int kVectors = kBlockVectors>
-void multiply(const Product& p, int column = 0) {
+void multiply(Lookahead& ahead, const Product& p, int column = 0) {
   const auto next = [&] { return next_block(ceil_div(p.columns - column, kLanes), kBlockVectors); };
   for (; next() == kVectors; column += kVectors * kLanes) {
-    multiply_rows<kBlockRows, kVectors>(p, 0, column);
+    multiply_rows<kBlockRows, kVectors>(p, ahead, 0, column);
   }
   if constexpr (kVectors > 1) {
-    if (column < p.columns) multiply<kVectors - 1>(p, column);
+    if (column < p.columns) multiply<kVectors - 1>(ahead, p, column);
   }
 }
 

@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <memory>
 #include <new>
+#include <vector>
 
 #ifdef _OPENMP
 #include <omp.h>
 #else
 #include <thread>
-#include <vector>
 #endif
 
 #if defined(__x86_64__) || defined(_M_X64)
@@ -54,7 +53,7 @@ struct Scratch {
 thread_local Scratch scratch;
 
 template <class F>
-void on_each_thread(int threads, [[maybe_unused]] int64_t useful, const F& work) {
+void on_each_thread([[maybe_unused]] int threads, [[maybe_unused]] int useful, const F& work) {
 #ifdef _OPENMP
   // Always the whole team: a smaller one makes the runtime end threads that torch starts again.
 #pragma omp parallel num_threads(threads)
@@ -62,7 +61,7 @@ void on_each_thread(int threads, [[maybe_unused]] int64_t useful, const F& work)
 #else
   std::vector<std::thread> team;
   try {
-    for (int thread = 1; thread < threads && thread < useful; ++thread) {
+    for (int thread = 1; thread < useful; ++thread) {
       team.emplace_back(work, thread);
     }
   } catch (const std::exception&) {
@@ -98,29 +97,36 @@ void* take_scratch(size_t bytes) {
   return memory;
 }
 
-void run_jobs(int threads, int64_t count, int64_t grain, Job job, const void* closure) {
-  std::atomic<int64_t> next{0};
+void run_jobs(int threads, int64_t count, Job job, const void* closure) {
+  struct alignas(2 * kCacheLine) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  const int useful = int(std::clamp<int64_t>(count, 1, threads));
+  std::vector<Run> runs(useful);
+  for (int i = 0; i < useful; ++i) {
+    runs[i].next.store(count * i / useful, std::memory_order_relaxed);
+    runs[i].end = count * (i + 1) / useful;
+  }
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
   const auto work = [&](int thread) {
+    if (thread >= useful) return;
     [[maybe_unused]] const FlushDenormals flush;
     try {
-      for (int64_t first; (first = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
-        for (int64_t index = first; index < std::min(first + grain, count); ++index) {
+      for (int turn = 0; turn < useful; ++turn) {
+        Run& run = runs[(thread + turn) % useful];
+        while (run.next.load(std::memory_order_relaxed) < run.end && !failed) {
+          const int64_t index = run.next.fetch_add(1, std::memory_order_relaxed);
           scratch.reset();
-          job(closure, index, thread);
+          if (index < run.end) job(closure, index, thread);
         }
       }
     } catch (...) {
-      next = count;
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
-  if (threads > 1 && count > grain) {
-    on_each_thread(threads, (count + grain - 1) / grain, work);
-  } else {
-    work(0);
-  }
+  useful > 1 ? on_each_thread(threads, useful, work) : work(0);
   if (failure) std::rethrow_exception(failure);
 }
 

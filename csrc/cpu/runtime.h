@@ -19,15 +19,16 @@ void* take_scratch(size_t bytes);
 
 using Job = void (*)(const void* closure, int64_t index, int thread);
 
-// Runs the jobs, which threads take `grain` at a time. If one throws, so does this.
-void run_jobs(int threads, int64_t count, int64_t grain, Job job, const void* closure);
+// Each thread starts on its own run of neighbouring jobs, and then helps with the others' runs.
+// No thread has a number above that of the last job. If a job throws, so does this.
+void run_jobs(int threads, int64_t count, Job job, const void* closure);
 
 template <class F>
-void parallel_for(int threads, int64_t count, int64_t grain, const F& f) {
+void parallel_for(int threads, int64_t count, const F& f) {
   const Job job = [](const void* closure, int64_t index, int thread) {
     (*static_cast<const F*>(closure))(index, thread);
   };
-  run_jobs(threads, count, grain, job, &f);
+  run_jobs(threads, count, job, &f);
 }
 
 }  // namespace fastattn::cpu

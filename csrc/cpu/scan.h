@@ -69,29 +69,52 @@ inline TileScan summarise_bias(const Real* largest, const Real* size, int count)
   return tile;
 }
 
-// `room` holds 3 * kScanKeys numbers.
-inline void scan_bias(const Matrix bias, TileScan* tiles, Real* room) {
-  Real *row = room, *largest = room + kScanKeys, *size = room + 2 * kScanKeys;
+// Folds kRows rows into each key's `largest` and `size`.
+template <class T, int kRows>
+void fold_bias(const Matrix bias, int line, Real* largest, Real* size) {
+  const int dense = bias.lane_step == sizeof(T) ? bias.lanes / kLanes * kLanes : 0;
+  const auto fold = [&](int j, auto read) FASTATTN_INLINE_LAMBDA {
+    Vec top = load(largest + j), total = load(size + j);
+    FASTATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Vec x = read(bias.at(line + r, j));
+      top = max(top, x);
+      total = total + abs(x);
+    }
+    store(largest + j, top);
+    store(size + j, total);
+  };
+  for (int j = 0; j < dense; j += kLanes) {
+    fold(j, [](const char* at) { return load(reinterpret_cast<const T*>(at)); });
+  }
+  for (int j = dense; j < bias.lanes; j += kLanes) {
+    fold(j, [&](const char* at) { return gather<T>(at, bias.lane_step, bias.lanes - j); });
+  }
+}
+
+// `room` holds 2 * kScanKeys numbers.
+inline void scan_bias(const Matrix& bias, TileScan* tiles, Real* room) {
+  Real *largest = room, *size = room + kScanKeys;
   fill(largest, whole_vectors(bias.lanes), -kInfinity);
   fill(size, whole_vectors(bias.lanes), Real(0));
-  for (int line = 0; line < bias.lines; ++line) {
-    load_matrix({bias.at(line), bias.dtype, 1, bias.lanes, 0, bias.lane_step}, row, 0);
-    for (int j = 0; j < bias.lanes; j += kLanes) {
-      const Vec x = load(row + j);
-      store(largest + j, max(load(largest + j), x));
-      store(size + j, load(size + j) + abs(x));
-    }
-    if (line > 0 && line < bias.lines - 1) continue;
-    // The first row of a bias that is no mask already shows that every tile must be read in full.
+  // Says whether more rows could change nothing: every tile must be read in full already.
+  const auto scan_rows = [&](int first, int end) {
+    with_float_type(bias.dtype, [&](auto t) {
+      int line = first;
+      for (; line + 4 <= end; line += 4) fold_bias<decltype(t), 4>(bias, line, largest, size);
+      for (; line < end; ++line) fold_bias<decltype(t), 1>(bias, line, largest, size);
+    });
     bool settled = true;
-    for (int first = 0; first < bias.lanes; first += kKeyTile) {
-      const int count = lesser(kKeyTile, bias.lanes - first);
-      const TileScan tile = summarise_bias(largest + first, size + first, count);
+    for (int key = 0; key < bias.lanes; key += kKeyTile) {
+      const int count = lesser(kKeyTile, bias.lanes - key);
+      const TileScan tile = summarise_bias(largest + key, size + key, count);
       settled &= !tile.plain && tile.strong_end - tile.strong_begin == count;
-      tiles[first / kKeyTile] = tile;
+      tiles[key / kKeyTile] = tile;
     }
-    if (settled) return;
-  }
+    return settled;
+  };
+  // One row settles a bias that is no mask.
+  if (!scan_rows(0, 1) && bias.lines > 1) scan_rows(1, bias.lines);
 }
 
 // The scan of one mask or bias.
@@ -123,11 +146,11 @@ class TileMap {
     const bool is_small = heads * view_.size[2] * view_.size[3] < 1 << 16;
     // A single column stands for a whole tile of keys.
     const int keys = view_.size[3] == 1 ? kKeyTile : int(view_.size[3]);
-    parallel_for(is_small ? 1 : threads, heads * rows_, 1, [&](int64_t job, int) {
+    parallel_for(is_small ? 1 : threads, heads * rows_, [&](int64_t job, int) {
       const int64_t head = job / rows_;
       const int first_row = int(job % rows_) * kQueryTile;
       const Range rows{first_row, lesser(first_row + kQueryTile, int(view_.size[2]))};
-      Real* room = scratch(3 * kScanKeys);
+      Real* room = scratch(2 * kScanKeys);
       for (int key = 0; key < keys; key += kScanKeys) {
         const Matrix part = part_of(view_, head / view_.size[1], int(head % view_.size[1]), rows,
                                     {key, lesser(key + kScanKeys, keys)});

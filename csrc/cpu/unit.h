@@ -14,6 +14,8 @@
 
 #if defined(FASTATTN_AVX512)
 #include "cpu/vectors/avx512.h"
+#elif defined(FASTATTN_AVX2) && defined(FASTATTN_FP64)
+#include "cpu/vectors/avx2_fp64.h"
 #elif defined(FASTATTN_AVX2)
 #include "cpu/vectors/avx2.h"
 #elif defined(FASTATTN_NEON)
@@ -25,7 +27,7 @@
 #ifdef __GNUC__
 #define FASTATTN_NOINLINE inline __attribute__((noinline))
 #define FASTATTN_INLINE_LAMBDA __attribute__((always_inline))
-#define FASTATTN_UNROLL _Pragma("GCC unroll 16")
+#define FASTATTN_UNROLL _Pragma("GCC unroll 32")
 #define FASTATTN_UNROLL_TWICE _Pragma("GCC unroll 2")
 #else
 #define FASTATTN_NOINLINE inline __declspec(noinline)

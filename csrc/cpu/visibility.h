@@ -16,6 +16,16 @@ struct Span {
   bool masked, biased;  // whether the mask, and the bias, must be read
 };
 
+// Query tiles that share a key head go over the keys in blocks, loading each key tile once.
+constexpr int kMostTilesInBlock = 8;
+
+// What a block does with one key tile.
+struct Visit {
+  int key_tile;
+  Range keys;  // all that the spans cover
+  Span spans[kMostTilesInBlock];
+};
+
 class Visibility {
  public:
   // Bounding the scores reads all of k and v, which pays only where many queries share them.
@@ -58,6 +68,20 @@ class Visibility {
     return span;
   }
 
+  // The first of every `stride`th key tile that any of the items has to visit, or one with no keys.
+  template <class Item>
+  Visit first_visit(const Item* items, int count, Range key_tiles, int stride) const {
+    Visit visit{};
+    for (int tile = key_tiles.begin; tile < key_tiles.end && visit.keys.empty(); tile += stride) {
+      visit.key_tile = tile;
+      for (int t = 0; t < count; ++t) {
+        visit.spans[t] = span(items[t].tile, tile, items[t].with_faint);
+        visit.keys = hull(visit.keys, visit.spans[t].keys);
+      }
+    }
+    return visit;
+  }
+
   // Whether the faint keys can matter, given a lower bound on each row's largest score.
   bool needs_faint_keys(const QueryTile& tile, const Real* row_max) const {
     if (!has_faint_keys_) return false;
@@ -79,7 +103,7 @@ class Visibility {
   // The largest magnitude in each head of k. A value that is not finite, in v too, makes it NaN:
   // it would reach the output through a probability of 0.
   void bound_keys() {
-    parallel_for(batch_.threads, int64_t(p_.batch) * p_.kv_heads, 1, [&](int64_t job, int) {
+    parallel_for(batch_.threads, int64_t(p_.batch) * p_.kv_heads, [&](int64_t job, int) {
       constexpr int step = 16;
       const int b = int(job / p_.kv_heads), kv_head = int(job % p_.kv_heads);
       const int pitch = pitch_for(greater(p_.head_dim, p_.value_dim)), count = batch_[b].k_length;

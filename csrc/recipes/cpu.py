@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from setuptools import Extension
 
-from recipes.compiling import CSRC, Unit, compile_units, include_flags
+from .compiling import CSRC, Unit, compile_units, include_flags
 
 SOURCES = CSRC / "cpu"
 
@@ -28,30 +28,25 @@ _X86 = """
 #if !defined(__x86_64__) && !defined(_M_X64)
 #error
 #endif
-#include <immintrin.h>
 """
+_INTRINSICS = _X86 + "#include <immintrin.h>\n"
 VARIANTS = (
     Variant(
         "avx512_bf16",
         ("FASTATTN_AVX512", "FASTATTN_PAIRS"),
         (*_AVX512, "-mavx512bf16"),
         ("/arch:AVX512",),
-        _X86 + "__m512 f(__m512 x, __m512bh y) { return _mm512_dpbf16_ps(x, y, y); }",
+        _INTRINSICS + "__m512 f(__m512 x, __m512bh y) { return _mm512_dpbf16_ps(x, y, y); }",
     ),
     Variant(
         "avx512",
         ("FASTATTN_AVX512",),
         _AVX512,
         ("/arch:AVX512",),
-        _X86 + "__m512 f(__m512 x) { return _mm512_scalef_ps(x, x); }",
+        _INTRINSICS + "__m512 f(__m512 x) { return _mm512_scalef_ps(x, x); }",
     ),
-    Variant(
-        "avx2",
-        ("FASTATTN_AVX2",),
-        _AVX2,
-        ("/arch:AVX2",),
-        _X86 + "__m256 f(__m256 x) { return _mm256_fmadd_ps(x, x, x); }",
-    ),
+    Variant("avx2", ("FASTATTN_AVX2",), _AVX2, ("/arch:AVX2",), _X86),
+    Variant("avx2_fp64", ("FASTATTN_AVX2", "FASTATTN_FP64"), _AVX2, ("/arch:AVX2",), _X86),
     Variant(
         "neon",
         ("FASTATTN_NEON",),
@@ -105,7 +100,9 @@ def kernel_unit(variant: Variant, command: list[str]) -> Unit:
 
 def module_unit(variants: list[Variant], command: list[str]) -> Unit:
     defines = [f"-DFASTATTN_HAS_{variant.name.upper()}" for variant in variants]
-    return Unit("module", SOURCES / "module.cpp", [*command, *defines, *include_flags()])
+    # pybind11 is slow to compile at -O3, and no faster for it.
+    level = [] if Path(command[0]).stem == "cl" else ["-O1"]
+    return Unit("module", SOURCES / "module.cpp", [*command, *level, *defines, *include_flags()])
 
 
 def plain_unit(name: str, command: list[str]) -> Unit:

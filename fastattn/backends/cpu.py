@@ -70,10 +70,10 @@ def plan(problem: Problem) -> Plan:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
     tiles = _new_tiles(problem)
-    skipped, decodes = _extension().plan(instruction_set(), _call(problem, None, stats, tiles))
+    call = _call(problem, None, stats, tiles)
+    kernel, skipped, decodes = _extension().plan(instruction_set(), call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
-    kernel = "portable" if problem.q.dtype == torch.float64 else instruction_set()
     return Plan(kernel, skipped, detail)
 
 
@@ -124,7 +124,7 @@ def _extension() -> ModuleType:
     except ImportError as error:
         raise ImportError(
             f"its compiled extension did not load ({error}). "
-            "Build it by running `pip install .` in the checkout, or `pip install -e .` to work there"
+            "Build it with `pip install .` in the checkout, or `pip install -e .` to work there"
         ) from error
 
 
@@ -179,5 +179,6 @@ def _new_bias_sums(p: Problem, bias: Tensor) -> Tensor:
     else:
         copies = min(p.batch, torch.get_num_threads(), _SHARED_BIAS_ELEMENTS // bias.numel())
         shape = (max(batch, copies), heads, rows, columns)
-    is_summed = bias.shape != (p.batch, p.heads, p.max_q, p.max_k)
-    return bias.new_zeros(shape, dtype=p.score_dtype if is_summed else bias.dtype)
+    # An element with a single term can take it in the bias's own dtype.
+    is_direct = bias.shape == (p.batch, p.heads, p.max_q, p.max_k) and p.q.dtype != torch.float64
+    return bias.new_zeros(shape, dtype=bias.dtype if is_direct else p.score_dtype)

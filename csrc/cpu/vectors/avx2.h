@@ -8,6 +8,7 @@
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 using Real = float;
+constexpr char kInstructionSet[] = "avx2";
 constexpr int kLanes = 8;
 constexpr int kBlockRows = 6;
 constexpr int kBlockVectors = 2;

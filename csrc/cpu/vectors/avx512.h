@@ -1,13 +1,23 @@
 // AVX-512, with or without its bf16 extension. portable.h documents the operations.
 #pragma once
 
+// GCC 12 warns of the undefined vectors inside its own intrinsics.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
 
 #include "cpu/vectors/elements.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 using Real = float;
+constexpr char kInstructionSet[] = "avx512";
 constexpr int kLanes = 16;
 constexpr int kBlockRows = 6;
 constexpr int kBlockVectors = 4;

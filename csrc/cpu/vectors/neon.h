@@ -10,6 +10,7 @@
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 using Real = float;
+constexpr char kInstructionSet[] = "neon";
 constexpr int kLanes = 4;
 constexpr int kBlockRows = 5;
 constexpr int kBlockVectors = 4;

@@ -16,6 +16,7 @@ using Real = float;
 using RealBits = uint32_t;
 #endif
 
+constexpr char kInstructionSet[] = "portable";
 constexpr int kLanes = 16 / sizeof(Real);
 // The block of a product that fits in the registers.
 constexpr int kBlockRows = 4;
@@ -77,6 +78,7 @@ inline BFloat16 to_bfloat16(float x) {
 FASTATTN_INLINE Vec splat(Real x) { return each_lane([&](int) { return x; }); }
 
 // No address needs more than its element's alignment. Stores round to nearest, ties to even.
+// With doubles, nothing but doubles is stored.
 template <class T>
 FASTATTN_INLINE Vec load(const T* p) { return each_lane([&](int i) { return Real(p[i]); }); }
 FASTATTN_INLINE Vec load(const Real* p) { Vec x; memcpy(&x, p, sizeof x); return x; }
@@ -84,8 +86,6 @@ FASTATTN_INLINE Vec load(const Half* p) { return each_lane([&](int i) { return w
 FASTATTN_INLINE Vec load(const BFloat16* p) {
   return each_lane([&](int i) { return bit_cast<float>(uint32_t(p[i]) << 16); });
 }
-template <class T>
-FASTATTN_INLINE void store(T* p, Vec x) { for (int i = 0; i < kLanes; ++i) p[i] = T(x.lane[i]); }
 FASTATTN_INLINE void store(Real* p, Vec x) { memcpy(p, &x, sizeof x); }
 FASTATTN_INLINE void store(Half* p, Vec x) {
   for (int i = 0; i < kLanes; ++i) p[i] = to_half(float(x.lane[i]));

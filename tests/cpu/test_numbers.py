@@ -1,0 +1,67 @@
+"""The conversions and elementary functions of each instruction set, seen through attention."""
+
+import pytest
+import torch
+
+import fastattn
+from tests.cpu.helpers import each_instruction_set
+
+pytestmark = [each_instruction_set, pytest.mark.usefixtures("launches")]
+EPS = torch.finfo(torch.float32).eps
+half_dtypes = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+
+
+def every_value(dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    # The kernels flush what is denormal in fp32.
+    return values.masked_fill(values.float().abs() < torch.finfo(torch.float32).tiny, 0)
+
+
+def mean_of(*values):
+    v = torch.stack([x.view(1, -1, 512) for x in values], 2)
+    q = v.new_zeros(1, v.shape[1], 1, 1)
+    return fastattn.attention(q, q.expand(-1, -1, len(values), -1), v).flatten()
+
+
+@half_dtypes
+def test_every_value_survives_the_trip(dtype):
+    values = every_value(dtype)
+    torch.testing.assert_close(mean_of(values), values, rtol=0, atol=0, equal_nan=True)
+
+
+@half_dtypes
+def test_halfway_results_round_to_even(dtype):
+    values = (
+        every_value(dtype)
+        .nan_to_num(0, 0, 0)
+        .clamp(-1e38 if dtype == torch.bfloat16 else None, 6e4)
+    )
+    pair = values, values.roll(1)
+    mean = (pair[0].float() + pair[1].float()) / 2
+    expected = mean.masked_fill(mean.abs() < torch.finfo(torch.float32).tiny, 0).to(dtype)
+    assert torch.equal(mean_of(*pair), expected)
+
+
+def of_scores(x, **options):
+    """The weight of a key with score x beside one with score 0, and the log-sum-exp."""
+    keys = torch.tensor([1.0, 0.0]).view(1, 1, 2, 1)
+    out, lse = fastattn.attention(x.view(1, 1, -1, 1), keys, keys, return_lse=True, **options)
+    return out.flatten().double(), lse.flatten().double()
+
+
+def test_exp_is_accurate_down_to_tiny_weights():
+    x = torch.linspace(-85, 0, 2000)
+    error = of_scores(x)[0] / x.double().sigmoid() - 1
+    # Rounding x * log2(e) costs an eps for each unit of x.
+    assert (error.abs() <= EPS * (3 + x.abs())).all()
+
+
+def test_tanh_is_accurate_near_zero_too():
+    x = torch.cat([torch.logspace(-20, 2, 1000), -torch.logspace(-20, 2, 1000)])
+    _, lse = of_scores(x, softcap=1.0, kv_lengths=[1])
+    assert (lse / x.double().tanh() - 1).abs().max() <= 3 * EPS
+
+
+def test_denormals_work_again_after_a_call():
+    of_scores(torch.zeros(1))
+    assert torch.tensor(1e-30) * torch.tensor(1e-10) > 0
