@@ -18,6 +18,7 @@ from fastattn.bench.timing import seconds_a_call
 T = TypeVar("T")
 
 _PACKAGES = ("triton", "transformers", "onnxruntime", "zentorch")
+_COPIED_FLOATS = {"cpu": 2**26, "cuda": 2**27}  # far more than any cache holds
 _ASSUMED_FREE_MEMORY = 4 * 10**9
 
 
@@ -55,7 +56,7 @@ def peak_flops(device: torch.device) -> float | None:
 
 def bandwidth(device: torch.device) -> float:
     """Bytes a second of a large copy, read plus written. On a CPU, of a plain read if higher."""
-    source = torch.rand(2**26 if device.type == "cpu" else 2**27, device=device)
+    source = torch.rand(_COPIED_FLOATS[device.type], device=device)
     target = torch.empty_like(source)
     copying = 2 * source.nbytes / _best_time(lambda: target.copy_(source), device)
     if device.type != "cpu":

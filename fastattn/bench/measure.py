@@ -144,21 +144,30 @@ class Judge:
         judge = BASELINE if baseline else "reference"
         self.expected = baseline or contenders.prepare(judge, x)()
         self.tolerance = rounding_tolerance(x.q.dtype)
-        self.distances = [0.0] * len(self.expected)
+        self.dropout_shifts: list[float] = []
         if x.workload.dropout:
             # Masks differ, but each must move the results equally far from those without dropout.
             dropped = self.expected
             undropped = replace(x, workload=replace(x.workload, dropout=0.0))
             self.expected = contenders.prepare(judge, undropped)()
-            self.distances = list(map(distance, dropped, self.expected))
+            self.dropout_shifts = list(map(_typical_distance, dropped, self.expected))
 
     def check(self, results: list[Tensor]) -> None:
-        for name, found, expected, usual in zip(
-            self.names, results, self.expected, self.distances, strict=False
-        ):
-            away = distance(found, expected)
-            if not abs(away - usual) <= self.tolerance + usual / 4:
+        for index, (found, expected) in enumerate(zip(results, self.expected, strict=True)):
+            name = self.names[index]
+            if self.dropout_shifts:
+                shift, usual = _typical_distance(found, expected), self.dropout_shifts[index]
+                chance = 3 / found.shape[:-1].numel() ** 0.5
+                if not abs(shift - usual) <= self.tolerance + usual * (0.2 + chance):
+                    raise Disagreement(f"dropout moves {name} by {shift:.2g}, not {usual:.2g}")
+            elif not (away := distance(found, expected)) <= self.tolerance:
                 raise Disagreement(f"{name} is {away:.2g} of its norm away from torch's")
+
+
+def _typical_distance(found: Tensor, expected: Tensor) -> float:
+    """The median over rows, since dropout throws those with few keys about. NaN spreads to it."""
+    found, expected = found.float(), expected.float()
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).median().item()
 
 
 def rounding_tolerance(dtype: torch.dtype) -> float:

@@ -1,12 +1,12 @@
 """What a run found, and its form on disk."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
 
 from fastattn import backends
-from fastattn.bench.workloads import Workload
+from fastattn.bench.workloads import GROWING, Workload
 
 # Less data than this may stay in the caches, where the bandwidth of memory is no limit.
 _CACHED_BYTES = 64 * 2**20
@@ -85,6 +85,11 @@ class Report:
             floors.append((row.traffic / self.bandwidth, "bandwidth"))
         floor, limit = max(floors)
         return floor / row.cells[name].seconds, limit
+
+    def split(self) -> tuple["Report", list[Row]]:
+        """The rows for tables, and those for the plot against length."""
+        growing = [row for row in self.rows if row.name in GROWING]
+        return replace(self, rows=[row for row in self.rows if row.name not in GROWING]), growing
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)) + "\n", encoding="utf-8")

@@ -34,6 +34,10 @@ def tables(report: Report) -> list[Table]:
     return found
 
 
+def label(name: str) -> str:
+    return "fastattn" if name == "cpu" else name
+
+
 def summary(report: Report) -> str:
     parts = [f"{name} {value}" for name, value in report.environment.items()]
     if report.peak_flops:
@@ -59,13 +63,13 @@ def _columns(report: Report, rows: list[Row]) -> list[Column]:
     names = list(dict.fromkeys(name for row in rows for name in row.cells))
     ours = [name for name in names if is_ours(name)]
     peers = sorted((name for name in names if not is_ours(name)), key=lambda name: name != "naive")
-    labels = {name: "fastattn" if name == "cpu" else name for name in (*peers, *ours)}
+    labels = {name: label(name) for name in (*peers, *ours)}
     is_model = rows[0].workload is None
     columns: list[Column] = [
-        ("workload", lambda row: row.name),
+        ("model" if is_model else "workload", lambda row: row.name),
         ("tokens" if is_model else "B,H,L,S,D", lambda row: row.shape),
     ]
-    columns += [(f"{label} ms", _time_of(name)) for name, label in labels.items()]
+    columns += [(f"{label(name)} ms", _time_of(name)) for name in labels]
     if len(ours) > 1:
         columns += [(f"best peer / {name}", _ratio_of(peers, name)) for name in ours]
         columns.append(("chosen", lambda row: row.chosen or "-"))

@@ -40,14 +40,15 @@ def interleave(
     device: torch.device,
     effort: Effort,
     announce: Callable[[str], None] = lambda name: None,
+    earlier: Mapping[str, list[float]] | None = None,
 ) -> dict[str, list[float]]:
     """Seconds a call, round by round. `estimates` are rough times, from the warm-up."""
-    samples: dict[str, list[float]] = {name: [] for name in functions}
-    spent = dict.fromkeys(functions, 0.0)
+    samples = {name: list((earlier or {}).get(name, ())) for name in functions}
+    spent = {name: sum(samples[name]) for name in functions}
     order = list(functions)
     for _ in range(effort.rounds):
         for name in order:
-            if samples[name] and spent[name] >= effort.seconds:
+            if spent[name] >= effort.seconds or len(samples[name]) >= effort.rounds:
                 continue
             announce(name)
             estimate = samples[name][-1] if samples[name] else estimates[name]

@@ -40,9 +40,9 @@ class Worker:
     def run(self, task: Callable[[Job, measure.Announce], Any], job: Job) -> Any:
         while True:
             self.connection.send((task, job))
-            running, (kind, value) = None, self.receive()
+            running, (kind, value) = None, self.receive(None)
             while kind == "running":
-                running, (kind, value) = value, self.receive()
+                running, (kind, value) = value, self.receive(PATIENCE_SECONDS)
             if kind == "done":
                 return value
             self.process.kill()
@@ -52,13 +52,13 @@ class Worker:
             job = job.with_failure(running, value)
             self.start()
 
-    def receive(self) -> tuple[str, Any]:
+    def receive(self, patience: float | None) -> tuple[str, Any]:
         try:
-            if self.connection.poll(PATIENCE_SECONDS):
+            if self.connection.poll(patience):
                 return self.connection.recv()
         except (EOFError, OSError):
             return "lost", "its process died"
-        return "lost", f"it gave no result in {PATIENCE_SECONDS} s"
+        return "lost", f"it gave no result in {patience} s"
 
 
 def measure_all(

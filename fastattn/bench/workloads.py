@@ -81,8 +81,16 @@ def _sweep() -> list[Workload]:
 
     rows = [square(n) for n in (1, 7, 33, 100, 257, 1000, 2049, 4096, 16384)]
     rows += [
-        Workload(f"cross-{n}x{m}", 1, 8, n, m, 64, backward=min(n, m) > 4)
-        for n, m in ((1, 1000), (1, 16384), (4, 4096), (16, 4096), (4096, 1), (4096, 77))
+        Workload(f"cross-{n}x{m}", 1, 4, n, m, 64, backward=min(n, m) > 8)
+        for n, m in (
+            (1, 1000),
+            (1, 16384),
+            (4, 4096),
+            (16, 4096),
+            (8, 131072),
+            (4096, 1),
+            (4096, 77),
+        )
     ]
     rows += [replace(base, name=f"dim-{d}", head_dim=d) for d in (32, 40, 64, 80, 96, 128, 256)]
     rows += [
@@ -104,6 +112,7 @@ def _sweep() -> list[Workload]:
 
 GPU = tuple(_gpu())
 SWEEP = tuple(_sweep())
+GROWING = ("growing-causal", "growing-dropout")
 
 
 def by_length(device: str) -> list[Workload]:
@@ -113,7 +122,7 @@ def by_length(device: str) -> list[Workload]:
     heads, dtype = (2, "float32") if on_cpu else (16, "bfloat16")
     return [
         Workload(name, 1, heads, n, n, 64, causal=True, dropout=dropout, dtype=dtype)
-        for name, dropout in (("causal", 0.0), ("causal with dropout", 0.1))
+        for name, dropout in ((GROWING[0], 0.0), (GROWING[1], 0.1))
         for n in lengths
     ]
 

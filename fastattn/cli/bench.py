@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from fastattn.bench import contenders, machine, measure, tables, workers, worklo
 from fastattn.bench.measure import FORWARD, TRAINING, Job
 from fastattn.bench.results import Report, Row, is_ours
 from fastattn.bench.timing import Effort
-from fastattn.cli import display, options
+from fastattn.cli import bench_model, display, options
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _GPU_PEERS = (*contenders.TORCH_KERNELS, "flex", "naive")
+_KERNEL_OPTIONS = ("rows", "list", "peers", "sweep", "max_length", "processes", "plot")
 _GPU_EFFORT = Effort(rounds=5, seconds=0.06)
 # Each holds a copy of torch and a context on the card.
 _MOST_PROCESSES, _BYTES_A_PROCESS = 16, 4 * 10**9
@@ -41,57 +43,92 @@ def add_parser(subparsers: Any) -> None:
     add("--processes", type=options.positive, metavar="N", help="to compile in; default on a GPU")
     add("--json", type=Path, metavar="FILE", help="write the results there, row by row")
     add("--plot", type=Path, metavar="FILE", help="draw time and memory against length")
+    bench_model.add_arguments(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    jobs = _jobs(args, options.device(args.device, must_exist=not args.list))
+    _refuse_stray_options(args)
+    device = options.device(args.device, must_exist=not args.list)
+    jobs = _jobs(args, device)
     if args.list:
         for job in jobs:
             print(f"{job.workload.name:20} {job.workload.dtype:9} {job.workload.shape}")
         return 0
-    device = jobs[0].device
+    plots = _plotting(args.plot) if args.plot else None
     options.require_writable(args.json)
-    _require_a_back_end([name for name in jobs[0].names if is_ours(name)])
+    backend = _first_available(args.backend or options.backends_for(device))
     with machine.threads(args.threads), display.progress() as progress:
         report = Report(device.type, machine.environment(device))
-        report.peak_flops, report.bandwidth = machine.peak_flops(device), machine.bandwidth(device)
-        torch.cuda.empty_cache()
-        for rows in _measured(jobs, args.processes, progress):
+        if args.model:
+            dtypes = args.dtype or (["fp32"] if device.type == "cpu" else _default_dtypes(False))
+            dtypes = [_DTYPES[name] for name in dtypes]
+            found = bench_model.measured(args, device, dtypes, backend, progress)
+        else:
+            report.peak_flops = machine.peak_flops(device)
+            report.bandwidth = machine.bandwidth(device)
+            torch.cuda.empty_cache()
+            found = _measured(jobs, args.processes, progress)
+        for rows in found:
             report.rows += rows
             if args.json:
                 report.save(args.json)
     print(tables.summary(report))
-    for table in tables.tables(report):
-        display.show(table)
+    for each in tables.tables(report):
+        display.show(each)
+    if plots:
+        plots.against_length(report.split()[1], args.plot)
     ours = [cell for row in report.rows for name, cell in row.cells.items() if is_ours(name)]
     return int(any(cell.is_fault for cell in ours))
+
+
+def _refuse_stray_options(args: argparse.Namespace) -> None:
+    for name in _KERNEL_OPTIONS if args.model else bench_model.OPTIONS:
+        if getattr(args, name):
+            option = "a ROW" if name == "rows" else f"--{name.replace('_', '-')}"
+            raise ValueError(f"{option} {'does not go with' if args.model else 'needs'} --model")
+    for path in filter(None, [args.json, args.plot]):
+        if args.text and path.resolve() == args.text.resolve():
+            raise ValueError(f"{path} is the input text, and would be overwritten")
+
+
+def _plotting(path: Path) -> ModuleType:
+    try:
+        from fastattn.bench import plots
+    except ModuleNotFoundError as error:
+        raise ImportError("--plot needs matplotlib: pip install 'fastattn[plot]'") from error
+    plots.require_known_format(path)
+    options.require_writable(path)
+    return plots
 
 
 def _jobs(args: argparse.Namespace, device: torch.device) -> list[Job]:
     on_cpu = device.type == "cpu"
     table = workloads.SWEEP if args.sweep else workloads.CPU if on_cpu else workloads.GPU
     chosen = workloads.pick(table, args.rows)
-    dtypes = [_DTYPES[name] for name in args.dtype or _default_dtypes(on_cpu, args.sweep)]
+    dtypes = args.dtype or ([] if on_cpu and args.sweep else _default_dtypes(on_cpu))
     if dtypes:
-        chosen = [replace(workload, dtype=dtype) for dtype in dtypes for workload in chosen]
-    if args.max_length:
-        chosen = [workload.capped(args.max_length) for workload in chosen]
+        chosen = [replace(w, dtype=_DTYPES[dtype]) for dtype in dtypes for w in chosen]
     ours = args.backend or options.backends_for(device)
     effort = Effort() if on_cpu else _GPU_EFFORT
     effort = Effort(args.rounds or effort.rounds, args.seconds or effort.seconds)
     names = list(dict.fromkeys([*ours, *_peers(args, on_cpu)]))
     steps = (FORWARD,) if args.forward else (FORWARD, TRAINING)
-    return [Job(workload, names, device, effort, steps) for workload in chosen]
+    jobs = [Job(workload, names, device, effort, steps) for workload in chosen]
+    for workload in workloads.by_length(device.type) if args.plot else ():
+        workload = replace(workload, dtype=chosen[0].dtype)
+        jobs.append(Job(workload, [*ours, "naive"], device, effort, steps[-1:]))
+    if args.max_length:
+        return [replace(job, workload=job.workload.capped(args.max_length)) for job in jobs]
+    return jobs
 
 
-def _default_dtypes(on_cpu: bool, sweep: bool) -> list[str]:
-    """None leaves each workload its own."""
+def _default_dtypes(on_cpu: bool) -> list[str]:
     if not on_cpu:
         native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)
         return ["bf16" if native else "fp16"]
     native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return ["fp32", "bf16"] if native and not sweep else []
+    return ["fp32", "bf16"] if native else ["fp32"]
 
 
 def _peers(args: argparse.Namespace, on_cpu: bool) -> Iterable[str]:
@@ -102,12 +139,12 @@ def _peers(args: argparse.Namespace, on_cpu: bool) -> Iterable[str]:
     return args.peers
 
 
-def _require_a_back_end(names: list[str]) -> None:
+def _first_available(names: list[str]) -> str:
     reasons = []
     for name in names:
         reason = backends.load(name).unavailable()
         if reason is None:
-            return
+            return name
         reasons.append(f"the {name} back end is unavailable: {reason}")
     raise RuntimeError("; ".join(reasons))
 

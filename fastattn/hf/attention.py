@@ -106,7 +106,9 @@ def _selected_keys(indices: Tensor, keys: int) -> Tensor:
 
 def _wants_weights(kwargs: dict[str, Any]) -> bool:
     # Some models keep `output_attentions` to themselves, and collect the weights through hooks.
-    collected = _active_collector.get() or ()
+    # A compiled region can read the collector only if it was set in a compiled region too.
+    is_readable = _active_collector.compiling or not torch.compiler.is_compiling()
+    collected = (_active_collector.get() if is_readable else None) or ()
     return bool(kwargs.get("output_attentions")) or any("attentions" in key for key in collected)
 
 

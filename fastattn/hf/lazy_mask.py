@@ -22,7 +22,7 @@ class LazyMask(Tensor):
     """Stands for the (B,1,L,S) additive mask that `eager` attention gets.
 
     Many models slice their mask, add to it or apply it themselves. The first operation on this one
-    builds the real tensor, which takes its place from then on.
+    builds the real tensor, which takes the description's place if it is then written to.
     """
 
     visible: Tensor  # bool, expanded to (B,1,L,S)
@@ -43,6 +43,11 @@ class LazyMask(Tensor):
 
     def __repr__(self, **_: Any) -> str:
         return f"LazyMask({tuple(self.shape)}, {self.pattern})"
+
+    def may_have_changed(self) -> bool:
+        if self.built is None:
+            return False
+        return torch.compiler.is_compiling() or self.is_inference() or self._version > 0
 
     def dense(self) -> Tensor:
         if self.built is not None:

@@ -93,7 +93,7 @@ def options_of_mask(mask: Tensor, queries: int, keys: int) -> Options:
         raise TypeError(f"the attention mask must be a tensor, not {type(mask).__name__}")
     if not isinstance(mask, LazyMask):
         return {"bias" if mask.is_floating_point() else "mask": as_rank_4(mask)}
-    if mask.built is not None or mask.shape[2:] != (queries, keys):
+    if mask.may_have_changed() or mask.shape[2:] != (queries, keys):
         return {"bias": mask.view(mask.shape)}  # any operation gives the real tensor
     varies_by, left, right, first_query_at = mask.pattern
     options: Options = {}

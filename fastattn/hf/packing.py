@@ -39,7 +39,9 @@ def find_packing(
         return None  # the user's own 4D mask says who sees whom
     if is_tracing(positions):
         return _starts(positions.expand(batch, -1), mask).cumsum(1)
-    return once(mask, "packing", positions, lambda: _from(_starts(positions.expand(batch, -1), mask)))
+    return once(
+        mask, "packing", positions, lambda: _from(_starts(positions.expand(batch, -1), mask))
+    )
 
 
 def _from(starts: Tensor) -> Packing | None:

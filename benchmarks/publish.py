@@ -1,0 +1,93 @@
+"""Measures the benchmark page's runs and rewrites docs/benchmarks.md from their JSON.
+
+Each run has a file of its own in docs/benchmarks/, replaced only when the run succeeds. So the CPU
+and GPU parts can come from different machines, and either is regenerated without the other.
+"""
+
+import argparse
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import page
+from fastattn import cli
+from fastattn.bench.results import Report
+
+ROOT = Path(__file__).resolve().parent.parent
+_TEXT = "--text docs/attention.md"
+
+# The arguments of `fastattn bench` for each run.
+RUNS = {
+    "cpu-fp32": "--dtype fp32 --peers naive onnx zentorch --plot length.png",
+    "cpu-bf16": "--dtype bf16 --peers zentorch",
+    "cpu-flex": "causal-grouped padded window --dtype fp32 --forward --peers flex",
+    "sweep": "--sweep --seconds 0.1",
+    "model-bert": f"--model google-bert/bert-base-uncased {_TEXT} --length 512 --steps training",
+    "model-gpt2": f"--model openai-community/gpt2 {_TEXT} --length 1024 --steps inference",
+    "model-t5": f"--model google-t5/t5-small {_TEXT} --length 512 --steps training",
+    "model-whisper": "--model openai/whisper-tiny --steps inference --seconds 2",
+    "model-smollm": (
+        f"--model HuggingFaceTB/SmolLM2-135M-Instruct {_TEXT} --length 4096"
+        " --steps inference decoding"
+    ),
+    "gpu": "--device cuda",
+}
+
+
+def measure(name: str, folder: Path, extra: Sequence[str]) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = [*shlex.split(RUNS[name]), *extra, "--json", f"{scratch}/run.json"]
+        for index, argument in enumerate(arguments):
+            if argument.startswith("docs/"):
+                arguments[index] = str(ROOT / argument)
+            elif argument.endswith(".png"):  # the page draws its own pictures, from the JSON
+                arguments[index] = f"{scratch}/{argument}"
+        if cli.main(["bench", *arguments]) != 0:
+            return False
+        shutil.copyfile(f"{scratch}/run.json", folder / f"{name}.json")
+    return True
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("runs", nargs="*", help=f"of {', '.join(RUNS)}, or cpu or model; default: all but gpu")
+    add("--render", action="store_true", help="measure nothing; only rewrite the page")
+    add("--gpu-json", type=Path, metavar="FILE", help="take the GPU run from there, and render")
+    add("--extra", default="", help="more arguments for each run, as --extra='--seconds 5'")
+    add("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")
+    args = parser.parse_args(argv)
+    groups = {run: {run, run.split("-")[0]} for run in RUNS}
+    if unknown := set(args.runs).difference(*groups.values()):
+        parser.error(f"no run is called {', '.join(sorted(unknown))}")
+    names = [run for run in RUNS if groups[run] & set(args.runs)]
+    if not (args.runs or args.render or args.gpu_json):
+        names = [run for run in RUNS if run != "gpu"]
+
+    folder = args.page.with_suffix("")
+    folder.mkdir(parents=True, exist_ok=True)
+    if args.gpu_json:
+        try:
+            report = Report.load(args.gpu_json)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+        if report.device != "cuda":
+            parser.error(f"{args.gpu_json} was not measured on a GPU")
+        report.save(folder / "gpu.json")
+    failed = []
+    for name in [] if args.render else names:
+        began = time.monotonic()
+        failed += [] if measure(name, folder, shlex.split(args.extra)) else [name]
+        print(f"\n== {name} took {time.monotonic() - began:.0f} s\n", flush=True)
+    page.write(args.page, folder, RUNS)
+    if failed:
+        print(f"these runs failed, and keep their old figures: {' '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,162 @@
+"""A pretrained transformers model, a batch of the user's text, and the steps to time on them."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+DECODED_TOKENS = 16
+_LINES_A_BATCH = 32
+_LONGEST_LINE = 512  # for a model that states no limit
+
+Batch = dict[str, Tensor]
+
+
+@dataclass
+class Subject:
+    model: Any
+    kind: str  # "encoder", "decoder", "encoder-decoder" or "speech encoder"
+    batch: Batch
+    cache: Any = field(default=None, repr=False)  # of a decoder's last prompt
+
+    @property
+    def shape(self) -> str:
+        if self.kind == "speech encoder":
+            return f"{len(self.batch['input_features'])} x {self.model.config.max_source_positions}"
+        return " x ".join(map(str, self.batch["input_ids"].shape))
+
+    def shortened(self) -> "Subject":
+        """Two sequences of at most 32 tokens. A speech encoder takes only its full length."""
+        cut = slice(-32, None) if self.kind == "decoder" else slice(32)
+        cut = slice(None) if self.kind == "speech encoder" else cut
+        return Subject(self.model, self.kind, {n: t[:2, cut] for n, t in self.batch.items()})
+
+    def require_room_to_decode(self) -> None:
+        if self.kind != "decoder":
+            raise ValueError(
+                f"decoding needs a decoder-only model, and this is of kind {self.kind}"
+            )
+        length = self.batch["input_ids"].shape[1] + DECODED_TOKENS
+        if length > (limit := getattr(self.model.config, "max_position_embeddings", length)):
+            raise ValueError(f"decoding would reach {length} tokens, but the model takes {limit}")
+
+    def step(self, name: str) -> Callable[[], list[Tensor]]:
+        return getattr(self, name)
+
+    @torch.no_grad()
+    def inference(self) -> list[Tensor]:
+        if self.kind != "decoder":
+            return [self._outputs()]
+        takes = inspect.signature(self.model.forward).parameters
+        last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        out = self.model(**self.batch, use_cache=True, **last_only)
+        self.cache = out.past_key_values
+        return [out.logits[:, -1]]
+
+    @torch.no_grad()
+    def decoding(self) -> list[Tensor]:
+        """Feeds tokens one at a time after the prompt: the same ones to each contender."""
+        if self.cache is None:
+            self.inference()
+        # A layer of the cache replaces its tensors as it grows, so the copy can share them.
+        cache = copy.copy(self.cache)
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        ids, mask = self.batch["input_ids"], self.batch["attention_mask"]
+        takes = inspect.signature(self.model.forward).parameters
+        keyword = "cache" if "cache" in takes else "past_key_values"
+        logits = []
+        for _ in range(DECODED_TOKENS):
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            out = self.model(ids[:, -1:], attention_mask=mask, use_cache=True, **{keyword: cache})
+            logits.append(out.logits)
+        return [torch.cat(logits, 1)]
+
+    def training(self) -> list[Tensor]:
+        """Gives the gradient of the first weights, which has passed through every layer."""
+        outputs = self._outputs().float()
+        # Any labels cost the same. An encoder's features stand in for the logits of a task's head.
+        labels = torch.arange(len(outputs), device=outputs.device) % outputs.shape[1]
+        loss = torch.nn.functional.cross_entropy(outputs, labels)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        return [
+            next(g for g in torch.autograd.grad(loss, weights, allow_unused=True) if g is not None)
+        ]
+
+    def _outputs(self) -> Tensor:
+        """Logits or features, a row for each real token."""
+        if self.kind == "speech encoder":
+            return self.model(**self.batch)[0].flatten(0, 1)
+        real = self.batch["attention_mask"].bool()
+        extra: dict[str, Any] = {} if self.kind == "encoder" else {"use_cache": False}
+        if self.kind == "encoder-decoder":
+            extra["decoder_input_ids"] = self.batch["input_ids"]
+        return self.model(**self.batch, **extra)[0][real]
+
+
+def load(
+    name: str,
+    lines: list[str] | None,
+    length: int | None,
+    batch_size: int | None,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Subject:
+    """With a `length`, lines are joined into sequences of that many tokens."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    if config.model_type == "whisper":
+        kind, auto = "speech encoder", "AutoModel"
+        shape = (batch_size or 1, config.num_mel_bins, 2 * config.max_source_positions)
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        batch = {"input_features": noise.to(dtype)}
+    else:
+        kind, auto = _kind(config)
+        if lines is None:
+            raise ValueError(f"{name} reads text: give it some with --text FILE")
+        batch = _tokenize(name, config, kind, lines, length, batch_size)
+    model = getattr(transformers, auto).from_pretrained(
+        name, dtype=dtype, attn_implementation="eager"
+    )
+    model = model.get_encoder() if kind == "speech encoder" else model
+    return Subject(model.to(device), kind, {n: tensor.to(device) for n, tensor in batch.items()})
+
+
+def _kind(config: Any) -> tuple[str, str]:
+    if getattr(config, "is_encoder_decoder", False):
+        return "encoder-decoder", "AutoModelForSeq2SeqLM"
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_masked:
+        return "decoder", "AutoModelForCausalLM"
+    return "encoder", "AutoModel"
+
+
+def _tokenize(
+    name: str, config: Any, kind: str, lines: list[str], length: int | None, batch_size: int | None
+) -> Batch:
+    side = "left" if kind == "decoder" else "right"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    limit = getattr(config, "max_position_embeddings", None)
+    limit = limit and min(limit, tokenizer.model_max_length)
+    if length and limit and length > limit:
+        raise ValueError(f"--length is {length}, but {name} takes at most {limit} tokens")
+    texts = lines[: batch_size or _LINES_A_BATCH]
+    if length:
+        supply = itertools.cycle(lines)
+        texts = [_joined(supply, tokenizer, length) for _ in range(batch_size or 1)]
+    longest = length or min(limit or _LONGEST_LINE, _LONGEST_LINE)
+    found = tokenizer(texts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
+    return {key: found[key] for key in ("input_ids", "attention_mask")}
+
+
+def _joined(supply: Any, tokenizer: Any, length: int) -> str:
+    pieces, tokens = [], 0
+    while tokens < length + 8:  # a few spare, since tokens can merge at the seams
+        pieces.append(next(supply))
+        tokens += max(1, len(tokenizer.tokenize(f" {pieces[-1]}", verbose=False)))
+    return " ".join(pieces)

@@ -1,0 +1,79 @@
+"""ONNX Runtime's MultiHeadAttention. Its inputs are laid out for it before the timing starts."""
+
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from fastattn.bench.contenders import Attend, Unable, dense_bias
+from fastattn.bench.inputs import Inputs
+
+_SLOTS = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias")
+
+
+def prepare(x: Inputs) -> Attend:
+    w = x.workload
+    if x.d_out is not None or w.dropout:
+        raise Unable("it runs inference only")
+    if not x.q.is_cpu or x.q.dtype != torch.float32:
+        raise Unable("it is run in fp32 on the CPU only")
+    q, k, v = x.q, x.k, x.v
+    if w.queries == 1 and not (w.mask or w.bias):
+        q = q.reshape(w.batch, -1, w.group, w.head_dim)  # a group's heads as queries of one head
+    else:
+        k, v = k.repeat_interleave(w.group, 1), v.repeat_interleave(w.group, 1)
+    heads, queries = q.shape[1:3]
+    if w.value_dim:  # it takes heads-first keys and values only at one width
+        k, v = k.transpose(1, 2).flatten(2), v.transpose(1, 2).flatten(2)
+    fixed = {"query": q.transpose(1, 2).flatten(2), "key": k, "value": v}
+    fixed = {name: tensor.contiguous() for name, tensor in fixed.items()}
+
+    def feed() -> dict[str, Any]:
+        tensors = dict(fixed)
+        if x.mask is not None:
+            mask = x.mask[:, 0, 0] if x.mask.shape[2] == 1 else x.mask[:, 0]
+            tensors["key_padding_mask"] = mask.expand(w.batch, *mask.shape[1:]).int().contiguous()
+        if w.bias:
+            tensors["attention_bias"] = dense_bias(x)
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    session = _session(feed(), heads, w.causal)
+
+    def attend() -> Tensor:
+        out = torch.from_numpy(session.run(None, feed())[0])
+        out = out.view(w.batch, queries, heads, -1).transpose(1, 2)
+        return out.reshape(w.batch, w.heads, w.queries, -1)
+
+    return attend
+
+
+def _session(feed: dict[str, Any], heads: int, causal: bool) -> Any:
+    make = onnx.helper
+    node = make.make_node(
+        "MultiHeadAttention",
+        [name if name in feed else "" for name in _SLOTS],
+        ["output"],
+        domain="com.microsoft",
+        num_heads=heads,
+        unidirectional=int(causal),
+    )
+    inputs = [
+        make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feed.items()
+    ]
+    output = make.make_tensor_value_info("output", onnx.TensorProto.FLOAT, None)
+    model = make.make_model(
+        make.make_graph([node], "attention", inputs, [output]),
+        opset_imports=[make.make_opsetid("", 17), make.make_opsetid("com.microsoft", 1)],
+        ir_version=8,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    # Or its threads would go on spinning into the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )

@@ -1,0 +1,166 @@
+"""`fastattn info`, `check` and `bench`, as a user types them."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import fastattn
+from fastattn.bench.results import Report
+from fastattn.cli import main
+from fastattn.cli.check import choose_cases
+
+QUICK = "--max-length 32 --rounds 1"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        capsys.readouterr()
+        found, streams = main(shlex.split(command)), capsys.readouterr()
+        assert found == status, streams
+        return streams.out or streams.err
+
+    return run
+
+
+def kernel():
+    q = torch.zeros(1, 1, 128, 64)
+    return fastattn.explain(q, q, q).kernel
+
+
+def test_info_through_the_module():
+    out = subprocess.check_output([sys.executable, "-m", "fastattn", "info"], text=True)
+    assert torch.__version__ in out
+    assert f"ready; {kernel()} kernel for float32" in out
+
+
+def test_check_passes(run):
+    line = next(n for n in run("check --device cpu --cases 10").splitlines() if n.startswith("cpu"))
+    assert line.split()[:5] == ["cpu", "cpu", "10", "0", "0"]
+
+
+def test_check_finds_a_wrong_kernel(run, cpu, monkeypatch):
+    forward = cpu.forward
+    monkeypatch.setattr(cpu, "forward", lambda p, stats: forward(p._replace(scale=0.1), stats))
+    assert "out is off by" in run("check --device cpu --cases 1", status=1)
+
+
+def test_check_fails_when_nothing_could_run(run, cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "unavailable", lambda: "it was not built")
+    assert "cpu is unavailable: it was not built" in run("check --device cpu", status=1)
+    assert "it was not built" in run("bench", status=1)
+
+
+@pytest.mark.parametrize("count", [1, 8, 9, 120])
+def test_check_takes_as_many_cases_as_asked(count):
+    assert len(set(choose_cases(count))) == count
+    assert choose_cases(10**6) == choose_cases(None)
+
+
+def test_bench_prints_saves_and_draws(run, tmp_path):
+    out = run(
+        f"bench dense decode-short --dtype fp32 {QUICK} --json new/run.json --plot length.svg"
+    )
+    assert "fp32, forward+backward" in out
+    assert kernel() in out
+    report, growing = Report.load(tmp_path / "new" / "run.json").split()
+    assert [row.name for row in report.rows] == ["dense", "dense", "decode-short"]
+    assert all(row.timed == ["torch", "cpu", "naive"] for row in report.rows + growing)
+    assert report.peak_flops > 1e8
+    assert "<svg" in (tmp_path / "length.svg").read_text()
+
+
+@pytest.mark.full
+def test_bench_in_workers(run, tmp_path):
+    run(f"bench dense short window --dtype fp32 --forward {QUICK} --processes 2 --json run.json")
+    rows = Report.load(tmp_path / "run.json").rows
+    assert [(row.name, row.ours) for row in rows] == [
+        (n, "cpu") for n in ("dense", "short", "window")
+    ]
+
+
+def test_bench_fails_when_our_kernel_does(run, cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "forward", lambda *_: 1 / 0)
+    assert "FAILED" in run(f"bench short {QUICK}", status=1)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("bench nonesuch", "no workload matches 'nonesuch'"),
+        ("bench --device tpu", "--device must be"),
+        ("check --device cuda:99", "GPUs"),
+        ("bench --json .", "is a folder"),
+        ("bench --plot picture.doc", "picture format"),
+        ("bench --text words.txt", "--text needs --model"),
+        ("bench --model x --sweep", "--sweep does not go with --model"),
+        ("bench --model x --text missing.txt", "missing.txt: No such file"),
+        ("bench --model x --text blank.txt", "blank.txt holds no text"),
+        ("bench --model x --text blank.txt --json blank.txt", "would be overwritten"),
+        ("bench --model x --text old.txt", "old.txt is not UTF-8"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, tmp_path, command, message):
+    (tmp_path / "blank.txt").write_text(" \n\n")
+    (tmp_path / "old.txt").write_bytes("Grüße".encode("latin-1"))
+    (line,) = run(command, status=1).splitlines()
+    assert line.startswith("fastattn: ")
+    assert message in line
+
+
+def save_model(folder, kind):
+    """Under a name that rich would take for markup."""
+    (folder / "words.txt").write_text("a b c a\n\nb c\n")
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<unk>", "a", "b", "c"])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>")
+    fast.save_pretrained(folder / "[bold]")
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 8}
+    sizes |= {"intermediate_size": 8, "d_ff": 8, "max_position_embeddings": 64, "pad_token_id": 0}
+    if kind == "whisper":
+        sizes |= {"decoder_attention_heads": 2, "decoder_layers": 1, "max_source_positions": 20}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder / "[bold]")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "shape", "steps"),
+    [
+        ("bert", "", "2 x 4", 2),
+        ("t5", "--length 40 --batch 2", "2 x 40", 2),
+        ("llama", "--steps inference decoding training", "2 x 4", 3),
+        ("whisper", "--steps inference", "1 x 20", 1),
+    ],
+)
+def test_a_whole_model(run, tmp_path, kind, options, shape, steps):
+    save_model(tmp_path, kind)
+    assert "[bold]" in run(f"bench --model [bold] --text words.txt {options} --rounds 1 --json j")
+    rows = Report.load(tmp_path / "j").rows
+    assert len(rows) == steps
+    for row in rows:
+        assert (row.shape, row.timed) == (shape, ["eager", "sdpa", "fastattn"])
+        assert row.cells["fastattn"].note == kernel()
+        assert all(0 < row.attention_share[name] < 1 for name in row.timed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("bert", "", "give it some with --text"),
+        ("bert", "--text words.txt --length 65", "takes at most 64 tokens"),
+        ("bert", "--text words.txt --steps decoding", "needs a decoder-only model"),
+        ("llama", "--text words.txt --length 60 --steps decoding", "would reach 76 tokens"),
+        ("bloom", "--text words.txt", "attention code of its own"),
+    ],
+)
+def test_a_model_that_cannot_be_measured(run, tmp_path, kind, options, message):
+    save_model(tmp_path, kind)
+    assert message in run(f"bench --model [bold] {options}", status=1)

@@ -1,0 +1,43 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastattn.text import decode_lines, read_lines
+
+LINE = st.text("a ß\t\x0c\x1a\x85\u2028漢😀")
+
+
+@given(
+    st.lists(LINE, min_size=1),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+    st.booleans(),
+)
+def test_lines_come_back_however_they_were_saved(lines, end, encoding, last_is_ended):
+    text = end.join(lines) + (end if last_is_ended or not lines[-1] else "")
+    assert decode_lines(text.encode(encoding), "text") == lines
+
+
+def test_only_a_line_end_ends_a_line():
+    line = "a\x0bb\x0cc\x1cd\x85e\u2028f\u2029g"
+    assert decode_lines(f"{line}\n\nh".encode(), "text") == [line, "", "h"]
+
+
+@pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf"])
+def test_an_empty_file_has_no_lines(data):
+    assert decode_lines(data, "text") == []
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "cause"),
+    [
+        ("one\nGrüße\n", "cp1252", "line 2"),
+        ("plain\n", "utf-16", "line 1"),
+        ("plain\n", "utf-16-le", "UTF-16"),
+    ],
+)
+def test_another_encoding_names_the_file(tmp_path, text, encoding, cause):
+    path = tmp_path / "saved.txt"
+    path.write_bytes(text.encode(encoding))
+    with pytest.raises(ValueError, match=rf"saved\.txt is not UTF-8.*{cause}"):
+        read_lines(path)

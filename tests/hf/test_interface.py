@@ -1,0 +1,164 @@
+"""The two registered functions, called as transformers calls them."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import masking_utils
+
+import fastattn
+from fastattn import sdpa
+from fastattn.hf import attention as hook
+from fastattn.hf.attention import attention_forward
+from fastattn.hf.masks import build_mask
+from tests.hf.common import assert_agree, assert_twins_agree, batch, is_linear, tiny
+
+CAUSAL, ENCODER = SimpleNamespace(is_causal=True), SimpleNamespace(is_causal=False)
+
+
+def qkv(queries, keys):
+    return torch.randn(2, 2, queries, 8), torch.randn(2, 2, keys, 8), torch.randn(2, 2, keys, 8)
+
+
+def formula(q, k, v, **options):
+    return fastattn.attention(q, k, v, backend="reference", **options).transpose(1, 2)
+
+
+@st.composite
+def mask_arguments(draw):
+    queries, keys, width = draw(st.integers(1, 9)), draw(st.integers(1, 9)), draw(st.integers(1, 9))
+    kv_offset, q_offset = draw(st.integers(0, 3)), draw(st.integers(0, 9))
+    causal, sliding = draw(st.booleans()), draw(st.booleans())
+    side = "causal" if causal else "bidirectional"
+    function = getattr(masking_utils, f"{'sliding_window_' * sliding}{side}_mask_function")
+    padding = st.lists(st.booleans(), min_size=keys + kv_offset, max_size=keys + kv_offset)
+    padding = draw(st.none() | st.lists(padding, min_size=2, max_size=2))
+    q_offset = draw(st.sampled_from([q_offset, kv_offset, max(0, kv_offset + keys - queries)]))
+    return {
+        "batch_size": 2,
+        "q_length": queries,
+        "kv_length": keys,
+        "q_offset": torch.tensor(q_offset) if draw(st.booleans()) else q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": function(width) if sliding else function,
+        "attention_mask": padding and torch.tensor(padding),
+        "local_size": width if sliding else None,
+        "config": SimpleNamespace(sliding_window=width),
+        "allow_is_causal_skip": causal and draw(st.booleans()),
+        "allow_is_bidirectional_skip": not causal and draw(st.booleans()),
+    }
+
+
+@settings(max_examples=100)
+@given(mask_arguments(), st.booleans())
+def test_any_mask_means_what_it_does_to_transformers(arguments, on_torch):
+    always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    visible = masking_utils.sdpa_mask(**arguments | always)
+    q, k, v = qkv(arguments["q_length"], arguments["kv_length"])
+    mask = build_mask(**arguments)
+    with mock.patch.object(sdpa, "has_kernels_for", return_value=not on_torch):
+        out, _ = attention_forward(ENCODER, q, k, v, mask)
+    assert_agree(out, formula(q, k, v, mask=visible), scale=1)
+    assert visible.all() if mask is None else torch.equal(mask == 0, visible)
+
+
+@pytest.mark.parametrize(
+    ("module", "queries", "kwargs", "options"),
+    [
+        (CAUSAL, 4, {}, {"causal": True, "q_offset": 0}),
+        (CAUSAL, 1, {}, {}),
+        (CAUSAL, 4, {"is_causal": False}, {}),
+        (ENCODER, 4, {}, {}),
+        (ENCODER, 4, {"is_causal": True}, {"causal": True, "q_offset": 0}),
+        (CAUSAL, 7, {"sliding_window": 3}, {"window": (2, 0)}),
+        (CAUSAL, 1, {"sliding_window": 3}, {"window": (2, 0)}),
+        (ENCODER, 7, {"sliding_window": 3}, {"window": (2, 2)}),
+    ],
+)
+def test_no_mask(module, queries, kwargs, options, problems):
+    q, k, v = qkv(queries, 7)
+    assert_agree(attention_forward(module, q, k, v, None, **kwargs)[0], formula(q, k, v, **options))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "change", [lambda m: m[:, :, 3:, 1].fill_(-1e9), lambda m: m.add_(torch.eye(6))]
+)
+def test_a_change_to_the_mask_is_kept(change, mode, problems):
+    q, k, v = qkv(6, 6)
+    with mode():
+        mask, real = build_mask(2, 6, 6), masking_utils.eager_mask(2, 6, 6)
+        change(mask), change(real)
+        assert_agree(attention_forward(CAUSAL, q, k, v, mask)[0], formula(q, k, v, bias=real))
+
+
+def test_reading_the_mask_leaves_it_a_description(problems):
+    mask = build_mask(2, 6, 6)
+    assert (mask[:, 0] == 0).sum() == 2 * 21
+    attention_forward(CAUSAL, *qkv(6, 6), mask)
+    assert is_linear(problems[0])
+
+
+def test_a_position_bias_beside_an_additive_mask(problems):
+    q, k, v = qkv(5, 7)
+    bias, additive = torch.randn(1, 2, 5, 7), torch.randn(5, 7)
+    out, _ = attention_forward(CAUSAL, q, k, v, additive, position_bias=bias)
+    assert_agree(out, formula(q, k, v, bias=bias + additive))
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+def test_a_sink_for_each_query(with_weights, problems):
+    q, k, v = qkv(5, 7)
+    sinks = torch.randn(2, 2, 5, 1, requires_grad=True)
+    weights = torch.cat([q @ k.mT, sinks], -1).softmax(-1)[..., :-1]
+    expected = (weights @ v).transpose(1, 2)
+    kwargs = {"scaling": 1.0, "sinks": sinks, "output_attentions": with_weights}
+    out, _ = attention_forward(ENCODER, q, k, v, None, **kwargs)
+    assert_agree(out, expected)
+    assert_agree(*(torch.autograd.grad(result.sum(), sinks)[0] for result in (out, expected)))
+
+
+def test_listed_keys(problems):
+    q, k, v = qkv(1, 7)
+    indices = torch.tensor([[[0, 5, -1]], [[6, 2, 3]]])
+    visible = torch.tensor([[1, 0, 0, 0, 0, 1, 0], [0, 0, 1, 1, 0, 0, 1]])[:, None, None]
+    out, _ = attention_forward(CAUSAL, q, k, v, None, indices=indices)
+    assert_agree(out, formula(q, k, v, mask=visible))
+
+
+def test_queries_shared_by_the_batch(problems):
+    q, k, v = qkv(3, 7)
+    out, _ = attention_forward(ENCODER, q[:1], k, v, None)
+    assert_agree(out, formula(q[:1].expand_as(q), k, v))
+
+
+def test_what_it_cannot_do_is_refused():
+    with pytest.raises(NotImplementedError, match="block_indices"):
+        attention_forward(CAUSAL, *qkv(3, 3), None, block_indices=torch.zeros(2, 3, 1))
+    with pytest.raises(TypeError, match="must be a tensor"):
+        attention_forward(CAUSAL, *qkv(3, 3), {"full_attention": None})
+
+
+@pytest.mark.parametrize(
+    ("kind", "padding", "name", "left_to_torch"),
+    [
+        ("llama", "none", "fastattn", 2),
+        ("llama", "none", "fastattn_cpu", 0),
+        ("llama", "left", "fastattn", 0),
+        ("gemma2", "none", "fastattn", 0),
+        ("gpt_oss", "none", "fastattn", 0),
+    ],
+)
+def test_only_plain_calls_go_to_torch_where_it_is_faster(kind, padding, name, left_to_torch):
+    fastattn.hf.register("fastattn_cpu", backend="cpu")
+    eager, ours = tiny(kind)
+    ours.set_attn_implementation(name)
+    with (
+        mock.patch.object(sdpa, "torch_is_faster", return_value=True),
+        mock.patch.object(hook, "sdpa_attention_forward", wraps=hook.sdpa_attention_forward) as spy,
+    ):
+        assert_twins_agree(eager, ours, batch(padding))
+    assert spy.call_count == left_to_torch

@@ -1,0 +1,108 @@
+"""A packed batch gives each sequence what it would get alone."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoModel
+
+from tests.hf.common import VOCABULARY, assert_agree, tiny
+
+ROWS = [[7, 1, 6], [4, 10]]
+
+
+def packed(rows, first_position=0):
+    sequences = [[torch.randint(2, VOCABULARY, (n,)) for n in row] for row in rows]
+    ids = torch.stack([torch.cat(row) for row in sequences])
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+    return sequences, {"input_ids": ids, "position_ids": positions + first_position}
+
+
+def alone(model, sequences, first_position=0):
+    def run(ids):
+        return model(ids[None], position_ids=first_position + torch.arange(len(ids))[None])[0][0]
+
+    return torch.stack([torch.cat([run(ids) for ids in row]) for row in sequences])
+
+
+def offsets(rows):
+    lengths = [n for row in rows for n in row]
+    cu = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+    longest = {"max_length_q": max(lengths), "max_length_k": max(lengths)}
+    return {"cu_seq_lens_q": cu, "cu_seq_lens_k": cu, **longest}
+
+
+@pytest.mark.parametrize("extra", ["nothing", "offsets", "mask of ones", "weights"])
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "gemma2", "gpt_oss"])
+def test_no_attention_across_boundaries(kind, use_cache, extra):
+    eager, ours = tiny(kind)
+    sequences, inputs = packed(ROWS)
+    inputs |= {
+        "nothing": {},
+        "offsets": offsets(ROWS),
+        "mask of ones": {"attention_mask": torch.ones(2, 14)},
+        "weights": {"output_attentions": True},
+    }[extra]
+    found, expected = ours(**inputs, use_cache=use_cache).logits, alone(eager, sequences)
+    assert_agree(found, expected)
+    gradients = [
+        torch.autograd.grad(logits.square().mean(), model.get_input_embeddings().weight)[0]
+        for logits, model in ((found, ours), (expected, eager))
+    ]
+    assert_agree(*gradients)
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=5), st.integers(0, 2))
+def test_any_lengths(lengths, first_position):
+    eager, ours = tiny("llama")
+    sequences, inputs = packed([lengths], first_position)
+    assert_agree(ours(**inputs).logits, alone(eager, sequences, first_position))
+
+
+def test_it_takes_the_packed_layout_and_no_mask(problems):
+    tiny("gemma2")[1](**packed(ROWS)[1])
+    assert all(p.is_packed and p.batch == 5 and p.mask is None and p.bias is None for p in problems)
+
+
+def test_offsets_alone(problems):
+    eager, ours = tiny("llama")  # rotary positions are relative, so they need not restart
+    sequences, inputs = packed(ROWS)
+    assert_agree(ours(inputs["input_ids"], **offsets(ROWS)).logits, alone(eager, sequences))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_packed_and_padded(side, problems):
+    eager, ours = tiny("llama")
+    sequences, inputs = packed(ROWS)
+    inputs["attention_mask"] = torch.ones(2, 14)
+    pad = (3, 0) if side == "left" else (0, 3)
+    inputs = {name: torch.nn.functional.pad(tensor, pad) for name, tensor in inputs.items()}
+    assert_agree(ours(**inputs).logits[:, pad[0] : pad[0] + 14], alone(eager, sequences))
+
+
+def test_the_positions_of_padding_start_no_sequence(problems):
+    eager, ours = tiny("llama")
+    mask = torch.tensor([[0, 0, 1, 1, 0, 0, 1, 1, 1]])
+    positions = (mask.cumsum(1) - 1) * mask
+    inputs = {"input_ids": torch.arange(2, 11)[None], "attention_mask": mask}
+    expected, found = (m(**inputs, position_ids=positions).logits for m in (eager, ours))
+    assert_agree(found[mask.bool()], expected[mask.bool()])
+
+
+def test_an_encoder(problems):
+    sizes = {"local_attention": 6, "intermediate_size": 32, "cls_token_id": 1, "sep_token_id": 2}
+    eager, ours = tiny("modernbert", AutoModel, **sizes)
+    sequences, inputs = packed(ROWS)
+    assert_agree(ours(**inputs, **offsets(ROWS))[0], alone(eager, sequences))
+
+
+@pytest.mark.full
+def test_compiled(problems):
+    eager, ours = tiny("llama")
+    sequences, inputs = packed(ROWS)
+    ours.compile(fullgraph=True, backend="aot_eager")
+    assert_agree(ours(**inputs).logits, alone(eager, sequences))
