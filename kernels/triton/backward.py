@@ -5,6 +5,11 @@ copy of dQ, and gradients always repeat bit for bit.
 """
 
 import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from fastattn.backends import buffers
 from fastattn.kernels import bias_gradients, scan
 from fastattn.kernels.call import Call, broadcast_view, ceil_div, planes_view, rows_view, view
 from fastattn.kernels.memory import (
@@ -16,7 +21,7 @@ from fastattn.kernels.memory import (
     store_rows,
     stream_keys,
 )
-from fastattn.kernels.primitives import dot, nan_unless, narrow, padded
+from fastattn.kernels.primitives import afresh, dot, nan_unless, narrow, padded
 from fastattn.kernels.schedule import (
     band_of,
     count_tiles,
@@ -35,11 +40,6 @@ from fastattn.kernels.softmax_gradient import (
     weights_of,
 )
 from fastattn.kernels.structs import Operands, View
-from torch import Tensor
-
-import triton
-import triton.language as tl
-from fastattn.backends import buffers
 from fastattn.problem import Gradients, Problem, Result, Wanted
 
 
@@ -96,7 +96,8 @@ def queries_kernel(
             k, v = stream_keys(p, k_descriptor, v_descriptor, seq, h // p.group, key, edge, c)
             j = key + tl.arange(0, c.streamed)[None, :]
             products, d_weights = dot(q, tl.trans(k), None, c), dot(d_o, tl.trans(v), None, c)
-            visible, before = in_band(band, i, j) if edge else True, key < first + seq.offset
+            visible = in_band(band, i, key, c.streamed) if edge else True
+            before = key < first + seq.offset
             _kept, d_scores, d_products = score_gradients(
                 p, seq, head, mine, products, d_weights, i, j, visible, before, edge, c
             )
@@ -147,14 +148,17 @@ def keys_kernel(
     real = real_keys(p, seq, j, c)
     k, v = load_keys(p, seq, kv_head, j, real, c)
     band = band_of(p, seq, True)
-    ranges = tile_ranges(p, band, first, first + c.held, c.streamed)
     k_total = tl.full((c.held, padded(c.head_dim)), 0, tl.float32)
     v_total = tl.full((c.held, padded(c.value_dim)), 0, tl.float32)
-    for member in range(p.group):
-        h = kv_head * p.group + member
-        head = read_head(p, b, h)
-        column_sum = tl.full((c.held,), 0, tl.float32)
-        for edge in tl.static_range(2):
+    # With the heads outermost, each tile loop would carry the other's constants in registers.
+    for edge in tl.static_range(2):
+        first = afresh(first, c)
+        j = first + tl.arange(0, c.held)[:, None]
+        ranges = tile_ranges(p, band, first, first + c.held, c.streamed)
+        for member in range(p.group):
+            h = kv_head * p.group + member
+            head = read_head(p, b, h)
+            column_sum = tl.full((c.held,), 0, tl.float32)
             for n in range(count_tiles(ranges, lists, b, h, tile, edge)):
                 query = nth_tile(n, ranges, lists, b, h, tile, edge, c)
                 queries = query + tl.arange(0, c.streamed)
@@ -167,8 +171,9 @@ def keys_kernel(
                     d_o = load_rows(d_out, seq.slot, h, rows, wanted, c.value_dim)
                 products, d_weights = dot(k, tl.trans(q), None, c), dot(v, tl.trans(d_o), None, c)
                 # Loaded any sooner, these would hold registers that the products need.
-                i, theirs = queries[None, :], load_saved(saved, seq, h, query, c.streamed, edge, 0)
-                visible, before = in_band(band, j, i) if edge else True, first < query + seq.offset
+                i, theirs = queries[None, :], load_saved(saved, seq, h, query, c.streamed, 0)
+                visible = in_band(band, j, query, c.streamed) if edge else True
+                before = first < query + seq.offset
                 kept, d_scores, d_products = score_gradients(
                     p, seq, head, theirs, products, d_weights, i, j, visible, before, edge, c
                 )
@@ -176,11 +181,12 @@ def keys_kernel(
                 k_total = dot(narrow(d_products, q.dtype), q, k_total, c)
                 if column_sums is not None:
                     column_sum += tl.sum(d_scores, 1)
-        if column_sums is not None:
-            pointers = row_starts(column_sums, b, h, j, 1)
-            tl.store(pointers, _settle(seq, real, column_sum[:, None]), j < seq.k_extent)
+            if column_sums is not None:
+                pointers = row_starts(column_sums, b, h, j, 1) + edge
+                tl.store(pointers, _settle(seq, real, column_sum[:, None]), j < seq.k_extent)
 
-    keys, owned = seq.k_start + j, j < seq.k_extent
+    j = afresh(first, c) + tl.arange(0, c.held)[:, None]
+    keys, real, owned = seq.k_start + j, real_keys(p, seq, j, c), j < seq.k_extent
     k_total = _settle(seq, real, k_total * p.scale)
     store_rows(d_k, seq.slot, kv_head, keys, owned, c.head_dim, k_total)
     v_total = _settle(seq, real, v_total * p.keep_scale)
@@ -210,7 +216,7 @@ def backward(
     if bias is not None and bias.shape[3] == 1:
         row_sums = stats.new_zeros((p.batch, p.heads, p.max_q, 1))
     elif bias is not None and bias.shape[2] == 1:
-        column_sums = stats.new_zeros((p.batch, p.heads, p.max_k, 1))
+        column_sums = stats.new_zeros((p.batch, p.heads, p.max_k, 2))  # full and edge tiles
 
     shape = call.tiles("queries")
     tiles = ceil_div(p.max_q, shape.held)

@@ -5,6 +5,10 @@ and adds them in registers, which costs less than atomics would, and repeats bit
 """
 
 import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
 from fastattn.kernels.call import Call, ceil_div, planes_view, view
 from fastattn.kernels.memory import load_keys, load_rows, real_keys, row_starts
 from fastattn.kernels.primitives import dot, nan_unless, narrow
@@ -14,10 +18,6 @@ from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import Sequence, read_sequence
 from fastattn.kernels.softmax_gradient import load_saved, score_gradients
 from fastattn.kernels.structs import SOME_VISIBLE, Operands, View
-from torch import Tensor
-
-import triton
-import triton.language as tl
 
 PROGRAMS_PER_PROCESSOR = 4
 
@@ -50,9 +50,9 @@ def _add_tile(
         k, v = load_keys(
             p, seq, h // p.group, keys[:, None], real_keys(p, seq, keys[:, None], c), c
         )
-        head, mine = read_head(p, seq.b, h), load_saved(saved, seq, h, query, c.held, True, 1)
+        head, mine = read_head(p, seq.b, h), load_saved(saved, seq, h, query, c.held, 1)
         products, d_weights = dot(q, tl.trans(k), None, c), dot(d_o, tl.trans(v), None, c)
-        visible = in_band(band, i, j) & real
+        visible = in_band(band, i, key, c.held) & real
         _kept, d_scores, _d_products = score_gradients(
             p, seq, head, mine, products, d_weights, i, j, visible, False, True, c
         )

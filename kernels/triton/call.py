@@ -5,12 +5,12 @@ import math
 from typing import Any
 
 import torch
-from fastattn.kernels import devices, structs, tiles
-from fastattn.kernels.primitives import padded_width
-from fastattn.kernels.structs import Operands, Tiles, Variant, View
 from torch import Tensor
 
 from fastattn import dropout
+from fastattn.kernels import devices, structs, tiles
+from fastattn.kernels.primitives import padded_width
+from fastattn.kernels.structs import Operands, Tiles, Variant, View
 from fastattn.problem import Problem
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor

@@ -5,6 +5,10 @@ until the card is full, and a second kernel merges the splits.
 """
 
 import torch
+
+import triton
+import triton.language as tl
+from fastattn.backends import buffers
 from fastattn.kernels.call import Call, ceil_div, planes_view, view
 from fastattn.kernels.memory import load_rows, stream_keys
 from fastattn.kernels.primitives import INF, padded, padded_width
@@ -20,10 +24,6 @@ from fastattn.kernels.softmax import (
     weigh,
 )
 from fastattn.kernels.structs import Operands, Tiles, View
-
-import triton
-import triton.language as tl
-from fastattn.backends import buffers
 from fastattn.problem import Problem, Result
 
 MAX_QUERIES = 16

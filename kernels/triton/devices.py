@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy
 import torch
-from fastattn.kernels.primitives import INTERPRETED
-from fastattn.kernels.structs import Operands, Variant, View
 from torch import Tensor
 
 import triton
+from fastattn.kernels.primitives import INTERPRETED
+from fastattn.kernels.structs import Operands, Variant, View
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type

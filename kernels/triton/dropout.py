@@ -1,9 +1,8 @@
 """Counter-based dropout, with the bits that csrc/common/dropout.h defines."""
 
-from fastattn.kernels.structs import Operands
-
 import triton
 import triton.language as tl
+from fastattn.kernels.structs import Operands
 
 MIX_FIRST = tl.constexpr(0x85EBCA6B)
 MIX_SECOND = tl.constexpr(0xC2B2AE35)

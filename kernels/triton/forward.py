@@ -1,5 +1,8 @@
 """The forward pass: a program holds a tile of queries and streams the keys they see."""
 
+import triton
+import triton.language as tl
+from fastattn.backends import buffers
 from fastattn.kernels import scan
 from fastattn.kernels.call import Call, ceil_div, planes_view, view
 from fastattn.kernels.memory import load_rows, stream_keys
@@ -8,10 +11,6 @@ from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import read_sequence
 from fastattn.kernels.softmax import attend_tile, finish_softmax, start_softmax
 from fastattn.kernels.structs import Operands, View
-
-import triton
-import triton.language as tl
-from fastattn.backends import buffers
 from fastattn.problem import Problem, Result
 
 

@@ -2,12 +2,11 @@
 
 import math
 
+import triton
+import triton.language as tl
 from fastattn.kernels.primitives import look_up, narrow, padded
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import ALIGNED, PER_KEY, PER_QUERY, Operands, View
-
-import triton
-import triton.language as tl
 
 
 @triton.constexpr_function

@@ -1,10 +1,9 @@
 """Describes a forward pass without running it."""
 
+from fastattn.backends.interface import Plan
 from fastattn.kernels import decode, scan
 from fastattn.kernels.call import Call
 from fastattn.kernels.schedule import LIST_HEADER
-
-from fastattn.backends.interface import Plan
 from fastattn.problem import Problem
 
 

@@ -61,6 +61,14 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def afresh(x: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """x, but what follows from it is computed anew, not kept in registers since its last use."""
+    if c.ptx:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)
+    return x
+
+
+@triton.jit
 def look_up(table: tl.tensor, index: tl.tensor, size: tl.tensor, c: tl.constexpr) -> tl.tensor:
     """The 32 bits at table[clamp(index)], straight into registers.
 

@@ -5,6 +5,10 @@ full and edge tiles for each program, so one scan serves every tile shape, forwa
 """
 
 import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
 from fastattn.kernels.call import Call, broadcast_view, ceil_div
 from fastattn.kernels.memory import load_per_score, row_starts
 from fastattn.kernels.primitives import INF
@@ -19,10 +23,6 @@ from fastattn.kernels.structs import (
     Tiles,
     View,
 )
-from torch import Tensor
-
-import triton
-import triton.language as tl
 
 CHUNK = tl.constexpr(128)
 

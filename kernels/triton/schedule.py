@@ -6,12 +6,11 @@ One set of rules serves programs that hold queries and programs that hold keys. 
 
 from typing import Any, NamedTuple
 
+import triton
+import triton.language as tl
 from fastattn.kernels.primitives import look_up
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import Operands, View
-
-import triton
-import triton.language as tl
 
 # A tile list: the counts of full and edge tiles, the full tiles, then from its end the edges.
 LIST_HEADER = tl.constexpr(2)
@@ -63,12 +62,18 @@ def band_of(p: Operands, seq: Sequence, holds_keys: tl.constexpr) -> Band:
 
 
 @triton.jit
-def in_band(band: Band, held: tl.tensor, streamed: tl.tensor) -> tl.tensor:
-    """Visibility by position. Held rows past their length are left for the caller to discard."""
+def in_band(band: Band, held: tl.tensor, first: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """Which of the `size` streamed rows from `first` each held row sees by position.
+
+    Held rows past their length are left for the caller to discard.
+    """
     begin = tl.maximum(held + band.centre - band.before, 0)
     end = tl.minimum(held + band.centre + band.after + 1, band.streamed_length)
+    # Only a column's low bits differ among threads. Apart, the rest costs no registers.
+    columns = tl.arange(0, size)[None, :]
+    past_begin = ((columns & 7) + (first - begin)) + (columns & -8)
     # One unsigned comparison tests both ends.
-    return (streamed - begin).to(tl.uint32) < tl.maximum(end - begin, 0).to(tl.uint32)
+    return past_begin.to(tl.uint32) < tl.maximum(end - begin, 0).to(tl.uint32)
 
 
 @triton.jit

@@ -5,14 +5,13 @@ The indices i and j broadcast against each other, so either side may lie along a
 
 from typing import Any, NamedTuple
 
+import triton
+import triton.language as tl
 from fastattn.kernels.dropout import head_keys
 from fastattn.kernels.memory import load_per_score
 from fastattn.kernels.primitives import INF, look_up, tanh
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import Operands
-
-import triton
-import triton.language as tl
 
 
 class Head(NamedTuple):

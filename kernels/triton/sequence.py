@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from fastattn.kernels.structs import Operands
-
 import triton
 import triton.language as tl
 from fastattn import problem
+from fastattn.kernels.structs import Operands
 
 MAX_LENGTH = tl.constexpr(problem.MAX_LENGTH)
 

@@ -7,6 +7,8 @@ finfo.min * log2(e) is -inf.
 
 from typing import Any, NamedTuple
 
+import triton
+import triton.language as tl
 from fastattn.kernels.dropout import keeps
 from fastattn.kernels.memory import row_starts, store_rows
 from fastattn.kernels.primitives import INF, LOG2_E, dot, nan_unless, narrow, padded
@@ -14,9 +16,6 @@ from fastattn.kernels.schedule import Band, in_band
 from fastattn.kernels.scores import Head, change_scores, hide_scores
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import Operands, View
-
-import triton
-import triton.language as tl
 
 
 class Running(NamedTuple):
@@ -68,7 +67,7 @@ def attend_tile(
     if not c.only_scaled:
         scores, _ = change_scores(p, seq, head, scores, i, j, keys_come_first, edge, c)
     if edge:
-        scores = hide_scores(p, seq, head, scores, i, j, in_band(band, i, j), c)
+        scores = hide_scores(p, seq, head, scores, i, j, in_band(band, i, first_key, c.streamed), c)
     row_max = tl.maximum(running.row_max, tl.max(scores, 1))
     shift = finite_or_zero(row_max)
     weights = weigh(p, scores - shift[:, None], c)

@@ -1,11 +1,16 @@
 """The gradient of softmax, from three numbers a query.
 
 The kernel that holds the queries works these out and saves them for the others. In that buffer
-each sequence starts on a multiple of `STEP` rows and is padded to one, so that loads can be wide.
+each sequence starts on a multiple of `STEP` rows and is padded with zeros to the next, so that
+loads are wide and need no bounds.
 """
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+import triton
+import triton.language as tl
 from fastattn.kernels.call import ceil_div, planes_view
 from fastattn.kernels.dropout import keeps
 from fastattn.kernels.memory import row_starts
@@ -14,13 +19,9 @@ from fastattn.kernels.scores import Head, change_scores, hide_scores
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.softmax import finite_or_zero
 from fastattn.kernels.structs import Operands, View
-from torch import Tensor
-
-import triton
-import triton.language as tl
 from fastattn.problem import Problem
 
-STEP = tl.constexpr(4)  # 16 bytes, and no tile is smaller
+STEP = tl.constexpr(128)  # no tile is larger
 
 
 class Saved(NamedTuple):
@@ -32,7 +33,7 @@ class Saved(NamedTuple):
 def new_saved(problem: Problem, stats: Tensor) -> View:
     _, slots, heads, rows = stats.shape
     steps = ceil_div(rows, STEP.value) + (problem.batch if problem.is_packed else 0)
-    return planes_view(stats.new_empty((3, slots, heads, steps * STEP.value)))
+    return planes_view(stats.new_zeros((3, slots, heads, steps * STEP.value)))
 
 
 @triton.jit
@@ -52,10 +53,9 @@ def save_rows(
     pointers = row_starts(stats, seq.slot, h, rows, 1)
     row_max = finite_or_zero(tl.load(pointers, owned, 0.0))
     log2_share = tl.load(pointers + stats.column, owned, 0.0) * -LOG2_E
-    real, kept = i < seq.q_length, i < tl.cdiv(seq.q_length, STEP) * STEP
-    tl.store(_plane(saved, seq, h, 0) + i, tl.where(real, row_max, 0.0), kept)
-    tl.store(_plane(saved, seq, h, 1) + i, tl.where(real, log2_share, 0.0), kept)
-    tl.store(_plane(saved, seq, h, 2) + i, tl.where(real, delta, 0.0), kept)
+    tl.store(_plane(saved, seq, h, 0) + i, row_max, i < seq.q_length)
+    tl.store(_plane(saved, seq, h, 1) + i, log2_share, i < seq.q_length)
+    tl.store(_plane(saved, seq, h, 2) + i, delta, i < seq.q_length)
     return Saved(row_max[:, None], log2_share[:, None], delta[:, None])
 
 
@@ -66,16 +66,14 @@ def load_saved(
     h: tl.tensor,
     first: tl.tensor,
     rows: tl.constexpr,
-    edge: tl.constexpr,
     axis: tl.constexpr,
 ) -> Saved:
     """Of the queries from `first`, with `axis` for broadcasting."""
     i = tl.arange(0, rows)
-    kept = i < tl.cdiv(seq.q_length, STEP) * STEP - first if edge else i < rows
     return Saved(
-        tl.expand_dims(tl.load(_plane(saved, seq, h, 0) + first + i, kept, 0.0), axis),
-        tl.expand_dims(tl.load(_plane(saved, seq, h, 1) + first + i, kept, 0.0), axis),
-        tl.expand_dims(tl.load(_plane(saved, seq, h, 2) + first + i, kept, 0.0), axis),
+        tl.expand_dims(tl.load(_plane(saved, seq, h, 0) + first + i), axis),
+        tl.expand_dims(tl.load(_plane(saved, seq, h, 1) + first + i), axis),
+        tl.expand_dims(tl.load(_plane(saved, seq, h, 2) + first + i), axis),
     )
 
 

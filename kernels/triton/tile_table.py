@@ -5,13 +5,12 @@ A key is (architecture, bytes an element, largest head dim), and a value has the
 
 TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
     ("sm_90", 2, 64): {
-        "forward": (128, 128, 4, 3),
-        "queries": (128, 64, 4, 3),
+        "forward": (128, 64, 8, 3),
+        "queries": (64, 64, 4, 3),
         "keys": (64, 64, 4, 3),
-        "decode": (16, 64, 4, 4),
+        "decode": (16, 128, 4, 3),
         "bias": (64, 64, 4, 1),
         "forward with options": (64, 64, 4, 3),
-        "queries with options": (64, 64, 4, 3),
     },
     ("sm_90", 2, 128): {
         "forward": (128, 128, 8, 3),
@@ -20,7 +19,6 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
         "forward with options": (128, 64, 8, 3),
-        "keys with options": (128, 32, 8, 3),
     },
     ("sm_90", 2, 256): {
         "forward": (128, 64, 8, 2),
@@ -43,6 +41,20 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
     },
+    ("gfx942", 2, 512): {
+        "forward": (32, 16, 4, 1),
+        "queries": (8, 16, 4, 1),
+        "keys": (8, 16, 4, 1),
+        "decode": (16, 16, 4, 1),
+        "bias": (8, 8, 4, 1),
+    },
+    ("gfx942", 4, 512): {
+        "forward": (8, 8, 4, 1),
+        "queries": (4, 8, 4, 1),
+        "keys": (4, 8, 4, 1),
+        "decode": (4, 8, 4, 1),
+        "bias": (4, 4, 4, 1),
+    },
     ("any", 2, 64): {
         "forward": (128, 64, 8, 3),
         "queries": (64, 32, 4, 3),
@@ -58,8 +70,8 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "bias": (32, 32, 4, 1),
     },
     ("any", 2, 256): {
-        "forward": (64, 32, 4, 2),
-        "queries": (32, 32, 4, 2),
+        "forward": (64, 16, 4, 2),
+        "queries": (32, 16, 4, 2),
         "keys": (32, 16, 4, 2),
         "decode": (16, 32, 4, 2),
         "bias": (32, 32, 4, 1),
@@ -72,17 +84,24 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "bias": (16, 16, 4, 1),
     },
     ("any", 4, 128): {
-        "forward": (32, 32, 4, 2),
+        "forward": (32, 16, 4, 2),
         "queries": (32, 16, 4, 2),
         "keys": (32, 16, 4, 2),
-        "decode": (16, 32, 4, 2),
-        "bias": (32, 32, 4, 1),
+        "decode": (8, 32, 4, 2),
+        "bias": (16, 16, 4, 1),
+    },
+    ("any", 4, 256): {
+        "forward": (16, 16, 8, 1),
+        "queries": (8, 16, 4, 1),
+        "keys": (8, 16, 8, 1),
+        "decode": (4, 16, 4, 1),
+        "bias": (8, 8, 4, 1),
     },
     ("any", 4, 512): {
-        "forward": (16, 16, 8, 1),
-        "queries": (16, 16, 8, 1),
-        "keys": (16, 16, 8, 1),
-        "decode": (16, 16, 8, 1),
-        "bias": (16, 16, 8, 1),
+        "forward": (8, 16, 8, 1),
+        "queries": (4, 16, 4, 1),
+        "keys": (4, 16, 8, 1),
+        "decode": (4, 16, 4, 1),
+        "bias": (8, 8, 4, 1),
     },
 }

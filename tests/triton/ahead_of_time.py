@@ -76,7 +76,7 @@ def compile_calls(
     """What is compiled for each pair of lengths in turn. Few queries take no backward pass."""
     device, reports = Compiler(arch, shared), []
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    with mock.patch.object(devices, "device_at", lambda index: device):
+    with mock.patch.object(devices, "device_at", return_value=device):
         for queries, keys in lengths:
             known = len(device.kernels)
             problem = make_problem(getattr(torch, dtype), head_dim, options, queries, keys)
