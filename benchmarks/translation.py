@@ -64,7 +64,9 @@ def with_ctranslate2(name: str, batch_size: int) -> Translate:
         results = translator.translate_batch(
             sources, max_batch_size=batch_size, beam_size=beams, max_decoding_length=MAX_NEW_TOKENS
         )
-        ids: list[Any] = [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+        ids: list[Any] = [
+            tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results
+        ]
         return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
     return translate

@@ -1,4 +1,4 @@
-"""The encoder-decoder Transformer. Its files, text and training need `fastattn[models]`."""
+"""The encoder-decoder Transformer. Its files, text and training need the `models` extra."""
 
 from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.model import Transformer

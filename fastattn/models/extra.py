@@ -10,5 +10,9 @@ def required() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        message = f"{error.name} is not installed: run pip install 'fastattn[models]'"
+        package = str(error.name).partition(".")[0]
+        message = (
+            f"{package} is not installed: run pip install {package}, "
+            "or pip install '.[models]' in fastattn's checkout"
+        )
         raise ModuleNotFoundError(message, name=error.name) from error

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fastattn.models import tokens
@@ -73,7 +74,7 @@ class BeamSearch(Search):
         self._finished: dict[int, list[Path]] = defaultdict(list)  # the best first
 
     def advance(self, paths: list[Path], logits: Tensor) -> list[Path]:
-        scores = logits.log_softmax(1)
+        scores = torch.log_softmax(logits, 1, out=logits)
         self._constrain(paths, scores)
         # One more than there are beams, since one of a path's tokens may be the end.
         gains, ids = (tensor.tolist() for tensor in tokens.best(scores, self.settings.beams + 1))

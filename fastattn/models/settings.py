@@ -71,17 +71,15 @@ class Preset(NamedTuple):
     training: TrainingSettings
 
 
-_QUICK_TRAINING = TrainingSettings(
-    epochs=30, optimizer="muon", learning_rate=5e-3, weight_decay=0.1, dropout_epochs=16
-)
+_QUICK_TRAINING = TrainingSettings(epochs=30, optimizer="muon", weight_decay=0.1, dropout_epochs=16)
 _PAPER_TRAINING = TrainingSettings(vocab_size=37000, epochs=30, batch_tokens=25000, warmup=0.1)
 
 
-def _quick(width: int, layers: int, **training: Any) -> Preset:
+def _quick(width: int, layers: tuple[int, int], **training: Any) -> Preset:
     """A model and an optimiser that learn much from few steps."""
     config = TransformerConfig(
-        encoder_layers=layers,
-        decoder_layers=layers,
+        encoder_layers=layers[0],
+        decoder_layers=layers[1],
         width=width,
         heads=4,
         feed_forward=2 * width,
@@ -98,9 +96,9 @@ def _quick(width: int, layers: int, **training: Any) -> Preset:
 
 
 PRESETS = {
-    "tiny": _quick(32, 1, vocab_size=1000, batch_tokens=500, learning_rate=2e-2, dropout=0.1),
-    "small": _quick(128, 3, vocab_size=6000, batch_tokens=1500),
-    "medium": _quick(256, 6, vocab_size=16000, batch_tokens=4000, learning_rate=3e-3),
+    "tiny": _quick(32, (1, 1), vocab_size=1000, batch_tokens=500, learning_rate=2e-2, dropout=0.1),
+    "small": _quick(128, (3, 2), vocab_size=6000, batch_tokens=1500, learning_rate=8e-3),
+    "medium": _quick(256, (6, 6), vocab_size=16000, batch_tokens=4000, learning_rate=4e-3),
     "base": Preset(TransformerConfig(), _PAPER_TRAINING.updated(learning_rate=7e-4)),
     "big": Preset(
         TransformerConfig(width=1024, heads=16, feed_forward=4096, dropout=0.3),

@@ -109,4 +109,4 @@ def test_a_missing_package_says_what_to_install(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     path = write_lines(tmp_path / "lines", ["a"])
     shown = run("score", path, path, status=1)
-    assert "sacrebleu is not installed: run pip install 'fastattn[models]'" in shown.err
+    assert "sacrebleu is not installed: run pip install sacrebleu" in shown.err

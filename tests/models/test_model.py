@@ -94,7 +94,7 @@ def test_all_attention_runs_on_our_kernels_with_no_mask_or_bias(monkeypatch):
     assert len(problems) == 6 + 2 + 4 * 2 * 2
     assert all(p.mask is None and p.bias is None for p in problems)
     assert {backends.choose(p, None)[0] for p in problems} == {"cpu"}
-    # Six beams are the queries of the four source tokens' keys, which never moved.
+    # Six beams are the queries of the four source tokens' keys, which are stored once.
     first, last = problems[9], problems[-3]
     assert (last.q.shape[2], last.k.shape[2]) == (6, 4)
     assert last.k.data_ptr() == first.k.data_ptr()
