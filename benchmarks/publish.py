@@ -24,7 +24,7 @@ _TEXT = "--text docs/attention.md"
 RUNS = {
     "cpu-fp32": "--dtype fp32 --peers naive onnx zentorch --plot length.png",
     "cpu-bf16": "--dtype bf16 --peers zentorch",
-    "cpu-flex": "causal-grouped padded window --dtype fp32 --forward --peers flex",
+    "cpu-flex": "padded window --dtype fp32 --forward --peers flex",
     "sweep": "--sweep --seconds 0.1",
     "model-bert": f"--model google-bert/bert-base-uncased {_TEXT} --length 512 --steps training",
     "model-gpt2": f"--model openai-community/gpt2 {_TEXT} --length 1024 --steps inference",

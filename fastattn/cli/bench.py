@@ -96,7 +96,7 @@ def _plotting(path: Path) -> ModuleType:
     try:
         from fastattn.bench import plots
     except ModuleNotFoundError as error:
-        raise ImportError("--plot needs matplotlib: pip install 'fastattn[plot]'") from error
+        raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
     plots.require_known_format(path)
     options.require_writable(path)
     return plots

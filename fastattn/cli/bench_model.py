@@ -34,7 +34,7 @@ def measured(
     if lines == []:
         raise ValueError(f"{args.text} holds no text")
     if importlib.util.find_spec("transformers") is None:
-        raise ImportError("--model needs transformers: pip install 'fastattn[hf]'")
+        raise ImportError("--model needs transformers: pip install transformers")
     import transformers
 
     from fastattn.bench import model_steps, models

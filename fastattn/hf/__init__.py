@@ -16,7 +16,7 @@ def register(name: str = NAME, *, backend: str | None = None) -> None:
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ModuleNotFoundError as error:
-        raise ImportError("fastattn.hf needs transformers: pip install 'fastattn[hf]'") from error
+        raise ImportError("fastattn.hf needs transformers: pip install transformers") from error
     from fastattn.hf.attention import attention_forward
     from fastattn.hf.masks import build_mask
 

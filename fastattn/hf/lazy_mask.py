@@ -44,11 +44,6 @@ class LazyMask(Tensor):
     def __repr__(self, **_: Any) -> str:
         return f"LazyMask({tuple(self.shape)}, {self.pattern})"
 
-    def may_have_changed(self) -> bool:
-        if self.built is None:
-            return False
-        return torch.compiler.is_compiling() or self.is_inference() or self._version > 0
-
     def dense(self) -> Tensor:
         if self.built is not None:
             return self.built
@@ -87,6 +82,13 @@ class LazyMask(Tensor):
         mask = LazyMask(inner["visible"], inner["offset"], *context)
         mask.built = inner.get("built")
         return mask
+
+
+def may_have_changed(mask: LazyMask) -> bool:
+    """A function, since torch.compile follows no methods of a tensor subclass."""
+    if mask.built is None:
+        return False
+    return torch.compiler.is_compiling() or mask.is_inference() or mask._version > 0
 
 
 def once(mask: Tensor | None, name: str, source: Any, find: Callable[[], T]) -> T:

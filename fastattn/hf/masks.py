@@ -10,7 +10,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from fastattn.arguments import Window
-from fastattn.hf.lazy_mask import LazyMask
+from fastattn.hf.lazy_mask import LazyMask, may_have_changed
 
 Options = dict[str, Any]
 
@@ -93,7 +93,7 @@ def options_of_mask(mask: Tensor, queries: int, keys: int) -> Options:
         raise TypeError(f"the attention mask must be a tensor, not {type(mask).__name__}")
     if not isinstance(mask, LazyMask):
         return {"bias" if mask.is_floating_point() else "mask": as_rank_4(mask)}
-    if mask.may_have_changed() or mask.shape[2:] != (queries, keys):
+    if may_have_changed(mask) or mask.shape[2:] != (queries, keys):
         return {"bias": mask.view(mask.shape)}  # any operation gives the real tensor
     varies_by, left, right, first_query_at = mask.pattern
     options: Options = {}
