@@ -122,7 +122,8 @@ def compile_trial(trial: Trial) -> bool:
 
 
 def milliseconds(trial: Trial, workload: Workload) -> float:
-    launch, times = devices.Device.launch, []
+    launch = devices.Device.launch
+    times: list[float] = []
 
     def timed(device: Any, kernel: Any, *args: Any) -> None:
         launch(device, kernel, *args)
