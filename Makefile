@@ -24,6 +24,9 @@ test: build
 test-full: build
 	$(PYTEST) --full
 
+sanitize: build
+	$(BIN)/python -m tests.cpu.sanitize
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 import torch
 
+# First, because it picks Triton's interpreter before any test module can import Triton.
+import tests.targets.triton  # noqa: F401
 from tests.targets import NoHardware, Unavailable
 
 hypothesis.settings.register_profile(

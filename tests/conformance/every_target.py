@@ -8,7 +8,8 @@ TARGETS = [*reference.TARGETS, *cpu.TARGETS, *triton.TARGETS, *cuda.TARGETS]
 
 
 def marks(target):
-    return [pytest.mark.gpu] if target.device == "cuda" else []
+    found = [pytest.mark.gpu] if target.device == "cuda" else []
+    return found if target.in_sample else [*found, pytest.mark.full]
 
 
 def each_target(where=lambda target: True):
