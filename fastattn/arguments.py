@@ -184,7 +184,9 @@ def recheck(p: Problem) -> Problem:
 def autocast(tensor: Tensor) -> Tensor:
     """Cast as autocast casts the inputs of torch's own attention."""
     device = tensor.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    # The compiler of torch 2.11 cannot trace the question, so it is not asked of these two.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if not (available and torch.is_autocast_enabled(device)):
         return tensor
     if not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor

@@ -104,7 +104,7 @@ def _splits(problem: Problem) -> list[int | None]:
     splits = [placement.dim if placement.is_shard() else None for placement in q.placements]
     if 0 in splits and (problem.is_packed or problem.is_paged):
         raise ValueError("a packed or paged batch can be sharded only by head")
-    ways = math.prod(q.device_mesh.size(dim) for dim, split in enumerate(splits) if split == 1)
+    ways = math.prod([q.device_mesh.size(dim) for dim, split in enumerate(splits) if split == 1])
     if problem.kv_heads not in (1, problem.heads) and problem.kv_heads % ways:
         raise ValueError(f"the {problem.kv_heads} heads of k do not divide among {ways} ranks")
     return splits

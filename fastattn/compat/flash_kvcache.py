@@ -81,7 +81,7 @@ def flash_attn_with_kvcache(
         else cache[:1].expand(batch, -1, -1, -1)
         for cache in (k_cache, v_cache)
     ]
-    with torch._C._DisableAutocast():
+    with torch.autocast(q.device.type, enabled=False):  # a cast would copy the cache
         problem = build_problem(q, views[0], views[1], None, block_table, **options)
     if k is not None and v is not None and k.numel():
         positions = starts[:, None] + torch.arange(tokens, device=q.device)

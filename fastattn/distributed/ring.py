@@ -181,36 +181,44 @@ class _RingAttention(torch.autograd.Function):
 def _gradients(
     ring: _Ring, local: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> dict[str, Tensor]:
-    """The sums for k and v follow them a step behind, and a last step brings them home."""
-    dtype = local.score_dtype
-    staying = [name for name in ("q", "relative_bias") if getattr(wanted, name)]
-    travelling = [name for name in ("k", "v") if getattr(wanted, name)]
-    totals = {name: torch.zeros_like(getattr(local, name), dtype=dtype) for name in staying}
+    """A rank's sums for its own keys stay with it. The others' follow those keys a step behind."""
+    names = [name for name in ("q", "k", "v", "relative_bias") if getattr(wanted, name)]
+    travelling = [name for name in names if name in ("k", "v")]
+    home = {name: torch.zeros_like(getattr(local, name), dtype=local.score_dtype) for name in names}
+
+    def add_block(totals: dict[str, Tensor], block: blocks.Block) -> None:
+        queries, keys, problem = block
+        out, stats, _ = blocks.rows_of(result, queries)
+        assert stats is not None
+        part = dispatch.backward(
+            problem,
+            ring.backend,
+            Result(out, stats.contiguous()),
+            queries.of(d_out),
+            None if d_lse is None else queries.of(d_lse),
+            wanted._replace(sinks=False),
+        )
+        for name, total in totals.items():
+            chunk = {"q": queries, "k": keys, "v": keys}.get(name)
+            (total if chunk is None else chunk.of(total)).add_(getattr(part, name))
+
+    def zeros(name: str, rows: int) -> Tensor:
+        batch, heads, _, width = home[name].shape
+        return home[name].new_zeros(batch, heads, rows, width)
+
+    def add_arrivals(totals: dict[str, Tensor], transfer: Transfer | None) -> None:
+        if transfer is not None:
+            for name, earlier in zip(travelling, transfer.wait(), strict=True):
+                totals[name] += earlier
+
     arriving = None
     for index, step in enumerate(ring.steps(local)):
-        for name in travelling:
-            batch, heads, _, width = getattr(local, name).shape
-            totals[name] = local.q.new_zeros(batch, heads, ring.rows_at(index), width, dtype=dtype)
-        for queries, keys, problem in step:
-            out, stats, _ = blocks.rows_of(result, queries)
-            assert stats is not None
-            part = dispatch.backward(
-                problem,
-                ring.backend,
-                Result(out, stats.contiguous()),
-                queries.of(d_out),
-                None if d_lse is None else queries.of(d_lse),
-                wanted._replace(sinks=False),
-            )
-            for name, total in totals.items():
-                chunk = {"q": queries, "k": keys, "v": keys}.get(name)
-                (total if chunk is None else chunk.of(total)).add_(getattr(part, name))
-        if arriving is not None:
-            for name, earlier in zip(travelling, arriving.wait(), strict=True):
-                totals[name] += earlier
-        if ring.whole.ranks > 1:
-            sums = [totals.pop(name) for name in travelling]
+        totals = home | {name: zeros(name, ring.rows_at(index)) for name in travelling if index}
+        for block in step:
+            add_block(totals, block)
+        if index:
+            add_arrivals(totals, arriving)
+            sums = [totals[name] for name in travelling]
             arriving = Transfer(ring.group, sums, ring.rows_at(index + 1), _GRADIENTS_TAG)
-    if arriving is not None:
-        totals |= zip(travelling, arriving.wait(), strict=True)
-    return {name: total.to(getattr(local, name).dtype) for name, total in totals.items()}
+    add_arrivals(home, arriving)
+    return {name: total.to(getattr(local, name).dtype) for name, total in home.items()}

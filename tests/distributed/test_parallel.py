@@ -83,6 +83,19 @@ def test_dtensors_sharded_by_batch_or_head(world, axes, batch, heads, kv_heads):
     assert sum(world.run(on_dtensors, axes, batch, heads, kv_heads)) >= 3
 
 
+def compiled_on_dtensors():
+    q, k, v = qkv(kv_heads=4, grad=False)
+    spread = [distribute_tensor(x, mesh(4), [Shard(1)]).requires_grad_() for x in (q, k, v)]
+    out = torch.compile(fastattn.attention, fullgraph=True, backend="aot_eager")(*spread)
+    (found,) = torch.autograd.grad(out.full_tensor().square().sum(), spread[0])
+    assert_close(found.full_tensor(), torch.func.grad(lambda q: naive(q, k, v).square().sum())(q))
+
+
+@pytest.mark.full
+def test_dtensors_under_the_compiler(world):
+    world.run(compiled_on_dtensors)
+
+
 def dropout_on_dtensors():
     x = distribute_tensor(randn(1, 1, 9, 4).repeat(1, 2, 1, 1), mesh(2, 2), [Replicate(), Shard(1)])
     torch.manual_seed(dist.get_rank())

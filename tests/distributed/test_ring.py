@@ -142,13 +142,13 @@ def order_of_events():
     ):
         for kernel in (spy.forward, spy.backward):
             kernel.side_effect = noting("x", kernel.side_effect)
-        ring_attention(*qkv(queries=8, keys=8), group=groups[2]).sum().backward()
+        ring_attention(*qkv(queries=8, keys=8), group=groups[3]).sum().backward()
     return "".join(events)
 
 
 def test_transfers_overlap_the_arithmetic(world):
-    forward, backward = "(xxxx)xxxx", "(xxxx()xxxx)()"
-    assert world.run(order_of_events, ranks=MEMBERS[2]) == [forward + backward] * 2
+    forward, backward = "(xxxx)(xxxx)xxxx", "(xxxx)(xxxx()xxxx)()"
+    assert world.run(order_of_events, ranks=MEMBERS[3]) == [forward + backward] * 3
 
 
 @given(st.integers(0, 200), st.integers(1, 9))

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 import fastattn
 from fastattn import attention, ops
 from fastattn.arguments import Packing, build_problem
+from fastattn.compat import flash_attn
 from tests.dropin.support import naive, passes, qkv, randn, with_gradients
 
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -81,6 +82,24 @@ def test_compiled_packed_batch():
         arguments = *inputs, torch.tensor(edges), torch.tensor(edges)
         expected = with_gradients(function(*arguments), inputs)
         assert_close(with_gradients(traced(*arguments), inputs), expected)
+
+
+def test_compiled_call_moves_lengths_to_the_device():
+    function = compiled(lambda x, n: attention(x, x, x, q_lengths=n, kv_lengths=[5, 2]))
+    out = function(torch.empty(2, 2, 5, 4, device="meta"), torch.tensor([3, 4]))
+    assert (out.shape, out.is_meta) == ((2, 2, 5, 4), True)
+
+
+def test_compiled_flash_attn():
+    def step(x, k_cache, v_cache, starts):
+        x = flash_attn.flash_attn_func(x, x, x, causal=True, window_size=(2, -1))
+        return flash_attn.flash_attn_with_kvcache(x, k_cache, v_cache, x, x, cache_seqlens=starts)
+
+    x, starts = randn(2, 5, 2, 4), torch.tensor([3, 0])
+    caches = randn(2, 9, 2, 4), randn(2, 9, 2, 4)
+    twins = [cache.clone() for cache in caches]
+    assert_close(compiled(step)(x, *caches, starts), step(x, *twins, starts))
+    assert_close(list(caches), twins)
 
 
 def test_compiled_autocast():
