@@ -147,14 +147,16 @@ class TiledAttention {
   void step(Item& item, const Span& span, int first) {
     const ScoreTile tile{block_.b, item.tile.h, item.tile.rows, span.keys, false, scores_};
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
-    multiply(ahead_, {{keys_ + first * key_pitch_, key_pitch_, 1},
-                      {item.queries, kQueryPitch},
-                      {scores_, kQueryPitch},
-                      keys,
-                      queries,
-                      words(p_.head_dim),
-                      true,
-                      Real(p_.scale)});
+    Lookahead soon;
+    look_ahead(soon, p_, tile, span);
+    multiply(soon.is_pending() ? soon : ahead_, {{keys_ + first * key_pitch_, key_pitch_, 1},
+                                                 {item.queries, kQueryPitch},
+                                                 {scores_, kQueryPitch},
+                                                 keys,
+                                                 queries,
+                                                 words(p_.head_dim),
+                                                 true,
+                                                 Real(p_.scale)});
     make_logits(batch_, tile, span, room_);
     Real shrink[kQueryTile];
     softmax_step(scores_, keys, queries, item.rows, shrink);

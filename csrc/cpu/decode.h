@@ -3,6 +3,8 @@
 // The heads of a group share one pass over them.
 #pragma once
 
+#include <new>
+
 #include "cpu/few_queries.h"
 #include "cpu/output.h"
 #include "cpu/scores.h"
@@ -14,7 +16,7 @@ constexpr int kMostDecodeRows = 64;
 class Decoder {
  public:
   Decoder(const Batch& batch, const Visibility& visibility, const Output& output,
-          const QueryBlock& block)
+          const QueryBlock& block, int heads_in_turn)
       : batch_(batch),
         p_(batch.p),
         visibility_(visibility),
@@ -28,9 +30,7 @@ class Decoder {
         weighed_(scratch(rows_ * output.pitch)),
         totals_(scratch(rows_ * output.pitch)),
         room_(scratch(length_ * kKeyPitch)),
-        products_(batch) {}
-
-  void run() {
+        products_(batch, heads_in_turn) {
     for (int t = 0; t < block_.tiles; ++t) {
       tiles_[t] = batch_.query_tile(block_.b, block_.kv_head, block_.first_tile + t);
       load_matrix(batch_.queries(p_.q, tiles_[t]), queries_ + t * length_ * query_pitch_,
@@ -39,16 +39,10 @@ class Decoder {
     fill(max_, rows_, -kInfinity);
     fill(sum_, rows_, Real(0));
     fill(totals_, rows_ * output_.pitch, Real(0));
-    const Range key_tiles = block_.own_run(visibility_.key_tiles(tiles_[0]));
-    for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) step(key_tile);
-    for (int t = 0; t < block_.tiles; ++t) {
-      const int row = t * length_;
-      output_.write(tiles_[t], block_.part,
-                    {max_ + row, sum_ + row, totals_ + row * output_.pitch});
-    }
   }
 
- private:
+  Range key_tiles() const { return block_.own_run(visibility_.key_tiles(tiles_[0])); }
+
   void step(int key_tile) {
     Span spans[kMostDecodeRows];
     Range keys{0, 0};
@@ -70,6 +64,15 @@ class Decoder {
     weigh(keys);
   }
 
+  void finish() {
+    for (int t = 0; t < block_.tiles; ++t) {
+      const int row = t * length_;
+      output_.write(tiles_[t], block_.part,
+                    {max_ + row, sum_ + row, totals_ + row * output_.pitch});
+    }
+  }
+
+ private:
   void softmax_step(int row, int keys) {
     Real* scores = scores_ + row * kKeyPitch;
     fill(scores + keys, whole_vectors(keys) - keys, -kInfinity);
@@ -103,12 +106,26 @@ class Decoder {
   const Problem& p_;
   const Visibility& visibility_;
   const Output& output_;
-  const QueryBlock& block_;
+  const QueryBlock block_;
   const int length_, rows_, query_pitch_;
   Real *queries_, *scores_, *weighed_, *totals_, *room_;
   QueryTile tiles_[kMostDecodeRows];
   Real max_[kMostDecodeRows], sum_[kMostDecodeRows], shrink_[kMostDecodeRows];
   FewQueries products_;
 };
+
+// `heads` key heads, from the block's on, take turns at each tile of keys.
+inline void decode(const Batch& batch, const Visibility& visibility, const Output& output,
+                   QueryBlock block, int heads) {
+  Decoder* decoders = scratch<Decoder>(heads);
+  for (int h = 0; h < heads; ++h, ++block.kv_head) {
+    new (decoders + h) Decoder(batch, visibility, output, block, heads);
+  }
+  const Range key_tiles = decoders[0].key_tiles();
+  for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
+    for (int h = 0; h < heads; ++h) decoders[h].step(key_tile);
+  }
+  for (int h = 0; h < heads; ++h) decoders[h].finish();
+}
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

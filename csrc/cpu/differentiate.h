@@ -171,16 +171,19 @@ class TiledGradients {
   void step(Item& item, const Span& span, int first, const KeySums& sums) {
     const ScoreTile tile{item.tile.b, item.tile.h, item.tile.rows, span.keys, false, weights_};
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
+    Lookahead soon;
+    look_ahead(soon, p_, tile, span);
+
     const auto against_queries = [&](const Real* rows, int pitch, const Real* columns, int width,
                                      Real scale, Real* result) {
-      multiply(ahead_, {{rows + first * pitch, pitch, 1},
-                        {columns, kQueryPitch},
-                        {result, kQueryPitch},
-                        keys,
-                        queries,
-                        words(width),
-                        true,
-                        scale});
+      multiply(soon.is_pending() ? soon : ahead_, {{rows + first * pitch, pitch, 1},
+                                                   {columns, kQueryPitch},
+                                                   {result, kQueryPitch},
+                                                   keys,
+                                                   queries,
+                                                   words(width),
+                                                   true,
+                                                   scale});
     };
     const auto add_to_keys = [&](const Real* scores, const Real* rows, int pitch, int width,
                                  Lines<Real> total) {

@@ -11,16 +11,17 @@ class ForwardJobs {
   int parts;  // of the keys
 
   explicit ForwardJobs(const Batch& batch) : batch_(batch), p_(batch.p), ends_(p_.batch) {
-    // As many tiles as stay in the second-level cache, if that leaves enough jobs.
+    // As many tiles as stay in the second-level cache, if that leaves enough jobs to end level.
     tiles_in_block_ = clamp(1024 / (p_.head_dim + p_.value_dim), 2, kMostTilesInBlock);
-    while (count_blocks() < 6 * batch.threads && batch.threads > 1 && tiles_in_block_ > 1) {
+    while (count_blocks() < int64_t(3) * tiles_in_block_ * batch.threads && batch.threads > 1 &&
+           tiles_in_block_ > 1) {
       tiles_in_block_ /= 2;
     }
     double total = 0;
     int longest = 1;
     for (int b = 0; b < p_.batch; ++b) {
       const int keys = length(batch[b].keys_seen_by_any(0, batch[b].q_length));
-      total += double(keys) * double(blocks_of(b) * p_.kv_heads);
+      total += double(keys) * double(blocks_of(b) * (p_.kv_heads / heads_in_job(b)));
       longest = greater(longest, keys);
     }
     parts = batch.parts_to_balance(total / longest, longest / (2 * kKeyTile));
@@ -29,6 +30,15 @@ class ForwardJobs {
   int64_t blocks() const { return ends_[p_.batch - 1]; }
 
   bool decodes(int b) const { return has_few_queries(batch_[b]); }
+
+  // In pages, or in a (B,S,H,D) cache, the heads' rows lie side by side. A job that takes one head
+  // would walk the page tables and open the rows of memory once for each.
+  int heads_in_job(int b) const {
+    if (!decodes(b) || !(p_.page_table || p_.k.stride[1] < p_.k.stride[2])) return 1;
+    int heads = clamp(block_size(b) / p_.group_size(), 1, 8);
+    while (p_.kv_heads % heads != 0) --heads;
+    return heads;
+  }
 
   bool all_decode() const {
     for (int b = 0; b < p_.batch; ++b) {
@@ -53,7 +63,7 @@ class ForwardJobs {
     // Last queries first: under a causal mask they take longest.
     const int64_t first = (blocks - 1 - number % blocks) * size;
     const int tiles = int(lesser(size, batch_.query_tiles(b) - first));
-    return {b, int(number / blocks), first, tiles, int(job % parts), parts};
+    return {b, int(number / blocks) * heads_in_job(b), first, tiles, int(job % parts), parts};
   }
 
  private:
@@ -65,7 +75,8 @@ class ForwardJobs {
 
   int64_t count_blocks() {
     int64_t total = 0;
-    for (int b = 0; b < p_.batch; ++b) ends_[b] = total += blocks_of(b) * p_.kv_heads;
+    for (int b = 0; b < p_.batch; ++b)
+      ends_[b] = total += blocks_of(b) * (p_.kv_heads / heads_in_job(b));
     return total;
   }
 
@@ -84,7 +95,7 @@ inline void forward(const Call& call) {
   parallel_for(batch.threads, count, [&](int64_t job, int) {
     const QueryBlock block = jobs.block(job);
     if (jobs.decodes(block.b)) {
-      Decoder(batch, visibility, output, block).run();
+      decode(batch, visibility, output, block, jobs.heads_in_job(block.b));
     } else {
       TiledAttention(batch, visibility, output, block, jobs.block((job + 1) % count)).run();
     }
@@ -92,8 +103,10 @@ inline void forward(const Call& call) {
   if (jobs.parts == 1) return;
   parallel_for(batch.threads, jobs.blocks(), [&](int64_t job, int) {
     const QueryBlock block = jobs.block(job * jobs.parts);
-    for (int t = 0; t < block.tiles; ++t) {
-      output.merge(batch.query_tile(block.b, block.kv_head, block.first_tile + t));
+    for (int h = block.kv_head; h < block.kv_head + jobs.heads_in_job(block.b); ++h) {
+      for (int t = 0; t < block.tiles; ++t) {
+        output.merge(batch.query_tile(block.b, h, block.first_tile + t));
+      }
     }
   });
 }

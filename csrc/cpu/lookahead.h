@@ -22,9 +22,11 @@ class Lookahead {
     for (int bytes = multiply_adds / 4; bytes > 0 && is_pending();) {
       Matrix& rows = queue_[next_];
       const int width = rows.lanes * size_of(rows.dtype);
+      const bool is_ragged = (uintptr_t(rows.data) | uintptr_t(rows.line_step)) % kCacheLine != 0;
       int line = 0;
       for (; line < rows.lines && bytes > 0; ++line, bytes -= greater(width, kCacheLine)) {
         for (int byte = 0; byte < width; byte += kCacheLine) prefetch(rows.at(line) + byte);
+        if (is_ragged) prefetch(rows.at(line) + width - 1);
       }
       if (line == rows.lines) {
         ++next_;

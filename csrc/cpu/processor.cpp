@@ -60,7 +60,9 @@ Processor detect_processor() {
   found.avx2 = has(extended.b, {kAvx2}) && has(saved_state(), {kXmm, kYmm});
   found.avx512 = found.avx2 && has(extended.b, {kFoundation, kDq, kBw, kVl}) &&
                  has(saved_state(), {kMasks, kZmmLow, kZmmHigh});
-  found.avx512_bf16 = found.avx512 && extended.a >= 1 && has(cpuid(7, 1).a, {kBf16});
+  // The bf16 dot product has twice the rate of fp32 on AMD's processors, and half on Intel's.
+  const bool is_amd = cpuid(0, 0).b == 0x68747541;  // "Auth" of "AuthenticAMD"
+  found.avx512_bf16 = is_amd && found.avx512 && extended.a >= 1 && has(cpuid(7, 1).a, {kBf16});
   return found;
 }
 

@@ -4,9 +4,9 @@
 namespace fastattn::cpu {
 
 struct Processor {
-  bool avx2 = false;    // with FMA and F16C
-  bool avx512 = false;  // F, DQ, BW and VL
-  bool avx512_bf16 = false;
+  bool avx2 = false;         // with FMA and F16C
+  bool avx512 = false;       // F, DQ, BW and VL
+  bool avx512_bf16 = false;  // and faster than fp32
 };
 
 Processor detect_processor();

@@ -79,6 +79,14 @@ inline void soft_cap(const ScoreTile& tile, Real cap, Real* slopes) {
   });
 }
 
+// Queues the part of the mask that `make_logits` will read.
+inline void look_ahead(Lookahead& ahead, const Problem& p, const ScoreTile& tile,
+                       const Span& span) {
+  if (span.masked && p.mask.size[2] > 1) {
+    ahead.add(part_of(p.mask, tile.b, tile.h, tile.queries, tile.keys));
+  }
+}
+
 // From scaled products to logits, in the formula's own order: under a huge bias the order decides
 // the rounding. `room` holds a tile. `cap_slopes`, if given, takes the soft cap's derivatives.
 FASTATTN_NOINLINE void make_logits(const Batch& batch, const ScoreTile& tile, const Span& span,

@@ -107,11 +107,12 @@ inline Real sum_of_lanes(Vec x) {
   return reduce(x, [](Real a, Real b) { return a + b; });
 }
 
+// Into the second-level cache, which leaves the first to the products.
 FASTATTN_INLINE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__)
-  __builtin_prefetch(address);
+  __builtin_prefetch(address, 0, 2);
 #elif defined(FASTATTN_AVX2) || defined(FASTATTN_AVX512)
-  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T0);
+  _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1);
 #endif
 }
 

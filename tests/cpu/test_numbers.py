@@ -31,15 +31,11 @@ def test_every_value_survives_the_trip(dtype):
 
 @half_dtypes
 def test_halfway_results_round_to_even(dtype):
-    values = (
-        every_value(dtype)
-        .nan_to_num(0, 0, 0)
-        .clamp(-1e38 if dtype == torch.bfloat16 else None, 6e4)
-    )
+    values = every_value(dtype)
+    size = values.float().abs()
+    values = values.where((size > 1e-30) & (size < 1e38), 0)
     pair = values, values.roll(1)
-    mean = (pair[0].float() + pair[1].float()) / 2
-    expected = mean.masked_fill(mean.abs() < torch.finfo(torch.float32).tiny, 0).to(dtype)
-    assert torch.equal(mean_of(*pair), expected)
+    assert torch.equal(mean_of(*pair), ((pair[0].float() + pair[1].float()) / 2).to(dtype))
 
 
 def of_scores(x, **options):

@@ -57,11 +57,13 @@ def test_any_number_of_threads(seed):
         verify(make_call(random_case(Limits(head_dim=96, heads=4), 1000 + seed)), "cpu")
 
 
-@pytest.mark.parametrize("layout", [(), (("layout", "paged"),)], ids=["dense", "paged"])
+@pytest.mark.parametrize(
+    "layout", [(), (("layout", "paged"),), (("strides", "blhd"),)], ids=["dense", "paged", "blhd"]
+)
 def test_a_decoding_step_splits_its_keys(layout):
     features = (("frozen", "all"), ("mask", "keys"), ("sinks", "on"), *layout)
-    with kernel_threads(4):
-        verify(make_call(Case(torch.float32, 1, 4, 1, 2, 3000, features=features)), "cpu")
+    with kernel_threads(8):
+        verify(make_call(Case(torch.float32, 1, 24, 12, 2, 1500, 16, 16, features)), "cpu")
 
 
 def test_python_threads_do_not_disturb_each_other():
