@@ -36,7 +36,8 @@ def write(path: Path, folder: Path, runs: Mapping[str, str]) -> None:
         reports = {run: Report.load(file) for run, file in files.items() if file.exists()}
         parts.append(f"## {title}\n")
         if reports:
-            commands = "".join(f"fastattn bench {runs[run]}\n" for run in reports)
+            arguments = [report.arguments or runs[run] for run, report in reports.items()]
+            commands = "".join(f"fastattn bench {each}\n" for each in arguments)
             parts.append(f"```sh\n{commands}```\n")
         for index, report in enumerate(_by_machine(list(reports.values()))):
             parts += _section(report, folder, f"{key}{index or ''}")
@@ -70,7 +71,7 @@ def _section(whole: Report, folder: Path, stem: str) -> Iterator[str]:
     if losses := tables.losses(report):
         yield "### Where a peer is faster\n"
         yield "".join(f"- {_as_text(loss)}\n" for loss in losses)
-    else:
+    elif all(row.ours for row in report.rows):
         yield "No peer is faster on any of these rows.\n"
     if growing:
         plots.against_length(growing, folder / f"{stem}-length.png")

@@ -6,7 +6,6 @@ and GPU parts can come from different machines, and either is regenerated withou
 
 import argparse
 import shlex
-import shutil
 import sys
 import tempfile
 import time
@@ -48,7 +47,9 @@ def measure(name: str, folder: Path, extra: Sequence[str]) -> bool:
                 arguments[index] = f"{scratch}/{argument}"
         if cli.main(["bench", *arguments]) != 0:
             return False
-        shutil.copyfile(f"{scratch}/run.json", folder / f"{name}.json")
+        report = Report.load(Path(scratch, "run.json"))
+    report.arguments = f"{RUNS[name]} {shlex.join(extra)}".strip()
+    report.save(folder / f"{name}.json")
     return True
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import unicodedata
 from pathlib import Path
 
 
@@ -24,4 +25,5 @@ def decode_lines(data: bytes, name: str) -> list[str]:
         raise ValueError(f"{name} is not UTF-8 text (see line {line}): {advice}") from error
     if "\0" in text:
         raise ValueError(f"{name} is not UTF-8 text (it holds NUL bytes, as UTF-16 does): {advice}")
+    text = unicodedata.normalize("NFC", text)  # some systems save an accent apart from its letter
     return text.removesuffix("\n").split("\n") if text else []

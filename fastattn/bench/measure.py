@@ -18,6 +18,8 @@ from fastattn.bench.workloads import Workload
 FORWARD, TRAINING = "forward", "forward+backward"
 # A first call this slow is not repeated for a cleaner reading of its memory.
 _SLOW_SECONDS = 0.1
+# A call this long gains nothing from a warm-up, so it counts as the first turn.
+LONG_SECONDS = 1.5
 
 Turn = tuple[str, str]  # a contender and a step
 Announce = Callable[[Turn], None]
@@ -87,8 +89,10 @@ def _row(job: Job, step: str, x: Inputs, announce: Announce) -> Row:
             if is_ours(name):
                 cell.note = fastattn.explain(x.q, x.k, x.v, backend=name, **x.options).kernel
             functions[name] = function
+    # On a GPU a first call may have compiled something.
+    earlier = {n: [s] for n, s in estimates.items() if device.type == "cpu" and s > LONG_SECONDS}
     samples = timing.interleave(
-        functions, estimates, device, job.effort, lambda name: announce((name, step))
+        functions, estimates, device, job.effort, lambda name: announce((name, step)), earlier
     )
     for name in samples:
         cells[name].samples = samples[name]

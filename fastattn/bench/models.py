@@ -17,8 +17,6 @@ from fastattn.bench.results import Cell, Row
 
 # Under a name of its own, with the back end fixed, no call is ever left to torch.
 _IMPLEMENTATIONS = {"eager": "eager", "sdpa": "sdpa", "fastattn": "fastattn_measured"}
-# A run this long gains nothing from being repeated as a warm-up, so it counts as the first round.
-_LONG_SECONDS = 1.0
 
 
 class Stopwatch:
@@ -116,7 +114,7 @@ def measure_step(
             row.attention_share[contender] = watch.seconds() / seconds
             if contender == "fastattn" and watch.first_call:
                 cell.note = fastattn.explain(*watch.first_call, backend=backend).kernel
-    are_long = min(estimates.values(), default=0) > _LONG_SECONDS
+    are_long = min(estimates.values(), default=0) > measure.LONG_SECONDS
     earlier = {contender: [seconds] for contender, seconds in estimates.items() if are_long}
     functions = dict.fromkeys(estimates, subject.step(step))
     samples = timing.interleave(functions, estimates, device, effort, switch, earlier)

@@ -72,6 +72,7 @@ class Report:
     peak_flops: float | None = None
     bandwidth: float | None = None
     rows: list[Row] = field(default_factory=list)
+    arguments: str = ""  # of `fastattn bench`, for a published run
 
     def share_of_limit(self, row: Row, name: str) -> tuple[float, str] | None:
         """The least time that arithmetic or memory allows over the time taken, and which it is."""

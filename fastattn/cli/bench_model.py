@@ -30,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def measured(
     args: argparse.Namespace, device: torch.device, dtypes: list[str], backend: str, progress: Any
 ) -> Iterator[list[Row]]:
-    lines = None if args.text is None else [line for line in read_lines(args.text) if line.strip()]
+    lines = None
+    if args.text is not None:
+        lines = [" ".join(line.split()) for line in read_lines(args.text) if line.strip()]
     if lines == []:
         raise ValueError(f"{args.text} holds no text")
     if importlib.util.find_spec("transformers") is None:

@@ -41,7 +41,7 @@ class LazyMask(Tensor):
         self.visible, self.offset, self.pattern = visible, offset, Pattern(*pattern)
         self.built, self.findings = None, {}
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"LazyMask({tuple(self.shape)}, {self.pattern})"
 
     def dense(self) -> Tensor:
@@ -49,7 +49,8 @@ class LazyMask(Tensor):
             return self.built
         _, left, right, first_query_at = self.pattern
         queries, keys = self.shape[2:]
-        first = {"start": 0, "end": keys - queries, "offset": self.offset[:, None, None, None]}
+        offset = self.offset[:, None, None, None]
+        first: dict[str, Any] = {"start": 0, "end": keys - queries, "offset": offset}
         positions = torch.arange(queries, device=self.device)[:, None] + first[first_query_at]
         j, visible = torch.arange(keys, device=self.device), self.visible
         if left is not None:

@@ -28,7 +28,8 @@ def build_mask(
     **hints: Any,
 ) -> Tensor | None:
     """The mask interface. As for `eager`, None comes back only when nothing is hidden."""
-    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
+    sizes: tuple[Any, ...] = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    sizes += (mask_function, attention_mask)
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return masking_utils.eager_mask(*sizes, dtype=dtype, device=device, **hints)
     window = _window_of(mask_function, **hints)
@@ -39,6 +40,7 @@ def build_mask(
     if window is None or is_static_step:
         hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         visible = masking_utils.sdpa_mask(*sizes, device=device, **hints)
+        assert visible is not None
         if is_static_step:
             # One row is small, and a plain tensor suits the CUDA graph that `generate` captures.
             return torch.zeros(shape, dtype=dtype, device=device).masked_fill(~visible, -math.inf)
@@ -84,6 +86,7 @@ def _visible_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int)
     if attention_mask is None:
         return None
     keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    assert keys is not None
     keys = keys[:, None, None, kv_offset : kv_offset + kv_length].bool()
     return None if not is_tracing(keys) and keys.all() else keys
 

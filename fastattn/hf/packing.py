@@ -102,6 +102,7 @@ def _same_sequence(packing: Packing | Tensor, q: Tensor, k: Tensor) -> Tensor:
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options) -> Tensor:
     """(B,L,H,Dv), with no mask built."""
     tokens = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
+    options = options | {"q_offset": None}  # each sequence ends at its own last key
     out = varlen_attention(
         tokens[0],
         tokens[1],
@@ -110,7 +111,7 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Op
         packing.cu_seqlens_k,
         max_seqlen_q=packing.max_seqlen_q,
         max_seqlen_k=packing.max_seqlen_k,
-        **options | {"q_offset": None},
+        **options,
     )
     assert isinstance(out, Tensor)
     return out.unflatten(0, (q.shape[0], q.shape[2]))

@@ -108,6 +108,7 @@ def test_each_part_of_the_page_is_regenerated_without_the_other(tmp_path, cpu, m
     assert publish.main(["cpu-fp32", quick, "--page", str(page)]) == 0
     text = page.read_text()
     assert "Some Card" in text
+    assert "fastattn bench dense short --max-length 16 --rounds 1" in text
     assert "| 0.25x | 0.50x | cuda | 0.50x |" in text
     assert "- dense (bf16, forward): 0.50 of cudnn" in text
     assert r"flex: a \| \<b\>" in text

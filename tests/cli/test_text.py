@@ -23,6 +23,10 @@ def test_only_a_line_end_ends_a_line():
     assert decode_lines(f"{line}\n\nh".encode(), "text") == [line, "", "h"]
 
 
+def test_accents_are_composed():
+    assert decode_lines("Ma\u0308nner".encode(), "text") == ["Männer"]
+
+
 @pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf"])
 def test_an_empty_file_has_no_lines(data):
     assert decode_lines(data, "text") == []
