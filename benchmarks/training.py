@@ -12,6 +12,7 @@ import dataclasses
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive, default=20, help="timed steps of each model")
     args = parser.parse_args()
 
+    warnings.filterwarnings("ignore", "enable_nested_tensor")  # concerns inference alone
     text = read_parallel(args.source, args.target)
     preset = settings.choose({"preset": "small"}, on_gpu=False)
     small = preparation.first_model(text, preset, ALONE)

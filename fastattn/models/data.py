@@ -28,15 +28,21 @@ class ParallelText(NamedTuple):
 
 
 def read_parallel(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> ParallelText:
+    """Blank lines after the last text of both files do not count."""
     sources, targets = read_lines(source), read_lines(target)
-    if len(sources) != len(targets):
+    count = max(_through_last_text(sources), _through_last_text(targets))
+    if min(len(sources), len(targets)) < count:
         raise ValueError(
             f"{source} has {len(sources)} lines, but {target} has {len(targets)}: "
             "they must pair up line by line"
         )
-    if not sources:
+    if count == 0:
         raise ValueError(f"{source} and {target} are empty")
-    return ParallelText(os.fspath(source), os.fspath(target), sources, targets)
+    return ParallelText(os.fspath(source), os.fspath(target), sources[:count], targets[:count])
+
+
+def _through_last_text(lines: list[str]) -> int:
+    return next((count for count in range(len(lines), 0, -1) if lines[count - 1].strip()), 0)
 
 
 class Batch(NamedTuple):

@@ -47,7 +47,8 @@ class Vocabulary:
 
     def label(self, token: int) -> str:
         """One token, readable even where it is a space or a part of a character."""
-        text = self._tokenizer.decode([token], skip_special_tokens=False).strip()
+        text = self._tokenizer.decode([token], skip_special_tokens=False)
+        text = "\N{OPEN BOX}" if text == " " else text.strip()
         readable = text and text.isprintable() and "\ufffd" not in text
         return text if readable else self._tokenizer.id_to_token(token) or f"<{token}>"
 

@@ -78,6 +78,13 @@ def test_score(run, tmp_path, metric, start):
     assert run("score", tmp_path / "saved", clean, "--metric", metric).out.startswith(start)
 
 
+def test_blank_lines_at_the_end_count_only_opposite_text(run, tmp_path):
+    padded = write_lines(tmp_path / "padded", ["a cat", "", " ", ""])
+    for references, start in ((["a cat"], "100.00"), (["a cat", "a dog", ""], "50.00")):
+        path = write_lines(tmp_path / "references", references)
+        assert run("score", padded, path, "--metric", "rouge").out.startswith(f"ROUGE-1 {start}")
+
+
 def test_unequal_line_counts_name_both_files(run, tmp_path):
     command, short = train_command(tmp_path), write_lines(tmp_path / "short", ["a"])
     message = f"{tmp_path / 'source'} has 200 lines, but {short} has 1"
