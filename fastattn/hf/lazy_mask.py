@@ -41,7 +41,7 @@ class LazyMask(Tensor):
         self.visible, self.offset, self.pattern = visible, offset, Pattern(*pattern)
         self.built, self.findings = None, {}
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask({tuple(self.shape)}, {self.pattern})"
 
     def dense(self) -> Tensor:

@@ -30,8 +30,9 @@ def build_mask(
     """The mask interface. As for `eager`, None comes back only when nothing is hidden."""
     sizes: tuple[Any, ...] = (batch_size, q_length, kv_length, q_offset, kv_offset)
     sizes += (mask_function, attention_mask)
+    hints |= {"dtype": dtype, "device": device}
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return masking_utils.eager_mask(*sizes, dtype=dtype, device=device, **hints)
+        return masking_utils.eager_mask(*sizes, **hints)
     window = _window_of(mask_function, **hints)
     may_skip = hints.get("allow_is_causal_skip", True) or hints.get("allow_is_bidirectional_skip")
     is_static_step = q_length == 1 and not may_skip and window is not None and window[1] == 0
@@ -39,7 +40,7 @@ def build_mask(
     no_offset = torch.zeros(batch_size, dtype=torch.int64, device=device)
     if window is None or is_static_step:
         hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        visible = masking_utils.sdpa_mask(*sizes, device=device, **hints)
+        visible = masking_utils.sdpa_mask(*sizes, **hints)
         assert visible is not None
         if is_static_step:
             # One row is small, and a plain tensor suits the CUDA graph that `generate` captures.
