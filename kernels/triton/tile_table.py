@@ -26,6 +26,7 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "keys": (64, 32, 8, 2),
         "decode": (16, 32, 4, 3),
         "bias": (64, 64, 4, 1),
+        "forward with options": (128, 32, 8, 2),
     },
     ("sm_100", 2, 128): {
         "forward": (128, 64, 8, 3),
