@@ -2,7 +2,6 @@
 #include <pybind11/pybind11.h>
 
 #include "common/from_python.h"
-#include "cuda/hopper/hopper.h"
 #include "cuda/kernels.h"
 
 namespace py = pybind11;
@@ -79,39 +78,10 @@ void bind_launches(py::module_& module) {
   });
 }
 
-#ifdef FASTATTN_HOPPER
-void bind_hopper(py::module_& module) {
-  module.def("hopper_forward",
-             [](py::tuple queue, py::tuple problem, Object out, Object stats, Object counter) {
-               run(queue, hopper::Forward{read_problem(problem), read_view(out), read_view(stats),
-                                          read_pointer<int>(counter)});
-             });
-  module.def("hopper_backward", [](py::tuple queue, py::tuple problem, py::tuple views,
-                                   Object workspace) {
-    hopper::Backward b{read_problem(problem)};
-    size_t index = 0;
-    for (View* view : {&b.out, &b.stats, &b.d_out, &b.d_lse, &b.delta, &b.d_q, &b.d_k, &b.d_v}) {
-      *view = read_view(views[index++]);
-    }
-    b.workspace = read_pointer<void>(workspace);
-    run(queue, b);
-  });
-  module.def("workspace_bytes_on_hopper",
-             [](py::tuple problem) { return hopper::workspace_bytes(read_problem(problem)); });
-  module.def("forward_tiles_on_hopper", [](py::tuple problem) {
-    const hopper::TileShape shape = hopper::forward_tile(read_problem(problem));
-    return py::make_tuple(shape.queries, shape.keys);
-  });
-}
-#endif
-
 }  // namespace
 }  // namespace fastattn::gpu
 
 PYBIND11_MODULE(_cuda, module) {
   fastattn::gpu::bind_questions(module);
   fastattn::gpu::bind_launches(module);
-#ifdef FASTATTN_HOPPER
-  fastattn::gpu::bind_hopper(module);
-#endif
 }

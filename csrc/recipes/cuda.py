@@ -91,17 +91,7 @@ def units(nvcc: str, targets: list[Architecture]) -> list[Unit]:
     folder = CSRC / "cuda"
     command = [*nvcc_command(nvcc), *(target.flag() for target in targets)]
     kernels = [Unit(source.stem, source, command) for source in sorted(folder.glob("*.cu"))]
-    if any(target.number == 90 for target in targets):
-        kernels += hopper_units(nvcc)
-        command = [*command, "-DFASTATTN_HOPPER"]
     return [*kernels, Unit("bindings", folder / "bindings.cpp", command)]
-
-
-def hopper_units(nvcc: str) -> list[Unit]:
-    """Their instructions exist on sm_90 alone, and on no later architecture."""
-    command = [*nvcc_command(nvcc), "-gencode=arch=compute_90a,code=sm_90a"]
-    sources = sorted((CSRC / "cuda" / "hopper").glob("*.cu"))
-    return [Unit(f"hopper_{source.stem}", source, command) for source in sources]
 
 
 def _build(extension: Extension, directory: Path) -> None:

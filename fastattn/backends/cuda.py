@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastattn.backends import buffers, hopper, native
+from fastattn.backends import buffers, native
 from fastattn.backends.interface import Plan
 from fastattn.problem import Gradients, Problem, Result, Wanted
 
@@ -78,9 +78,6 @@ def plan(problem: Problem) -> Plan:
         if p.max_q <= MAX_DECODE_QUERIES:
             kernel, rows, keys = "decode", MAX_DECODE_QUERIES, kernels.DECODE_TILE
             cells, detail = _Cells(), f"the keys in {_splits(p)} splits"
-        elif _on_hopper(problem):
-            kernel, (rows, keys) = "hopper", kernels.forward_tiles_on_hopper(described)
-            cells, detail = _Cells(), f"{rows}x{keys} tiles"
         else:
             kernel, rows, keys = kernels.forward_tiles(queue, described)
             cells, detail = _Cells.scan(queue, p), f"{rows}x{keys} tiles"
@@ -93,9 +90,6 @@ def plan(problem: Problem) -> Plan:
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
-    if _on_hopper(problem):
-        with torch.cuda.device(problem.q.get_device()):
-            return hopper.forward(extension(), _queue(problem), problem, with_stats)
     p = _readable_inputs(problem)
     out = buffers.new_like(problem, problem.q, p.v.shape[3])
     stats = buffers.new_stats(problem) if with_stats else None
@@ -111,10 +105,6 @@ def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
     assert result.stats is not None
-    if _on_hopper(problem) and not torch.are_deterministic_algorithms_enabled():
-        with torch.cuda.device(problem.q.get_device()):
-            queue = _queue(problem)
-            return hopper.backward(extension(), queue, problem, result, d_out, d_lse, wanted)
     p, d_out = _readable_inputs(problem), _readable(d_out)
     d_qkv = [
         buffers.new_like(problem, source, padded.shape[3]) if is_wanted else None
@@ -142,10 +132,6 @@ def backward(
     if wanted.sinks and p.sinks is not None:
         d_sinks = buffers.sink_gradient(result.stats, p.sinks, terms[..., 2])
     return Gradients(d_q, d_k, d_v, d_bias, d_relative, d_sinks)
-
-
-def _on_hopper(p: Problem) -> bool:
-    return p.max_q > MAX_DECODE_QUERIES and _has_hopper(p.q.get_device()) and hopper.covers(p)
 
 
 def _forward(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None:
@@ -293,10 +279,6 @@ def _refusal(device: int, dtype: torch.dtype) -> str | None:
 def _architecture(device: int) -> int:
     with torch.cuda.device(device):
         return extension().architecture(device)
-
-
-def _has_hopper(device: int) -> bool:
-    return hasattr(extension(), "forward_tiles_on_hopper") and _capability(device) == (9, 0)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ class CountingExtension:
         self.launched = []
 
     def __getattr__(self, name):
-        if name in LAUNCHERS or name.startswith("hopper"):
+        if name in LAUNCHERS:
             self.launched.append(name)
         return getattr(self.extension, name)
 
