@@ -75,8 +75,8 @@ FASTATTN_INLINE Sequence sequence(const Problem& p, int b) {
   Sequence s;
   s.valid = read_span(p.cu_seqlens_q, p.q_lengths, b, p.max_q, p.q.size[2], s.q_start, s.q_extent,
                       s.q_length);
-  s.valid &= read_span(p.cu_seqlens_k, p.kv_lengths, b, p.max_k, p.k.size[2], s.k_start,
-                       s.k_extent, s.k_length);
+  s.valid &= read_span(p.cu_seqlens_k, p.kv_lengths, b, p.max_k, p.k.size[2], s.k_start, s.k_extent,
+                       s.k_length);
   const int64_t offset = p.q_offsets    ? p.q_offsets[b]
                          : p.align_ends ? s.k_length - s.q_length
                                         : p.q_offset;

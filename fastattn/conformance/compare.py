@@ -141,7 +141,7 @@ def _naive_errors(problem: Problem, probe: _Probe, exact: Results) -> dict[str, 
 
 
 def _run_formula(problem: Problem, dtype: torch.dtype) -> tuple[Problem, Tensor, Tensor]:
-    copies = {
+    copies: dict[str, Any] = {
         name: tensor.detach().to(torch.promote_types(tensor.dtype, dtype)).requires_grad_()
         for name, tensor in _trained(problem).items()
     }
