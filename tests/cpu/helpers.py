@@ -1,18 +1,13 @@
 from unittest import mock
 
-import pytest
 import torch
 
-from tests.targets.cpu import NATIVE, TARGETS
+from tests.conformance.every_target import each_target
+from tests.targets.cpu import NATIVE
 
-
-def over(targets):
-    return pytest.mark.parametrize("target", targets, ids=lambda target: target.name)
-
-
-each_instruction_set = over(TARGETS)
+each_instruction_set = each_target(lambda target: target.backend == "cpu")
 # For what does not depend on the vectors: the sets that are fast, where this processor has them.
-each_fast_set = over([target for target in NATIVE if target.name != "cpu-portable"])
+each_fast_set = each_target(lambda target: target in NATIVE and target.name != "cpu-portable")
 
 
 def kernel_threads(count):

@@ -71,7 +71,6 @@ def neon_on_qemu():
 
 
 WITH_FP64 = Limits((torch.float32, torch.bfloat16, torch.float16, torch.float64))
-SMALL = Limits(length=257, heads=4)
 
 
 def _native(name, limits, sample):
@@ -87,6 +86,22 @@ NATIVE = [
 ]
 TARGETS = [
     *NATIVE,
-    Target("cpu-avx512-simulated", "cpu", simulated_avx512, SMALL, "cpu", True, 100, 8),
-    Target("cpu-neon-qemu", "cpu", neon_on_qemu, Limits(length=129, heads=2), "cpu", True, 30, 20),
+    Target(
+        "cpu-avx512-simulated",
+        "cpu",
+        simulated_avx512,
+        Limits(length=257, heads=4),
+        emulated=True,
+        random_cases=100,
+        in_sample=False,
+    ),
+    Target(
+        "cpu-neon-qemu",
+        "cpu",
+        neon_on_qemu,
+        Limits(length=129, heads=2),
+        emulated=True,
+        random_cases=30,
+        sample=20,
+    ),
 ]
