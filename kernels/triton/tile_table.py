@@ -42,20 +42,6 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
     },
-    ("gfx942", 2, 512): {
-        "forward": (32, 16, 4, 1),
-        "queries": (8, 16, 4, 1),
-        "keys": (8, 16, 4, 1),
-        "decode": (16, 16, 4, 1),
-        "bias": (8, 8, 4, 1),
-    },
-    ("gfx942", 4, 512): {
-        "forward": (8, 8, 4, 1),
-        "queries": (4, 8, 4, 1),
-        "keys": (4, 8, 4, 1),
-        "decode": (4, 8, 4, 1),
-        "bias": (4, 4, 4, 1),
-    },
     ("any", 2, 64): {
         "forward": (128, 64, 8, 3),
         "queries": (64, 32, 4, 3),

@@ -45,9 +45,8 @@ def compile_calls():
 
 def entries():
     """Each entry on its own target. Those for any card go to the smallest, and some to others."""
-    places = [(86 if a == "any" else a.removeprefix("sm_"), size, w) for a, size, w in TABLE]
-    places += [(120, 2, 128), ("gfx942", 2, 128)]
-    return [(int(a) if str(a).isdigit() else a, size, width) for a, size, width in places]
+    places = [(86 if a == "any" else int(a.removeprefix("sm_")), size, w) for a, size, w in TABLE]
+    return [*places, (120, 2, 128), ("gfx942", 2, 128), ("gfx942", 2, 512)]
 
 
 IN_SAMPLE = {
