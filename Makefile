@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-full sanitize lint format bench gpu-check clean
+.PHONY: build test test-tiles test-full sanitize lint format bench gpu-check clean
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -20,6 +20,10 @@ $(VENV)/installed: pyproject.toml
 
 test: build
 	$(PYTEST)
+
+# The entries of the Triton tile table that the sample leaves out.
+test-tiles: build
+	$(PYTEST) --full -m full tests/triton/test_compilation.py::test_table_entry
 
 test-full: build
 	$(PYTEST) --full

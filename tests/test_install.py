@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from site import getsitepackages
 
 import pytest
 
@@ -33,8 +34,10 @@ def install_and_use(source, folder):
     site = folder / "site"
     pip = ["-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", site, source]
     python(*pip, cwd=folder, FASTATTN_BUILD_CUDA="0")
-    python("-c", USE, site, cwd=folder, PYTHONPATH=str(site))
-    info = python(site / "bin" / "fastattn", "info", cwd=folder, PYTHONPATH=str(site))
+    # -S keeps an editable install from supplying whatever this one lacks.
+    path = os.pathsep.join([str(site), *getsitepackages()])
+    python("-S", "-c", USE, site, cwd=folder, PYTHONPATH=path)
+    info = python("-S", site / "bin" / "fastattn", "info", cwd=folder, PYTHONPATH=path)
     assert "FASTATTN_BUILD_CUDA" in info
 
 

@@ -8,8 +8,7 @@ TARGETS = [*reference.TARGETS, *cpu.TARGETS, *triton.TARGETS, *cuda.TARGETS]
 
 
 def marks(target):
-    found = [pytest.mark.gpu] if target.device == "cuda" else []
-    return found if target.in_sample else [*found, pytest.mark.full]
+    return [pytest.mark.gpu] if target.device == "cuda" else []
 
 
 def each_target(where=lambda target: True):

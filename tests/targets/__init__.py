@@ -28,4 +28,3 @@ class Target:
     random_cases: int = 200
     # Without --full, one case in this many runs.
     sample: int = 2
-    in_sample: bool = True  # if not, none of its tests runs without --full

@@ -93,7 +93,7 @@ TARGETS = [
         Limits(length=257, heads=4),
         emulated=True,
         random_cases=100,
-        in_sample=False,
+        sample=20,
     ),
     Target(
         "cpu-neon-qemu",
