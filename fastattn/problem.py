@@ -119,3 +119,7 @@ class Gradients(NamedTuple):
 def score_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of scores and sums for inputs of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastattn.backends import buffers, native
 from fastattn.backends.interface import Plan
-from fastattn.problem import Gradients, Problem, Result, Wanted
+from fastattn.problem import Gradients, Problem, Result, Wanted, ceil_div
 
 DEVICE_TYPE = "cuda"
 MAX_HEAD_DIM = 256
@@ -81,7 +81,7 @@ def plan(problem: Problem) -> Plan:
         else:
             kernel, rows, keys = kernels.forward_tiles(queue, described)
             cells, detail = _Cells.scan(queue, p), f"{rows}x{keys} tiles"
-        counts = p.q.new_empty((p.batch * p.heads * -(-p.max_q // rows), 2), dtype=torch.int32)
+        counts = p.q.new_empty((p.batch * p.heads * ceil_div(p.max_q, rows), 2), dtype=torch.int32)
         kernels.count_tiles(queue, described, cells.views(), rows, keys, native.address(counts))
     computed, total = counts.sum(0).tolist()
     return Plan(
@@ -162,7 +162,7 @@ def _splits(p: Problem) -> int:
     if most <= 1:
         return 1
     kv_heads, rows = p.kv_heads, extension().DECODE_TILE
-    blocks = p.batch * kv_heads * -(-p.max_q * (p.heads // kv_heads) // rows)
+    blocks = p.batch * kv_heads * ceil_div(p.max_q * (p.heads // kv_heads), rows)
     capacity = _decode_capacity(p.q.get_device(), max(p.q.shape[3], p.v.shape[3]))
     return max(1, min(capacity // blocks, most, MAX_SPLITS))
 
@@ -227,7 +227,8 @@ def _scan(queue: Queue, table: Tensor | None) -> Tensor | None:
         return None
     batch, heads, rows, keys = table.shape
     side = extension().CELL_SIDE
-    cells = table.new_empty((batch, heads, -(-rows // side), -(-keys // side)), dtype=torch.bool)
+    shape = (batch, heads, ceil_div(rows, side), ceil_div(keys, side))
+    cells = table.new_empty(shape, dtype=torch.bool)
     extension().scan(queue, native.view(table), native.view(cells))
     return cells
 

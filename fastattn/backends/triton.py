@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastattn.backends.interface import Plan
-from fastattn.problem import Gradients, Problem, Result, Wanted
+from fastattn.problem import Gradients, Problem, Result, Wanted, ceil_div
 
 _OLDEST_TRITON = (3, 6)
 _SMALLEST_TILE = 4
@@ -34,7 +34,7 @@ def unsupported(problem: Problem) -> str | None:
     p = problem
     refusal = unavailable() or _unsupported_inputs(p.q.device, p.q.dtype)
     longest = max(p.max_q, p.max_k) if p.is_packed else p.max_q
-    if refusal is None and p.batch * p.heads * -(-longest // _SMALLEST_TILE) > _MAX_PROGRAMS:
+    if refusal is None and p.batch * p.heads * ceil_div(longest, _SMALLEST_TILE) > _MAX_PROGRAMS:
         return (
             f"{p.batch} sequences of {p.heads} heads and up to {longest} tokens are "
             "too many for one launch (for a packed batch, give max_seqlen_q and max_seqlen_k)"

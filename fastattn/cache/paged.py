@@ -10,7 +10,7 @@ from torch import Tensor
 from fastattn import checks
 from fastattn.arguments import build_problem
 from fastattn.cache.base import Cache, CacheFullError, updated
-from fastattn.problem import MAX_LENGTH, Problem
+from fastattn.problem import MAX_LENGTH, Problem, ceil_div
 
 # As an index this is the spare page at the end of the pool. To the kernels it is a bad page.
 _NO_PAGE = -1
@@ -150,7 +150,7 @@ class PagedKVCache(Cache):
         return table
 
     def _pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return ceil_div(tokens, self.page_size)
 
     def _check_free(self, needed: int, free: int) -> None:
         if needed > free:

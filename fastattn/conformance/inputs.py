@@ -12,6 +12,7 @@ from torch import Tensor
 from fastattn.arguments import Packing
 from fastattn.conformance.cases import Case
 from fastattn.conformance.compare import Call
+from fastattn.problem import ceil_div
 
 
 def make_call(case: Case, device: torch.device | str = "cpu") -> Call:
@@ -28,7 +29,7 @@ class _Maker:
         self.page_size = self.rng.choice((16, 32, 64, 256))
         self.valid_keys = case.keys
         if self.kind("layout") == "paged":
-            case = replace(case, keys=-(-case.keys // self.page_size) * self.page_size)
+            case = replace(case, keys=ceil_div(case.keys, self.page_size) * self.page_size)
         self.case = case
         self.q_extents, self.k_extents = [case.queries] * case.batch, [case.keys] * case.batch
         if self.kind("layout") == "packed":

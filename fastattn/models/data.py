@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastattn.models.packing import Packed, pack
 from fastattn.models.text_model import TextModel
+from fastattn.problem import ceil_div
 from fastattn.text import read_lines
 
 
@@ -85,7 +86,7 @@ class Pairs:
         """
         order = np.random.default_rng(seed).permutation(len(self))
         ends = self._sizes[order].cumsum()
-        count = -(-ends[-1] // tokens)
+        count = ceil_div(ends[-1], tokens)
         cuts = ends.searchsorted(np.arange(1, count) * ends[-1] / count, side="right")
         return [batch for batch in np.split(order, cuts) if len(batch)]
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from fastattn.models.config import TransformerConfig
 from fastattn.models.linear import Linear
+from fastattn.problem import ceil_div
 
 # Each takes and gives (tokens, heads, head dim).
 AttendSelf = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v
@@ -38,7 +39,7 @@ class Dropout(nn.Module):
         dropped = round(self.p * 2**16)
         if not x.is_cpu or not 0 < dropped < 2**16:
             return functional.dropout(x, self.p)
-        draws = x.new_empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        draws = x.new_empty(ceil_div(x.numel(), 4), dtype=torch.int64).random_(-(2**63), None)
         bits = draws.view(torch.int16)[: x.numel()].view(x.shape)
         # Clamping yields 0 or 1 without a detour through bool, which is not vectorised.
         lowest_kept = dropped - 2**15

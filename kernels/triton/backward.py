@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from fastattn.backends import buffers
 from fastattn.kernels import bias_gradients, scan
-from fastattn.kernels.call import Call, broadcast_view, ceil_div, planes_view, rows_view, view
+from fastattn.kernels.call import Call, broadcast_view, planes_view, rows_view, view
 from fastattn.kernels.memory import (
     load_by_descriptor,
     load_keys,
@@ -40,7 +40,7 @@ from fastattn.kernels.softmax_gradient import (
     weights_of,
 )
 from fastattn.kernels.structs import Operands, View
-from fastattn.problem import Gradients, Problem, Result, Wanted
+from fastattn.problem import Gradients, Problem, Result, Wanted, ceil_div
 
 
 @triton.jit

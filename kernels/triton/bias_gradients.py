@@ -9,7 +9,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from fastattn.kernels.call import Call, ceil_div, planes_view, view
+from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import load_keys, load_rows, real_keys, row_starts
 from fastattn.kernels.primitives import dot, nan_unless, narrow
 from fastattn.kernels.scan import read_cells
@@ -18,6 +18,7 @@ from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import Sequence, read_sequence
 from fastattn.kernels.softmax_gradient import load_saved, score_gradients
 from fastattn.kernels.structs import SOME_VISIBLE, Operands, View
+from fastattn.problem import ceil_div
 
 PROGRAMS_PER_PROCESSOR = 4
 

@@ -11,7 +11,7 @@ from fastattn import dropout
 from fastattn.kernels import devices, structs, tiles
 from fastattn.kernels.primitives import padded_width
 from fastattn.kernels.structs import Operands, Tiles, Variant, View
-from fastattn.problem import Problem
+from fastattn.problem import Problem, ceil_div
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -73,10 +73,6 @@ class Call:
         head_bytes = streamed * (q.shape[3] + v.shape[3]) * q.element_size()
         fitting = max(1, min(self.device.cache // 2 // head_bytes, 32)) * group
         return min(fitting, self.problem.batch * heads)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def view(tensor: Tensor) -> View:

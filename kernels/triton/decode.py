@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from fastattn.backends import buffers
-from fastattn.kernels.call import Call, ceil_div, planes_view, view
+from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import load_rows, stream_keys
 from fastattn.kernels.primitives import INF, padded, padded_width
 from fastattn.kernels.schedule import band_of, tile_ranges
@@ -24,7 +24,7 @@ from fastattn.kernels.softmax import (
     weigh,
 )
 from fastattn.kernels.structs import Operands, Tiles, View
-from fastattn.problem import Problem, Result
+from fastattn.problem import Problem, Result, ceil_div
 
 MAX_QUERIES = 16
 PROGRAMS_PER_PROCESSOR = 2

@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 from fastattn.backends import buffers
 from fastattn.kernels import scan
-from fastattn.kernels.call import Call, ceil_div, planes_view, view
+from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import load_rows, stream_keys
 from fastattn.kernels.schedule import band_of, count_tiles, nth_tile, place_program, tile_ranges
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import read_sequence
 from fastattn.kernels.softmax import attend_tile, finish_softmax, start_softmax
 from fastattn.kernels.structs import Operands, View
-from fastattn.problem import Problem, Result
+from fastattn.problem import Problem, Result, ceil_div
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from fastattn.kernels.call import Call, broadcast_view, ceil_div
+from fastattn.kernels.call import Call, broadcast_view
 from fastattn.kernels.memory import load_per_score, row_starts
 from fastattn.kernels.primitives import INF
 from fastattn.kernels.schedule import LIST_HEADER, band_of, tile_list, tile_ranges
@@ -23,6 +23,7 @@ from fastattn.kernels.structs import (
     Tiles,
     View,
 )
+from fastattn.problem import ceil_div
 
 CHUNK = tl.constexpr(128)
 

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from fastattn.bench.contenders import Attend, Unable
 from fastattn.bench.inputs import RELATIVE_RADIUS, Inputs
+from fastattn.problem import ceil_div
 
 _BLOCK = 128
 _LISTS = ("kv", "full_kv", "q", "full_q")
@@ -85,7 +86,7 @@ def block_lists(mask: Tensor, queries: int) -> list[tuple[Tensor, Tensor]]:
     rows = 1 if mask.shape[2] == 1 else _BLOCK
     mask = F.pad(mask, (0, -mask.shape[3] % _BLOCK, 0, -mask.shape[2] % rows))
     tiles = mask.unflatten(3, (-1, _BLOCK)).unflatten(2, (-1, rows))
-    visible = tiles.sum((3, 5), dtype=torch.int32).expand(-1, -1, -(-queries // _BLOCK), -1)
+    visible = tiles.sum((3, 5), dtype=torch.int32).expand(-1, -1, ceil_div(queries, _BLOCK), -1)
     full = visible == rows * _BLOCK
     partial = (visible > 0) & ~full
     return [_listed(blocks) for blocks in (partial, full, partial.mT, full.mT)]
