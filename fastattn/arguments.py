@@ -6,6 +6,8 @@ from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_compiling
 
 from fastattn import checks, dropout, indices
 from fastattn.problem import MAX_LENGTH, UNBOUNDED, Problem, score_dtype
@@ -68,13 +70,13 @@ def build_problem(
 
     A cache, which knows its own lengths and pages to be right, turns `check_values` off.
     """
-    compiling = torch.compiler.is_compiling()  # then limits on sizes wait for `recheck`
-    checks.inputs(q, k, v, paged=page_table is not None, with_limits=not compiling)
-    if torch._C._is_any_autocast_enabled():
+    compiling = is_compiling()  # then limits on sizes wait for `recheck`
+    checks.inputs(q, k, v)
+    paged = page_table is not None
+    batch, heads, _, max_q, max_k, head_dim = checks.sizes(q, k, v, paged, not compiling)
+    if _is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     checks.dtypes(q, k, v)
-    batch, heads, max_q, head_dim = q.shape
-    max_k = k.shape[2]
 
     cu_seqlens_q = cu_seqlens_k = q_offsets = None
     if packing is not None:

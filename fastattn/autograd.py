@@ -13,7 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _functorch
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _any_requires_grad,
+    _dispatch_keys,
+    _functorch,
+    _has_torch_function,
+    is_grad_enabled,
+)
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -24,14 +32,17 @@ from fastattn.problem import Problem, Result, Wanted
 _DIFFERENTIABLE = len(Wanted._fields)
 TENSORS = Problem._fields.index("batch")
 _JVP = _functorch.TransformType.Jvp
-_PLAIN_KEYS = (
-    "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView BackendSelect"
-)
+
+
+def _keys_other_than(names: str) -> int:
+    sets = (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in names.split())
+    return ~functools.reduce(operator.or_, sets)
+
+
 # Any other key marks a tensor whose memory is absent or is not its values: meta, lazily negated,
 # wrapped by a transform, a subclass.
-_OTHER_KEYS = ~functools.reduce(
-    operator.or_, (DispatchKeySet(getattr(DispatchKey, k)).raw_repr() for k in _PLAIN_KEYS.split())
-)
+NOT_OF_THE_CPU = _keys_other_than("CPU AutogradCPU AutocastCPU ADInplaceOrView BackendSelect")
+_OTHER_KEYS = NOT_OF_THE_CPU & _keys_other_than("CUDA AutogradCUDA AutocastCUDA")
 
 
 def run(
@@ -45,33 +56,37 @@ def run(
             return sharded.run(problem, lambda local: run(local, backend, with_lse, deterministic))
         out, lse, _ = ops.forward(*problem, backend, deterministic)
         return out, lse if with_lse else None
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        return Attention.apply(with_lse, *problem, backend, deterministic)
+    if is_grad_enabled() and _any_requires_grad(*tensors):
+        call = (problem, ops.Settings(backend, deterministic), with_lse)
+        return Attention.apply(call, *problem[:_DIFFERENTIABLE])
     out, stats, _ = dispatch.forward(problem, backend, with_lse)
     return out, stats.sum(0) if with_lse and stats is not None else None
 
 
-def are_plain(tensors: Sequence[Any]) -> bool:
+def are_plain(tensors: Sequence[Any], unwanted_keys: int = _OTHER_KEYS) -> bool:
     """Whether a back end may be handed these tensors' memory, with nobody needing to see it."""
     if indices.values_are_hidden() or forward_ad._current_level >= 0:
         return False
-    return not torch._C._has_torch_function(tensors) and hold_their_values(tensors)
+    return not _has_torch_function(tensors) and hold_their_values(tensors, unwanted_keys)
 
 
-def hold_their_values(tensors: Sequence[Any]) -> bool:
+def hold_their_values(tensors: Sequence[Any], unwanted_keys: int = _OTHER_KEYS) -> bool:
     keys = 0
     for tensor in tensors:
         keys |= _dispatch_keys(tensor).raw_repr()
-    return not keys & _OTHER_KEYS
+    return not keys & unwanted_keys
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, with_lse: bool, *args: Any) -> tuple[Tensor, Tensor | None]:
-        problem, settings = ops.split(args)
+    def forward(
+        ctx: Any, call: tuple[Problem, ops.Settings, bool], *_: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The problem's differentiable tensors come again, for autograd to see."""
+        problem, settings, with_lse = call
         out, stats, ctx.tiles = dispatch.forward(problem, settings.backend, with_stats=True)
         assert stats is not None
-        _save(ctx, args, out, stats)
+        _save(ctx, problem, settings, out, stats)
         return out, stats.sum(0) if with_lse else None
 
     @staticmethod
@@ -85,7 +100,7 @@ class _ForwardOperator(_SingleLevelFunction):
     def forward(ctx: Any, call: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
         out, lse, stats = call(*args)
         ctx.mark_non_differentiable(stats)
-        _save(ctx, args, out, stats)
+        _save(ctx, *ops.split(args), out, stats)
         return out, lse, stats
 
     @staticmethod
@@ -99,7 +114,7 @@ class _BackwardOperator(_SingleLevelFunction):
         *_, d_out, d_lse, wanted = args
         gradients = call(*args)
         ctx.mark_non_differentiable(*(g for g, w in zip(gradients, wanted, strict=True) if not w))
-        _save(ctx, args, d_out, d_lse)
+        _save(ctx, *ops.split(args), d_out, d_lse)
         return gradients
 
     @staticmethod
@@ -121,14 +136,14 @@ def _backward(
     wanted = Wanted(*ctx.needs_input_grad[1 : 1 + _DIFFERENTIABLE])
     if d_out is None:
         d_out = torch.zeros_like(out)
-    upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
     tensors = [t for t in (*problem[:TENSORS], out, stats, d_out, d_lse) if t is not None]
     found: Sequence[Tensor | None]
     if _in_forward_mode():
         names = [name for name in Wanted._fields if getattr(wanted, name)]
+        upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
         by_name = derivatives.first(problem, upstream, names)
         found = [by_name.get(name) for name in Wanted._fields]
-    elif may_be_direct and not torch.is_grad_enabled() and are_plain(tensors):
+    elif may_be_direct and not is_grad_enabled() and are_plain(tensors):
         result = Result(out, stats, ctx.tiles)
         found = ops.gradients(problem, settings, result, d_out, d_lse, wanted)
     else:
@@ -137,15 +152,17 @@ def _backward(
     return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - _DIFFERENTIABLE)
 
 
-def _save(ctx: Any, args: tuple[Any, ...], first: Tensor, second: Tensor | None) -> None:
+def _save(
+    ctx: Any, problem: Problem, settings: ops.Settings, first: Tensor, second: Tensor | None
+) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*args[:TENSORS], first, second)
-    ctx.scalars = args[TENSORS : len(Problem._fields) + len(ops.Settings._fields)]
+    ctx.save_for_backward(*problem[:TENSORS], first, second)
+    ctx.scalars, ctx.settings = problem[TENSORS:], settings
 
 
 def _restore(ctx: Any) -> tuple[Problem, ops.Settings, Tensor, Tensor]:
-    *tensors, first, second = ctx.saved_tensors
-    return *ops.split((*tensors, *ctx.scalars)), first, second
+    saved = ctx.saved_tensors
+    return Problem._make(saved[:TENSORS] + ctx.scalars), ctx.settings, saved[-2], saved[-1]
 
 
 def _present(pairs: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:
@@ -155,7 +172,7 @@ def _present(pairs: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:
 def _in_forward_mode() -> bool:
     # In a graph that the compiler has captured, only the stack of transforms shows it.
     transforms = _functorch.get_interpreter_stack() or ()
-    return forward_ad._current_level >= 0 or any(t.key() == _JVP for t in transforms)
+    return forward_ad._current_level >= 0 or _JVP in [t.key() for t in transforms]
 
 
 def _record(node: Any, op: Any, keys: DispatchKeySet, *args: Any) -> tuple[Tensor, ...]:

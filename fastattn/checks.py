@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from fastattn.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem, Wanted
 
@@ -14,12 +14,26 @@ Shape = tuple[int | None, ...]  # None stands for any size
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 LARGEST_FLOAT = torch.finfo(torch.float32).max
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
+_NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 
-def inputs(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> None:
-    batch, heads, queries, head_dim = _four_sizes("q", q, q)
-    k_batch, kv_heads, keys, k_dim = _four_sizes("k", k, q)
-    v_batch, v_heads, values, value_dim = _four_sizes("v", v, q)
+def inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not (
+        type(q) is type(k) is type(v) is Tensor
+        and q.is_cpu & k.is_cpu & v.is_cpu
+        and q.layout is k.layout is v.layout is strided
+        and not q.is_nested | k.is_nested | v.is_nested
+        and q.ndim == k.ndim == v.ndim == 4
+    ):  # the usual case is quicker to see at once
+        for name, value in (("q", q), ("k", k), ("v", v)):
+            _rank_4_beside(name, value, q)
+
+
+def sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> tuple[int, ...]:
+    """B, H, Hk, L, S and D, where S is a page's size if the keys are paged."""
+    batch, heads, queries, head_dim = q.shape
+    k_batch, kv_heads, keys, k_dim = k.shape
+    v_batch, v_heads, values, value_dim = v.shape
     if k_batch != v_batch or kv_heads != v_heads or keys != values:
         raise ValueError(f"{_pair('k', k, 'v', v)} must agree in batch, heads and length")
     if head_dim != k_dim or (not paged and batch != k_batch):
@@ -34,10 +48,11 @@ def inputs(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> N
         )
     if paged and (keys < 16 or keys & (keys - 1)):
         raise ValueError(f"the page size of k must be a power of two from 16, not {keys}")
+    return batch, heads, kv_heads, queries, keys, head_dim
 
 
 def dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if not (q.dtype == k.dtype == v.dtype and q.dtype in FLOAT_DTYPES):
+    if not (q.dtype is k.dtype is v.dtype in FLOAT_DTYPES):
         raise TypeError(
             "q, k and v must share one dtype among float32, bfloat16, float16 and float64, "
             f"not {q.dtype}, {k.dtype} and {v.dtype}"
@@ -48,7 +63,7 @@ def tensor_beside(name: str, value: Any, q: Tensor) -> None:
     """`value` is an ordinary tensor on the device of q."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout != strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not sparse or nested")
     if value is not q and not (value.is_cpu and q.is_cpu) and value.device != q.device:
         raise ValueError(f"{name} is on {value.device}, but q is on {q.device}")
@@ -85,13 +100,15 @@ def broadcasts(name: str, value: Tensor, scores_shape: tuple[int, ...]) -> None:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, (bool, torch.SymBool)):
+    if value is False or value is True:
+        return value
+    if not isinstance(value, torch.SymBool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    if not isinstance(value, (int, torch.SymInt)):
+    if type(value) is not int and not isinstance(value, (int, torch.SymInt)):
         if not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an integer, not {value!r}")
         value = int(value)
@@ -103,7 +120,7 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
 def number(
     name: str, value: Any, low: float = -LARGEST_FLOAT, high: float = LARGEST_FLOAT
 ) -> float:
-    if not isinstance(value, (float, int, torch.SymFloat, numbers.Real)):
+    if not isinstance(value, _NUMBERS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     value = float(value)
     if not low <= value <= high:
@@ -121,12 +138,12 @@ def no_gradient_through_pages(problem: Problem) -> None:
             )
 
 
-def _four_sizes(name: str, value: Tensor, q: Tensor) -> torch.Size:
+def _rank_4_beside(name: str, value: Tensor, q: Tensor) -> None:
     tensor_beside(name, value, q)
-    sizes = value.shape
-    if len(sizes) != 4:
-        raise ValueError(f"{name} must be (batch, heads, length, head dim), not {tuple(sizes)}")
-    return sizes
+    if value.ndim != 4:
+        raise ValueError(
+            f"{name} must be (batch, heads, length, head dim), not {tuple(value.shape)}"
+        )
 
 
 def _pair(first_name: str, first: Tensor, second_name: str, second: Tensor) -> str:

@@ -22,6 +22,9 @@ def backward(
 
 
 def _backend_for(problem: Problem, backend: str | None) -> backends.Backend:
-    name, _ = backends.choose(problem, backend)
+    if problem.q.is_cpu and backend in (None, "cpu"):
+        chosen = backends.working("cpu")  # it runs every call, so there is nothing to weigh
+    else:
+        chosen = backends.load(backends.choose(problem, backend)[0])
     # With no scores there is nothing to fuse, and the formula knows what sinks then give.
-    return backends.load("reference" if problem.is_empty else name)
+    return backends.load("reference") if problem.is_empty else chosen

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, overload
 
 from torch import Tensor
 
-from fastattn import autograd, backends, checks
+from fastattn import autograd, backends, checks, shortcut
 from fastattn.arguments import Indices, Options, Packing, Window, build_problem
 from fastattn.problem import Problem
 
@@ -85,6 +85,14 @@ def attention(
     Returns:
         The (B,H,L,Dv) output, with the log-sum-exp if it was asked for.
     """
+    if (
+        mask is bias is window is q_lengths is kv_lengths is None
+        and softcap is alibi_slopes is relative_bias is sinks is None
+        and return_lse is False
+    ):
+        out = shortcut.attend(q, k, v, causal, q_offset, scale, dropout_p, backend, True)
+        if out is not None:
+            return out
     problem = build_problem(
         q,
         k,

@@ -6,6 +6,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from fastattn import checks, sharded
 from fastattn.problem import MAX_LENGTH, Problem
@@ -16,10 +18,10 @@ FIELDS = ("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k"
 def values_are_hidden() -> bool:
     """Whether a tracer or transform stands between us and the tensors' values and strides."""
     return (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
+        is_compiling()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
     )
 
 

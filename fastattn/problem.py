@@ -79,7 +79,7 @@ class Problem(NamedTuple):
     @property
     def is_empty(self) -> bool:
         """Whether there is no score at all. Back ends never see such a problem."""
-        return 0 in (self.batch, self.max_q, self.max_k, self.q.numel(), self.k.numel())
+        return not (self.batch and self.max_q and self.max_k and self.q.numel() and self.k.numel())
 
 
 class Result(NamedTuple):

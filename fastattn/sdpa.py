@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastattn import checks
+from fastattn import checks, shortcut
 from fastattn.arguments import build_problem
 from fastattn.functional import solve, varlen_attention
 from fastattn.problem import MAX_HEAD_DIM
@@ -51,6 +51,12 @@ def scaled_dot_product_attention(
     `attn_mask` is true where attention is allowed, and a float one is added to the scores. With
     `is_causal`, query i sees keys 0 to i. Jagged nested tensors run as a packed batch.
     """
+    if attn_mask is None:
+        out = shortcut.attend(
+            query, key, value, is_causal, 0, scale, dropout_p, backend, enable_gqa
+        )
+        if out is not None:
+            return out
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -74,9 +80,9 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         mask = _mask_as_rank_4(attn_mask, query, (*leading, q.shape[2], k.shape[2]))
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
-    out = solve(build_problem(q, k, v, **options), backend, False)
-    assert isinstance(out, Tensor)
-    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+    result = solve(build_problem(q, k, v, **options), backend, False)
+    assert isinstance(result, Tensor)
+    return result if len(leading) == 2 else result.reshape(*leading, *result.shape[2:])
 
 
 def is_causal_bias(mask: Any) -> bool:

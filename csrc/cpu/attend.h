@@ -9,20 +9,6 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// Turns kCount lines of one column of vectors into e^(x - top), and adds them to `sum`.
-template <int kCount>
-FASTATTN_INLINE void exponentiate_lines(Real* scores, Vec top, Vec& sum) {
-  Vec x[kCount];
-  FASTATTN_UNROLL
-  for (int i = 0; i < kCount; ++i) x[i] = load(scores + i * kQueryPitch) - top;
-  exponentiate(x);
-  FASTATTN_UNROLL
-  for (int i = 0; i < kCount; ++i) store(scores + i * kQueryPitch, x[i]);
-  FASTATTN_UNROLL
-  for (int i = kCount - 1; i > 0; --i) x[(i - 1) / 2] = x[(i - 1) / 2] + x[i];
-  sum = sum + x[0];
-}
-
 // One step of online softmax. `shrink` takes the factors for what the rows held before.
 FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const Running& rows,
                                     Real* shrink) {
@@ -41,9 +27,10 @@ FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const R
     const Vec top = finite_max(new_max), factor = exp(old_max - top);
     Vec sum = zero();
     for (int j = 0; j < whole; j += kTogether) {
-      exponentiate_lines<kTogether>(column + j * kQueryPitch, top, sum);
+      exponentiate_vectors<kTogether>(column + j * kQueryPitch, kQueryPitch, top, sum);
     }
-    for (int j = whole; j < keys; ++j) exponentiate_lines<1>(column + j * kQueryPitch, top, sum);
+    for (int j = whole; j < keys; ++j)
+      exponentiate_vectors<1>(column + j * kQueryPitch, kQueryPitch, top, sum);
     store(rows.max + lane, new_max);
     store(rows.sum + lane, fma(load(rows.sum + lane), factor, sum));
     store(shrink + lane, factor);

@@ -80,11 +80,9 @@ class Decoder {
     for (int j = 0; j < keys; j += kLanes) largest = max(load(scores + j), largest);
     const Real new_max = largest_lane(largest);
     const Vec top = finite_max(splat(new_max));
-    for (int j = 0; j < keys; j += kLanes) {
-      const Vec weight = exp(load(scores + j) - top);
-      store(scores + j, weight);
-      sum = sum + weight;
-    }
+    in_pieces<4>(ceil_div(keys, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
+      exponentiate_vectors<decltype(size)::value>(scores + first * kLanes, kLanes, top, sum);
+    });
     shrink_[row] = new_max == max_[row] ? 1 : share(max_[row], new_max);
     sum_[row] = sum_[row] * shrink_[row] + sum_of_lanes(sum);
     max_[row] = new_max;

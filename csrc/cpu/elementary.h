@@ -74,6 +74,20 @@ FASTATTN_INLINE Vec exp(Vec x) {
   return one[0];
 }
 
+// Turns kCount vectors, `step` apart, into e^(x - top), and adds them to `sum`.
+template <int kCount>
+FASTATTN_INLINE void exponentiate_vectors(Real* scores, int step, Vec top, Vec& sum) {
+  Vec x[kCount];
+  FASTATTN_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] = load(scores + i * step) - top;
+  exponentiate(x);
+  FASTATTN_UNROLL
+  for (int i = 0; i < kCount; ++i) store(scores + i * step, x[i]);
+  FASTATTN_UNROLL
+  for (int i = kCount - 1; i > 0; --i) x[(i - 1) / 2] = x[(i - 1) / 2] + x[i];
+  sum = sum + x[0];
+}
+
 // Through e^y - 1, which keeps its digits near 0.
 FASTATTN_INLINE Vec tanh(Vec x) {
   const Exponent parts = split_exponent(abs(x) * splat(-2));
@@ -95,7 +109,7 @@ FASTATTN_INLINE Vec finite_max(Vec row_max) {
 
 // e^(score - row_max), for one row.
 inline Real share(Real score, Real row_max) {
-  return largest_lane(exp(splat(score) - finite_max(splat(row_max))));
+  return first_lane(exp(splat(score) - finite_max(splat(row_max))));
 }
 
 inline Real logarithm(Real x) { return kIsFloat ? ::logf(float(x)) : Real(::log(double(x))); }

@@ -60,9 +60,10 @@ const Kernels& kernels_for(const std::string& name, DType dtype) {
 }
 
 // (problem, out, stats, address of the tiles, whether they are scanned, threads)
-Call read_call(const py::tuple& fields) {
-  return {read_problem(fields[0].cast<py::tuple>()), read_view(fields[1]),   read_view(fields[2]),
-          read_pointer<TileScan>(fields[3]),         fields[4].cast<bool>(), fields[5].cast<int>()};
+Call read_call(py::handle object) {
+  Fields fields(object);
+  return {read_problem(fields.next()),           read_view(fields.next()), read_view(fields.next()),
+          read_pointer<TileScan>(fields.next()), bool(fields.integer()),   int(fields.integer())};
 }
 
 py::tuple instruction_sets() {
@@ -84,9 +85,9 @@ void forward(const std::string& set, const py::tuple& fields) {
 void backward(const std::string& set, const py::tuple& fields, const py::tuple& views) {
   const Call call = read_call(fields);
   Gradients g;
-  size_t index = 0;
+  Fields gradients(views);
   for (View* view : {&g.d_out, &g.d_lse, &g.q, &g.k, &g.v, &g.bias, &g.relative_bias, &g.delta}) {
-    *view = read_view(views[index++]);
+    *view = read_view(gradients.next());
   }
   const py::gil_scoped_release unlocked;
   kernels_for(set, call.problem.q.dtype).backward(call, g);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <iterator>
 #include <new>
 #include <vector>
 
@@ -103,7 +104,9 @@ void run_jobs(int threads, int64_t count, Job job, const void* closure) {
     int64_t end;
   };
   const int useful = int(std::clamp<int64_t>(count, 1, threads));
-  std::vector<Run> runs(useful);
+  Run few_runs[8];
+  std::vector<Run> many_runs(useful > int(std::size(few_runs)) ? useful : 0);
+  Run* const runs = many_runs.empty() ? few_runs : many_runs.data();
   for (int i = 0; i < useful; ++i) {
     runs[i].next.store(count * i / useful, std::memory_order_relaxed);
     runs[i].end = count * (i + 1) / useful;

@@ -100,6 +100,9 @@ FASTATTN_INLINE Real reduce(Vec x, F combine) {
   return lanes[0];
 }
 
+inline Real first_lane(Vec x) {
+  return reduce(x, [](Real a, Real) { return a; });
+}
 inline Real largest_lane(Vec x) {
   return reduce(x, [](Real a, Real b) { return greater(a, b); });
 }
@@ -126,19 +129,26 @@ T* scratch(int count) {
   return static_cast<T*>(take_scratch(count * sizeof(T)));
 }
 
-// Uninitialised memory that lasts for a call.
+// Uninitialised memory that lasts for a call. A little stays inside, to spare a small call the
+// heap.
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count) : data_(static_cast<T*>(allocate(count, sizeof(T)))) {}
+  explicit Buffer(int64_t count)
+      : data_(static_cast<T*>(
+            uint64_t(count) <= sizeof inside_ / sizeof(T) ? inside_ : allocate(count, sizeof(T)))) {
+  }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { release(data_); }
+  ~Buffer() {
+    if (data_ != static_cast<void*>(inside_)) release(data_);
+  }
 
   T* data() const { return data_; }
   T& operator[](int64_t index) const { return data_[index]; }
 
  private:
+  alignas(T) char inside_[4 * kCacheLine];
   T* data_;
 };
 

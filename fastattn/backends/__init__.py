@@ -17,15 +17,23 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
 
 
+@functools.cache
+def working(name: str) -> Backend:
+    """Raises when the back end can run nothing on this machine."""
+    if reason := load(name).unavailable():
+        raise RuntimeError(f"the {name} back end cannot run this call: {reason}")
+    return load(name)
+
+
 def choose(problem: Problem, name: str | None) -> tuple[str, str]:
     """The back end for `problem` and why. Raises when `name`, or every candidate, cannot run it."""
-    refusals: list[str] = []
+    refusals = ""
     for candidate, why in [(name, "it was named")] if name else _candidates(problem):
         refusal = load(candidate).unsupported(problem)
         if refusal is None:
-            return candidate, "; ".join([why, *refusals])
-        refusals.append(f"the {candidate} back end cannot run this call: {refusal}")
-    raise RuntimeError("; ".join(refusals))
+            return candidate, why + refusals
+        refusals += f"; the {candidate} back end cannot run this call: {refusal}"
+    raise RuntimeError(refusals.removeprefix("; "))
 
 
 def _candidates(problem: Problem) -> list[tuple[str, str]]:

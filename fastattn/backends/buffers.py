@@ -15,10 +15,10 @@ def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tens
     """
     batch, heads, rows, columns = tensor.shape
     width = columns if width is None else width
-    strides = tensor.stride()
-    if 0 < strides[1] < strides[0] < strides[2]:
+    batch_step, head_step, row_step, _ = tensor.stride()
+    if 0 < head_step < batch_step < row_step:
         layout = (heads * width, width, batch * heads * width, 1)
-    elif 0 < strides[1] < strides[2]:
+    elif 0 < head_step < row_step:
         layout = (rows * heads * width, width, heads * width, 1)
     else:
         layout = (heads * rows * width, rows * width, width, 1)
@@ -31,7 +31,8 @@ def new_output(problem: Problem) -> Tensor:
 
 def new_stats(problem: Problem) -> Tensor:
     q = problem.q
-    return _poison_gaps(problem, q.new_empty((2, *q.shape[:3]), dtype=problem.score_dtype))
+    batch, heads, rows, _ = q.shape
+    return _poison_gaps(problem, q.new_empty((2, batch, heads, rows), dtype=problem.score_dtype))
 
 
 def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from fastattn.backends import buffers, native
 from fastattn.backends.interface import Plan
@@ -81,7 +81,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
     out = buffers.new_output(problem)
     stats = buffers.new_stats(problem) if with_stats else None
     tiles = _new_tiles(problem)
-    _extension().forward(instruction_set(), _call(problem, out, stats, tiles))
+    _extension().forward(_best_up_to(_limit), _call(problem, out, stats, tiles))
     return Result(out, stats, tiles)
 
 
@@ -93,7 +93,8 @@ def backward(
     scanned = tiles is not None and (tiles.dtype, tiles.shape) == (torch.uint8, (_scan_bytes(p),))
     if not scanned:
         tiles = _new_tiles(p)
-    d_out = d_out.to(p.q.dtype)
+    if d_out.dtype is not p.q.dtype:
+        d_out = d_out.to(p.q.dtype)
     d_lse = None if d_lse is None else d_lse.to(p.score_dtype)[..., None]
     d_q = buffers.new_like(p, p.q) if wanted.q else None
     d_k = buffers.new_like(p, p.k) if wanted.k else None
@@ -152,10 +153,10 @@ def _call(
     return (
         native.describe(problem),
         native.view(out),
-        native.view(stats),
-        native.address(tiles),
+        None if stats is None else native.view(stats),
+        None if tiles is None else native.address(tiles),
         scanned,
-        torch.get_num_threads(),
+        get_num_threads(),
     )
 
 
@@ -177,7 +178,7 @@ def _new_bias_sums(p: Problem, bias: Tensor) -> Tensor:
     elif rows == 1:
         shape = (p.batch, p.heads, 1, columns)
     else:
-        copies = min(p.batch, torch.get_num_threads(), _SHARED_BIAS_ELEMENTS // bias.numel())
+        copies = min(p.batch, get_num_threads(), _SHARED_BIAS_ELEMENTS // bias.numel())
         shape = (max(batch, copies), heads, rows, columns)
     # An element with a single term can take it in the bias's own dtype.
     is_direct = bias.shape == (p.batch, p.heads, p.max_q, p.max_k) and p.q.dtype != torch.float64

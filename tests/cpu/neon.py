@@ -90,8 +90,9 @@ class _Extension:
 
 
 def _with_views(call):
-    problem, *rest = call
-    return tuple(_View(None) if field is None else field for field in problem), *rest
+    if isinstance(call, tuple):
+        return tuple(map(_with_views, call))
+    return _View(None) if call is None else call
 
 
 @contextlib.contextmanager

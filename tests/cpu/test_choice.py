@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import fastattn
+from fastattn import backends
 from fastattn.backends import cpu
 from tests.targets.cpu import installed
 
@@ -62,6 +63,7 @@ def test_a_missing_extension_says_what_to_run():
         return import_module("fastattn._absent" if name == "fastattn._cpu" else name)
 
     with (
+        mock.patch.object(backends, "working", backends.working.__wrapped__),
         mock.patch.object(cpu, "_extension", cpu._extension.__wrapped__),
         mock.patch.object(importlib, "import_module", without_extension),
         pytest.raises(RuntimeError, match="pip install"),

@@ -1,0 +1,55 @@
+"""The short way to the CPU kernels, for the call that generation makes for each token and layer.
+
+Such a call has no option that is a tensor and needs no gradient, and its kernel takes about as long
+as the general way's Python. Whatever is in doubt here, an error included, is left to that way.
+"""
+
+from math import sqrt
+
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
+
+from fastattn import autograd, backends, checks, sharded
+from fastattn.problem import MAX_LENGTH, UNBOUNDED, Problem
+
+_NO_TENSORS = (None,) * (autograd.TENSORS - 3)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: object,
+    q_offset: object,
+    scale: object,
+    dropout_p: object,
+    backend: object,
+    grouped: bool,
+) -> Tensor | None:
+    """The output, or None for a call that must go the general way."""
+    if not (
+        type(q) is type(k) is type(v) is Tensor
+        and q.is_cpu
+        and not ((q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled())
+        and autograd.are_plain((q, k, v), autograd.NOT_OF_THE_CPU)
+        and not _is_any_autocast_enabled()
+        and q.dtype is k.dtype is v.dtype in checks.FLOAT_DTYPES
+        and backend in (None, "cpu")
+        and type(causal) is bool
+        and (type(dropout_p) in (float, int) and dropout_p == 0)
+        and (q_offset is None or (type(q_offset) is int and abs(q_offset) <= MAX_LENGTH))
+        and (scale is None or (type(scale) is float and abs(scale) <= checks.LARGEST_FLOAT))
+    ):
+        return None
+    try:
+        batch, heads, kv_heads, queries, keys, head_dim = checks.sizes(q, k, v, False, True)
+    except ValueError:
+        return None
+    if not (batch and heads and queries and keys and (grouped or heads == kv_heads)):
+        return None
+    sharded.refuse_context_parallel()
+    right = 0 if causal else UNBOUNDED
+    scale = 1 / sqrt(head_dim) if scale is None else scale
+    numbers = (batch, queries, keys, q_offset, UNBOUNDED, right, scale, 0.0, 0.0, 0, 0)
+    problem = tuple.__new__(Problem, (q, k, v) + _NO_TENSORS + numbers)  # noqa: RUF005
+    return backends.working("cpu").forward(problem, False).out
