@@ -9,7 +9,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -57,10 +57,16 @@ def run(
         out, lse, _ = ops.forward(*problem, backend, deterministic)
         return out, lse if with_lse else None
     if is_grad_enabled() and _any_requires_grad(*tensors):
-        call = (problem, ops.Settings(backend, deterministic), with_lse)
-        return Attention.apply(call, *problem[:_DIFFERENTIABLE])
+        return record(problem, ops.Settings(backend, deterministic), with_lse)
     out, stats, _ = dispatch.forward(problem, backend, with_lse)
     return out, stats.sum(0) if with_lse and stats is not None else None
+
+
+def record(
+    problem: Problem, settings: ops.Settings, with_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Run a problem of plain tensors, and leave a node for its gradients."""
+    return _apply_attention((problem, settings, with_lse), *problem[:_DIFFERENTIABLE])
 
 
 def are_plain(tensors: Sequence[Any], unwanted_keys: int = _OTHER_KEYS) -> bool:
@@ -92,6 +98,10 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         return _backward(ctx, d_out, d_lse, may_be_direct=True)
+
+
+# `Function.apply` itself only looks for transforms, which plain tensors have ruled out.
+_apply_attention = cast(Any, super(torch.autograd.Function, Attention)).apply
 
 
 # The operators' nodes serve one level of torch.func's transforms at a time, as torch's own do.
@@ -133,23 +143,24 @@ def _backward(
     ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, may_be_direct: bool
 ) -> tuple[Any, ...]:
     problem, settings, out, stats = _restore(ctx)
-    wanted = Wanted(*ctx.needs_input_grad[1 : 1 + _DIFFERENTIABLE])
+    needs = ctx.needs_input_grad
+    wanted = Wanted._make(needs[1 : 1 + _DIFFERENTIABLE])
     if d_out is None:
         d_out = torch.zeros_like(out)
     tensors = [t for t in (*problem[:TENSORS], out, stats, d_out, d_lse) if t is not None]
     found: Sequence[Tensor | None]
-    if _in_forward_mode():
+    if may_be_direct and not is_grad_enabled() and are_plain(tensors):
+        result = Result(out, stats, ctx.tiles)
+        found = ops.gradients(problem, settings, result, d_out, d_lse, wanted)
+    elif _in_forward_mode():
         names = [name for name in Wanted._fields if getattr(wanted, name)]
         upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
         by_name = derivatives.first(problem, upstream, names)
         found = [by_name.get(name) for name in Wanted._fields]
-    elif may_be_direct and not is_grad_enabled() and are_plain(tensors):
-        result = Result(out, stats, ctx.tiles)
-        found = ops.gradients(problem, settings, result, d_out, d_lse, wanted)
     else:
         found = ops.backward(*problem, *settings, out.detach(), stats, d_out, d_lse, list(wanted))
     gradients = [gradient if want else None for gradient, want in zip(found, wanted, strict=True)]
-    return None, *gradients, *[None] * (len(ctx.needs_input_grad) - 1 - _DIFFERENTIABLE)
+    return None, *gradients, *[None] * (len(needs) - 1 - _DIFFERENTIABLE)
 
 
 def _save(

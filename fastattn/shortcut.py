@@ -1,7 +1,7 @@
-"""The short way to the CPU kernels, for the call that generation makes for each token and layer.
+"""The short way to the CPU kernels, for a call that has no option with a tensor or a window.
 
-Such a call has no option that is a tensor and needs no gradient, and its kernel takes about as long
-as the general way's Python. Whatever is in doubt here, an error included, is left to that way.
+Generation makes such a call for each token and layer, and its kernel takes about as long as the
+general way's Python. Whatever is in doubt here, an error included, is left to that way.
 """
 
 from math import sqrt
@@ -9,10 +9,11 @@ from math import sqrt
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
-from fastattn import autograd, backends, checks, sharded
+from fastattn import autograd, backends, checks, ops, sharded
 from fastattn.problem import MAX_LENGTH, UNBOUNDED, Problem
 
 _NO_TENSORS = (None,) * (autograd.TENSORS - 3)
+_SETTINGS = ops.Settings("cpu", deterministic=False)
 
 
 def attend(
@@ -30,7 +31,6 @@ def attend(
     if not (
         type(q) is type(k) is type(v) is Tensor
         and q.is_cpu
-        and not ((q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled())
         and autograd.are_plain((q, k, v), autograd.NOT_OF_THE_CPU)
         and not _is_any_autocast_enabled()
         and q.dtype is k.dtype is v.dtype in checks.FLOAT_DTYPES
@@ -52,4 +52,6 @@ def attend(
     scale = 1 / sqrt(head_dim) if scale is None else scale
     numbers = (batch, queries, keys, q_offset, UNBOUNDED, right, scale, 0.0, 0.0, 0, 0)
     problem = tuple.__new__(Problem, (q, k, v) + _NO_TENSORS + numbers)  # noqa: RUF005
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled():
+        return autograd.record(problem, _SETTINGS, False)[0]
     return backends.working("cpu").forward(problem, False).out

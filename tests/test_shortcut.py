@@ -21,16 +21,21 @@ PLAIN |= {"dropout_p": 0.0, "backend": None, "grouped": True}
     causal=st.booleans(),
     q_offset=st.none() | st.integers(-9, 9),
     scale=st.none() | st.floats(-2, 2),
+    trained=st.sets(st.integers(0, 2)),
 )
-def test_it_gives_the_general_way_s_result(sizes, dtype, causal, q_offset, scale):
+def test_it_gives_the_general_way_s_result(sizes, dtype, causal, q_offset, scale, trained):
     batch, kv_heads, group, queries, keys, dim, value_dim = sizes
     q = torch.randn(batch, queries, kv_heads * group, dim, dtype=dtype).transpose(1, 2)
     k, v = (torch.randn(batch, kv_heads, keys, width, dtype=dtype) for width in (dim, value_dim))
+    leaves = [(q, k, v)[index].requires_grad_() for index in trained]
     options = {"causal": causal, "q_offset": q_offset, "scale": scale}
     expected = functional.solve(build_problem(q, k, v, **options), None, False)
     out = shortcut.attend(**PLAIN | options | {"q": q, "k": k, "v": v})
     assert torch.equal(out, expected)
     assert out.stride() == expected.stride()
+    if leaves:
+        found, wanted = (torch.autograd.grad(result, leaves, out) for result in (out, expected))
+        assert all(map(torch.equal, found, wanted))
 
 
 def test_both_functions_take_it():
@@ -45,7 +50,6 @@ def test_both_functions_take_it():
 
 
 DOUBTFUL = {
-    "a gradient": {"v": K.clone().requires_grad_()},
     "lazily negated": {"k": torch._neg_view(K)},
     "another device": {"k": K.to("meta")},
     "sparse": {"v": K.to_sparse()},

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastattn.problem import Problem
+from fastattn.problem import Problem, score_dtype
 
 
 def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tensor:
@@ -22,7 +22,8 @@ def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tens
         layout = (rows * heads * width, width, heads * width, 1)
     else:
         layout = (heads * rows * width, rows * width, width, 1)
-    return _poison_gaps(problem, tensor.new_empty_strided((batch, heads, rows, width), layout))
+    buffer = tensor.new_empty_strided((batch, heads, rows, width), layout)
+    return buffer if problem.cu_seqlens_q is None else _poison_gaps(buffer)
 
 
 def new_output(problem: Problem) -> Tensor:
@@ -32,7 +33,8 @@ def new_output(problem: Problem) -> Tensor:
 def new_stats(problem: Problem) -> Tensor:
     q = problem.q
     batch, heads, rows, _ = q.shape
-    return _poison_gaps(problem, q.new_empty((2, batch, heads, rows), dtype=problem.score_dtype))
+    buffer = q.new_empty((2, batch, heads, rows), dtype=score_dtype(q.dtype))
+    return buffer if problem.cu_seqlens_q is None else _poison_gaps(buffer)
 
 
 def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
@@ -42,8 +44,6 @@ def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
     return -(share * delta).sum((0, 2))
 
 
-def _poison_gaps(problem: Problem, buffer: Tensor) -> Tensor:
+def _poison_gaps(packed: Tensor) -> Tensor:
     # Unchecked offsets on a GPU can leave rows that no sequence owns.
-    if problem.cu_seqlens_q is not None and not buffer.is_cpu:
-        buffer.fill_(math.nan)
-    return buffer
+    return packed if packed.is_cpu else packed.fill_(math.nan)

@@ -107,8 +107,9 @@ def backward(
         delta = stats.new_zeros((*stats.shape[1:], 1))
 
     table_view = None if d_table is None else d_table[None, :, None, :]
-    views = tuple(map(native.view, (d_out, d_lse, d_q, d_k, d_v, d_bias, table_view, delta)))
-    _extension().backward(instruction_set(), _call(p, out, stats, tiles, scanned), views)
+    gradients = (d_out, d_lse, d_q, d_k, d_v, d_bias, table_view, delta)
+    views = tuple([None if tensor is None else native.view(tensor) for tensor in gradients])
+    _extension().backward(_best_up_to(_limit), _call(p, out, stats, tiles, scanned), views)
 
     if d_bias is not None and p.bias is not None:
         d_bias = d_bias.sum_to_size(p.bias.shape).to(p.bias.dtype)

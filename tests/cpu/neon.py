@@ -86,7 +86,7 @@ class _Extension:
         _Request(_with_views(call)).run(is_backward=False)
 
     def backward(self, name, call, views):
-        _Request((_with_views(call), views)).run(is_backward=True)
+        _Request(_with_views((call, views))).run(is_backward=True)
 
 
 def _with_views(call):
