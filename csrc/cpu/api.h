@@ -8,6 +8,8 @@ namespace fastattn::cpu {
 // The same for every instruction set, so that each can read another's scan.
 constexpr int kQueryTile = 64;
 constexpr int kKeyTile = 96;
+// A mask's partial tiles are scanned again in strips of this many queries.
+constexpr int kStrip = 16;
 
 constexpr int kMaxHeadDim = 512;
 
@@ -17,6 +19,9 @@ struct TileScan {
   uint8_t strong_begin, strong_end;  // outside these, no bias exceeds `faint`
   bool plain;                        // between the strong keys, the scores stay as they are
   float faint;
+  struct {
+    uint8_t begin, end;
+  } strips[kQueryTile / kStrip];  // of a mask that is not plain
 };
 
 // A mask or bias has one `TileScan` for each tile of its own, unexpanded shape.

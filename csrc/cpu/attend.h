@@ -48,8 +48,8 @@ class TiledAttention {
         block_(block),
         next_block_(next_block),
         key_pitch_(pitch_for(p_.head_dim)),
-        keys_(scratch(kKeyTile * key_pitch_)),
-        values_(scratch(kKeyTile * output.pitch)),
+        key_room_(scratch(kKeyTile * key_pitch_)),
+        value_room_(scratch(kKeyTile * output.pitch)),
         scores_(scratch(kTileSize)),
         room_(scratch(kTileSize)) {}
 
@@ -102,9 +102,7 @@ class TiledAttention {
     while (!next.keys.empty()) {
       const Visit visit = next;
       next = visibility_.first_visit(items, count, {visit.key_tile + 1, key_tiles.end}, 1);
-      batch_.load_keys(p_.k, block_.b, block_.kv_head, visit.keys, true, keys_, key_pitch_);
-      batch_.load_keys(p_.v, block_.b, block_.kv_head, visit.keys, false, values_, output_.pitch);
-      pair_lines(values_, output_.pitch, length(visit.keys), p_.value_dim);
+      read_keys(visit.keys);
       ahead_.clear();
       if (next.keys.empty()) {
         look_past_the_keys(items, count);
@@ -112,10 +110,21 @@ class TiledAttention {
         batch_.look_ahead(ahead_, block_.b, block_.kv_head, next.keys);
       }
       for (int t = 0; t < count; ++t) {
-        const Span& span = visit.spans[t];
-        if (!span.keys.empty()) step(items[t], span, span.keys.begin - visit.keys.begin);
+        if (visit.spans[t].keys.empty()) continue;
+        Item& item = items[t];
+        visibility_.in_strips(item.tile, visit.spans[t], [&](int lane, Range rows, Span span) {
+          step(item, lane, rows, span, span.keys.begin - visit.keys.begin);
+        });
+        item.fresh = false;
       }
     }
+  }
+
+  void read_keys(Range keys) {
+    const int b = block_.b, h = block_.kv_head;
+    keys_ = batch_.read_keys(p_.k, b, h, keys, true, kWidestLeft, key_room_, key_pitch_);
+    values_ = batch_.read_keys(p_.v, b, h, keys, false, kWidestRight, value_room_, output_.pitch);
+    pair_lines(value_room_, output_.pitch, length(keys), p_.value_dim);
   }
 
   void look_past_the_keys(const Item* items, int count) {
@@ -130,14 +139,20 @@ class TiledAttention {
     }
   }
 
-  // The span starts at line `first` of the loaded keys.
-  void step(Item& item, const Span& span, int first) {
-    const ScoreTile tile{block_.b, item.tile.h, item.tile.rows, span.keys, false, scores_};
+  // The rows start at the item's `lane`, and the span at line `first` of the keys that were read.
+  void step(const Item& item, int lane, Range rows, const Span& span, int first) {
+    const Running running{item.rows.max + lane, item.rows.sum + lane,
+                          item.rows.values + lane * output_.pitch};
+    if (span.keys.empty()) {
+      if (item.fresh) fill(running.values, length(rows) * output_.pitch, Real(0));
+      return;
+    }
+    const ScoreTile tile{block_.b, item.tile.h, rows, span.keys, false, scores_};
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
     Lookahead soon;
     look_ahead(soon, p_, tile, span);
-    multiply(soon.is_pending() ? soon : ahead_, {{keys_ + first * key_pitch_, key_pitch_, 1},
-                                                 {item.queries, kQueryPitch},
+    multiply(soon.is_pending() ? soon : ahead_, {{keys_.from(first).data, keys_.pitch, 1},
+                                                 {item.queries + lane, kQueryPitch},
                                                  {scores_, kQueryPitch},
                                                  keys,
                                                  queries,
@@ -146,19 +161,18 @@ class TiledAttention {
                                                  Real(p_.scale)});
     make_logits(batch_, tile, span, room_);
     Real shrink[kQueryTile];
-    softmax_step(scores_, keys, queries, item.rows, shrink);
+    softmax_step(scores_, keys, queries, running, shrink);
     if (p_.seed) drop(p_, tile);
     pair_lines(scores_, kQueryPitch, keys, queries, lead);
     multiply(ahead_, {{scores_, 1, kQueryPitch},
-                      {values_ + first / kPerWord * output_.pitch, output_.pitch},
-                      {item.rows.values, output_.pitch},
+                      values_.from(first / kPerWord),
+                      {running.values, output_.pitch},
                       queries,
                       p_.value_dim,
                       words(lead + keys),
                       item.fresh,
                       1,
                       shrink});
-    item.fresh = false;
   }
 
   const Batch& batch_;
@@ -167,7 +181,8 @@ class TiledAttention {
   const Output& output_;
   const QueryBlock block_, next_block_;
   const int key_pitch_;
-  Real *keys_, *values_, *scores_, *room_;
+  Real *key_room_, *value_room_, *scores_, *room_;
+  Lines<const Real> keys_, values_;
   Lookahead ahead_;
 };
 

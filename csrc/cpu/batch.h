@@ -111,6 +111,19 @@ class Batch {
     for_each_hidden_key(b, keys, [&](int key) { fill(to + key * pitch, pitch, Real(0)); });
   }
 
+  // As `load_keys`, but rows that are fit for a product stay where they lie.
+  Lines<const Real> read_keys(const View& view, int b, int kv_head, Range keys, bool as_words,
+                              int widest, Real* room, int pitch) const {
+    if (!p.page_table) {
+      const Matrix rows = rows_of(view, b, kv_head, sequences_[b].k_start, keys);
+      bool is_fit = is_fit_for_product(rows, widest);
+      if (is_fit) for_each_hidden_key(b, keys, [&](int) { is_fit = false; });
+      if (is_fit) return in_place(rows);
+    }
+    load_keys(view, b, kv_head, keys, as_words, room, pitch);
+    return {room, pitch};
+  }
+
   // Queues the keys and their values.
   void look_ahead(Lookahead& ahead, int b, int kv_head, Range keys) const {
     keys.end = lesser(keys.end, sequences_[b].k_length);

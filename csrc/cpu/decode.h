@@ -51,7 +51,7 @@ class Decoder {
       keys = hull(keys, spans[t].keys);
     }
     if (keys.empty()) return;
-    products_.score(block_.b, block_.kv_head, keys, queries_, rows_, scores_);
+    products_.score(p_.k, block_.b, block_.kv_head, keys, queries_, rows_, Real(p_.scale), scores_);
     for (int t = 0; t < block_.tiles; ++t) {
       const ScoreTile tile{block_.b, tiles_[t].h, tiles_[t].rows,
                            keys,     true,        scores_ + t * length_ * kKeyPitch};
@@ -92,7 +92,7 @@ class Decoder {
   void weigh(Range keys) {
     const int pitch = output_.pitch;
     fill(weighed_, rows_ * pitch, Real(0));
-    products_.weigh(block_.b, block_.kv_head, keys, scores_, rows_, weighed_);
+    products_.weigh(p_.v, block_.b, block_.kv_head, keys, scores_, rows_, weighed_);
     for (int row = 0; row < rows_; ++row) {
       for (int at = row * pitch; at < row * pitch + p_.value_dim; at += kLanes) {
         store(totals_ + at, fma(load(totals_ + at), splat(shrink_[row]), load(weighed_ + at)));

@@ -24,9 +24,9 @@ class TiledGradients {
         visibility_(visibility),
         key_pitch_(pitch_for(p_.head_dim)),
         value_pitch_(pitch_for(p_.value_dim)),
-        keys_(scratch(kKeyTile * key_pitch_)),
         key_room_(scratch(kKeyTile * key_pitch_)),
-        values_(scratch(kKeyTile * value_pitch_)),
+        key_word_room_(scratch(kKeyTile * key_pitch_)),
+        value_room_(scratch(kKeyTile * value_pitch_)),
         weights_(scratch(kTileSize)),
         d_scores_(scratch(kTileSize)),
         cap_slopes_(p_.softcap != 0 ? scratch(kTileSize) : nullptr),
@@ -34,10 +34,10 @@ class TiledGradients {
         few_queries_(batch) {
     for (int t = 0; t < most_tiles; ++t) {
       Item& item = items_[t];
-      item.q_for_scores = scratch(greater(p_.head_dim * kQueryPitch, kFewQueries * key_pitch_));
-      item.d_out_columns = scratch(p_.value_dim * kQueryPitch);
-      item.q_rows = scratch(kQueryTile * key_pitch_);
-      item.d_out_rows = scratch(kQueryTile * value_pitch_);
+      item.q_columns = scratch(greater(p_.head_dim * kQueryPitch, kFewQueries * key_pitch_));
+      item.d_out_columns = scratch(greater(p_.value_dim * kQueryPitch, kFewQueries * value_pitch_));
+      item.q_room = scratch(kQueryTile * key_pitch_);
+      item.d_out_room = scratch(kQueryTile * value_pitch_);
       item.d_q = scratch(kQueryTile * key_pitch_);
     }
   }
@@ -46,6 +46,7 @@ class TiledGradients {
   void run(const QueryBlock& block, const QueryBlock& next_block, const KeySums& sums,
            const View& d_q, bool resume) {
     const int b = block.b, kv_head = block.kv_head, count = block.tiles, stride = block.parts;
+    few_ = has_few_queries(batch_[b]);
     Range key_tiles{0, 0};
     for (int t = 0; t < count; ++t) {
       Item& item = items_[t];
@@ -63,16 +64,20 @@ class TiledGradients {
       const Visit visit = next;
       next =
           visibility_.first_visit(items_, count, {visit.key_tile + stride, key_tiles.end}, stride);
-      load_keys(b, kv_head, visit.keys);
+      if (!few_) read_keys(b, kv_head, visit.keys);
       ahead_.clear();
       if (next.keys.empty()) {
         look_past_the_keys(block, next_block);
-      } else {
+      } else if (!few_) {
         batch_.look_ahead(ahead_, b, kv_head, next.keys);
       }
       for (int t = 0; t < count; ++t) {
-        const Span& span = visit.spans[t];
-        if (!span.keys.empty()) step(items_[t], span, span.keys.begin - visit.keys.begin, sums);
+        if (visit.spans[t].keys.empty()) continue;
+        Item& item = items_[t];
+        visibility_.in_strips(item.tile, visit.spans[t], [&](int lane, Range rows, Span span) {
+          step(item, lane, rows, span, span.keys.begin - visit.keys.begin, sums);
+        });
+        item.fresh = false;
       }
     }
     for (int t = 0; d_q && t < count; ++t) {
@@ -86,7 +91,9 @@ class TiledGradients {
  private:
   struct Item {
     QueryTile tile;
-    Real *q_for_scores, *d_out_columns, *q_rows, *d_out_rows, *d_q;
+    Real *q_columns, *d_out_columns;  // for few queries, rows after all
+    Real *q_room, *d_out_room, *d_q;
+    Lines<const Real> q_rows, d_out_rows;
     Real max[kQueryTile], log_sum[kQueryTile], delta[kQueryTile];
     bool with_faint;
     bool fresh;  // whether d_q is yet to be written
@@ -96,17 +103,18 @@ class TiledGradients {
     const QueryTile& tile = item.tile;
     const int count = length(tile.rows), first = batch_[tile.b].q_start + tile.rows.begin;
     const Matrix q = batch_.queries(p_.q, tile), d_out = batch_.queries(g_.d_out, tile);
-    load_matrix(q, item.q_rows, key_pitch_);
-    if (has_few_queries(batch_[tile.b])) {
-      load_matrix(q, item.q_for_scores, key_pitch_);
+    if (few_) {
+      load_matrix(q, item.q_columns, key_pitch_);
+      load_matrix(d_out, item.d_out_columns, value_pitch_);
     } else {
-      load_words(q, true, item.q_for_scores, kQueryPitch);
+      load_words(q, true, item.q_columns, kQueryPitch);
+      load_words(d_out, true, item.d_out_columns, kQueryPitch);
     }
-    load_matrix(d_out, item.d_out_rows, value_pitch_);
-    load_words(d_out, true, item.d_out_columns, kQueryPitch);
+    item.q_rows = read_lines(q, kWidestRight, item.q_room, key_pitch_);
+    item.d_out_rows = read_lines(d_out, kWidestRight, item.d_out_room, value_pitch_);
     find_delta(item);
-    pair_lines(item.q_rows, key_pitch_, count, p_.head_dim);
-    pair_lines(item.d_out_rows, value_pitch_, count, p_.value_dim);
+    pair_lines(item.q_room, key_pitch_, count, p_.head_dim);
+    pair_lines(item.d_out_room, value_pitch_, count, p_.value_dim);
 
     const View& stats = call_.stats;
     for (int i = 0; i < count; ++i) {
@@ -128,15 +136,15 @@ class TiledGradients {
   // Each row's sum(d_out * out).
   void find_delta(Item& item) {
     const int count = length(item.tile.rows);
-    Real* out = values_;
-    load_matrix(batch_.queries(call_.out, item.tile), out, value_pitch_);
+    const Lines<const Real> out =
+        read_lines(batch_.queries(call_.out, item.tile), INT32_MAX, value_room_, value_pitch_);
     for (int first = 0; first < count; first += kLanes) {
       Vec sums[kLanes];
       for (int i = 0; i < kLanes; ++i) {
-        const int row = (first + i) * value_pitch_, width = first + i < count ? p_.value_dim : 0;
         Vec sum = zero();
-        for (int d = row; d < row + width; d += kLanes) {
-          sum = fma(load(out + d), load(item.d_out_rows + d), sum);
+        if (first + i < count) {
+          const Real *a = out.from(first + i).data, *b = item.d_out_rows.from(first + i).data;
+          for (int d = 0; d < p_.value_dim; d += kLanes) sum = fma(load(a + d), load(b + d), sum);
         }
         sums[i] = sum;
       }
@@ -144,11 +152,13 @@ class TiledGradients {
     }
   }
 
-  void load_keys(int b, int kv_head, Range keys) {
-    batch_.load_keys(p_.k, b, kv_head, keys, false, keys_, key_pitch_);
-    batch_.load_keys(p_.v, b, kv_head, keys, true, values_, value_pitch_);
-    key_rows_ = pair_lanes(keys_, key_room_, key_pitch_, length(keys), p_.head_dim);
-    pair_lines(keys_, key_pitch_, length(keys), p_.head_dim);
+  void read_keys(int b, int kv_head, Range keys) {
+    keys_ = batch_.read_keys(p_.k, b, kv_head, keys, false, kWidestRight, key_room_, key_pitch_);
+    values_ =
+        batch_.read_keys(p_.v, b, kv_head, keys, true, kWidestLeft, value_room_, value_pitch_);
+    key_words_ = {pair_lanes(keys_.data, key_word_room_, key_pitch_, length(keys), p_.head_dim),
+                  keys_.pitch};
+    pair_lines(key_room_, key_pitch_, length(keys), p_.head_dim);
   }
 
   void look_past_the_keys(const QueryBlock& block, const QueryBlock& next) {
@@ -167,60 +177,72 @@ class TiledGradients {
     if (g_.v) ahead_.add(rows_of(g_.v, next.b, next.kv_head, s.k_start, keys));
   }
 
-  // The span starts at line `first` of the loaded keys.
-  void step(Item& item, const Span& span, int first, const KeySums& sums) {
-    const ScoreTile tile{item.tile.b, item.tile.h, item.tile.rows, span.keys, false, weights_};
+  // The rows start at the item's `lane`, and the span at line `first` of the keys that were read.
+  void step(const Item& item, int lane, Range rows, const Span& span, int first,
+            const KeySums& sums) {
+    Real* d_q = item.d_q + lane * key_pitch_;
+    if (item.fresh && (few_ || span.keys.empty())) fill(d_q, length(rows) * key_pitch_, Real(0));
+    if (span.keys.empty()) return;
+    const ScoreTile tile{item.tile.b, item.tile.h, rows, span.keys, false, weights_};
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
+    const int kv_head = tile.h / p_.group_size();
     Lookahead soon;
     look_ahead(soon, p_, tile, span);
 
-    const auto against_queries = [&](const Real* rows, int pitch, const Real* columns, int width,
+    // The very sums of the forward pass: a huge score must not miss its own row's maximum.
+    const auto against_queries = [&](const View& view, Lines<const Real> lines, const Real* columns,
                                      Real scale, Real* result) {
-      multiply(soon.is_pending() ? soon : ahead_, {{rows + first * pitch, pitch, 1},
-                                                   {columns, kQueryPitch},
+      if (few_) {
+        few_queries_.score(view, tile.b, kv_head, span.keys, columns, queries, scale, room_);
+        const Matrix scores = buffer_matrix(room_, kKeyPitch, queries, keys);
+        return load_matrix(scores.transposed(), result, kQueryPitch);
+      }
+      multiply(soon.is_pending() ? soon : ahead_, {{lines.from(first).data, lines.pitch, 1},
+                                                   {columns + lane, kQueryPitch},
                                                    {result, kQueryPitch},
                                                    keys,
                                                    queries,
-                                                   words(width),
+                                                   words(int(view.size[3])),
                                                    true,
                                                    scale});
     };
-    const auto add_to_keys = [&](const Real* scores, const Real* rows, int pitch, int width,
+    const auto add_to_keys = [&](const Real* scores, Lines<const Real> lines, int width,
                                  Lines<Real> total) {
       if (!total.data) return;
       multiply(ahead_, {{pair_lanes(scores, room_, kQueryPitch, keys, queries), kQueryPitch, 1},
-                        {rows, pitch},
-                        {total.data + span.keys.begin * total.pitch, total.pitch},
+                        lines.from(lane / kPerWord),
+                        total.from(span.keys.begin),
                         keys,
                         width,
                         words(queries)});
     };
 
-    // The very sums of the forward pass: a huge score must not miss its own row's maximum.
-    if (has_few_queries(batch_[tile.b])) {
-      few_queries_.score(tile.b, tile.h / p_.group_size(), span.keys, item.q_for_scores, queries,
-                         room_);
-      load_matrix(buffer_matrix(room_, kKeyPitch, queries, keys).transposed(), weights_,
-                  kQueryPitch);
-    } else {
-      against_queries(key_rows_, key_pitch_, item.q_for_scores, p_.head_dim, Real(p_.scale),
-                      weights_);
-    }
+    against_queries(p_.k, key_words_, item.q_columns, Real(p_.scale), weights_);
     make_logits(batch_, tile, span, room_, cap_slopes_);
-    against_queries(values_, value_pitch_, item.d_out_columns, p_.value_dim, 1, d_scores_);
+    against_queries(p_.v, values_, item.d_out_columns, 1, d_scores_);
     differentiate(item, tile, sums);
-    add_to_keys(weights_, item.d_out_rows, value_pitch_, p_.value_dim, sums.v);
-    add_to_keys(d_scores_, item.q_rows, key_pitch_, p_.head_dim, sums.k);
+    add_to_keys(weights_, item.d_out_rows, p_.value_dim, sums.v);
+    add_to_keys(d_scores_, item.q_rows, p_.head_dim, sums.k);
     if (!g_.q) return;
+    if (few_) return weigh_keys(tile, kv_head, d_q);
     pair_lines(d_scores_, kQueryPitch, keys, queries, lead);
     multiply(ahead_, {{d_scores_, 1, kQueryPitch},
-                      {keys_ + first / kPerWord * key_pitch_, key_pitch_},
-                      {item.d_q, key_pitch_},
+                      keys_.from(first / kPerWord),
+                      {d_q, key_pitch_},
                       queries,
                       p_.head_dim,
                       words(lead + keys),
                       item.fresh});
-    item.fresh = false;
+  }
+
+  // Adds to the gradient of few queries. The tile is summed by itself first, as a product's is.
+  void weigh_keys(const ScoreTile& tile, int kv_head, Real* d_q) {
+    const int keys = tile.lines(), queries = tile.lanes();
+    load_matrix(buffer_matrix(d_scores_, kQueryPitch, keys, queries).transposed(), room_,
+                kKeyPitch);
+    fill(key_room_, queries * key_pitch_, Real(0));
+    few_queries_.weigh(p_.k, tile.b, kv_head, tile.keys, room_, queries, key_room_);
+    add_to_matrix(buffer_matrix(d_q, key_pitch_, queries, p_.head_dim), key_room_, key_pitch_);
   }
 
   // From the logits and the weights' gradients to the weights and the products' gradients.
@@ -248,8 +270,9 @@ class TiledGradients {
     const int keys = tile.lines(), queries = tile.lanes();
     const Vec keep_scale = splat(Real(p_.keep_scale));
     for (int lane = 0; lane < queries; lane += kLanes) {
-      const Vec top = load(item.max + lane), log_sum = load(item.log_sum + lane);
-      const Vec delta = load(item.delta + lane);
+      const int row = tile.queries.begin - item.tile.rows.begin + lane;
+      const Vec top = load(item.max + row), log_sum = load(item.log_sum + row);
+      const Vec delta = load(item.delta + row);
       Real *weights = weights_ + lane, *d_scores = d_scores_ + lane;
       in_pieces<4>(keys, [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
         constexpr int kCount = decltype(size)::value;
@@ -282,9 +305,10 @@ class TiledGradients {
   const Problem& p_;
   const Visibility& visibility_;
   const int key_pitch_, value_pitch_;
-  Real *keys_, *key_room_, *values_, *weights_, *d_scores_, *cap_slopes_, *room_;
+  Real *key_room_, *key_word_room_, *value_room_, *weights_, *d_scores_, *cap_slopes_, *room_;
   FewQueries few_queries_;
-  const Real* key_rows_ = nullptr;
+  bool few_ = false;  // then k and v are read in place, and not through these
+  Lines<const Real> keys_{}, key_words_{}, values_{};
   Item items_[kMostTilesInBackwardBlock];
   Lookahead ahead_;
 };

@@ -9,8 +9,6 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 
 // More than this fill enough of a vector's lanes.
 constexpr int kFewQueries = greater(kLanes * 3 / 4, 3);
-// Keys that are read more than once go in runs that stay in the first-level cache.
-constexpr int kKeysAtOnce = 16;
 constexpr int kAccumulators = 4 * kBlockVectors;
 
 inline bool has_few_queries(const Sequence& s) {
@@ -103,27 +101,29 @@ class FewQueries {
         prefetches_(gains_from_prefetching(batch)),
         room_(scratch(kKeyTile * pitch_for(greater(p_.head_dim, p_.value_dim)))) {}
 
-  // The result for a query and a key does not depend on which others come with them.
-  void score(int b, int kv_head, Range keys, const Real* queries, int count, Real* scores) {
-    const int pitch = pitch_for(p_.head_dim);
-    with_float_type(point_to(p_.k, b, kv_head, keys), [&](auto t) {
-      const int step = count > 1 ? kKeysAtOnce : kKeyTile;
+  // Times the rows of k or v. The result for a pair does not depend on which others come with it.
+  void score(const View& view, int b, int kv_head, Range keys, const Real* queries, int count,
+             Real scale, Real* scores) {
+    const int width = int(view.size[3]), pitch = pitch_for(width);
+    with_float_type(point_to(view, b, kv_head, keys), [&](auto t) {
+      const int step = count > 1 ? run_of_keys(sizeof t) : kKeyTile;
       for (int j = 0; j < length(keys); j += step) {
         in_pieces<4>(count, [&](auto rows, int row) {
           score_keys<decltype(t), decltype(rows)::value>(
-              queries + row * pitch, pitch, p_.head_dim, pointers_ + j,
-              lesser(step, length(keys) - j), ahead(row, j), Real(p_.scale),
-              scores + row * kKeyPitch + j);
+              queries + row * pitch, pitch, width, pointers_ + j, lesser(step, length(keys) - j),
+              ahead(row, j), scale, scores + row * kKeyPitch + j);
         });
       }
     });
   }
 
-  // Adds to `out`.
-  void weigh(int b, int kv_head, Range keys, const Real* weights, int count, Real* out) {
-    const int pitch = pitch_for(p_.value_dim), vectors = ceil_div(p_.value_dim, kLanes);
-    with_float_type(point_to(p_.v, b, kv_head, keys), [&](auto t) {
-      const int step = count > 1 || vectors > 8 ? kKeysAtOnce : kKeyTile;
+  // Adds weighted sums of the rows of k or v to `out`.
+  void weigh(const View& view, int b, int kv_head, Range keys, const Real* weights, int count,
+             Real* out) {
+    const int width = int(view.size[3]), pitch = pitch_for(width),
+              vectors = ceil_div(width, kLanes);
+    with_float_type(point_to(view, b, kv_head, keys), [&](auto t) {
+      const int step = count > 1 || vectors > 8 ? run_of_keys(sizeof t) : kKeyTile;
       for (int j = 0; j < length(keys); j += step) {
         const int values = lesser(step, length(keys) - j);
         in_pieces<4>(count, [&](auto rows, int row) {
@@ -139,6 +139,12 @@ class FewQueries {
   }
 
  private:
+  // Keys that are read more than once go in runs that stay in the first-level cache. Short runs
+  // pace the prefetches better, and long ones suit work that is bound by arithmetic.
+  int run_of_keys(size_t element_size) const {
+    return prefetches_ && element_size > 2 ? greater(kLanes, 8) : 32;
+  }
+
   const void* const* ahead(int row, int key) const {
     return prefetches_ && row == 0 ? ahead_ + key : nullptr;
   }

@@ -77,7 +77,29 @@ template <class T>
 struct Lines {
   T* data;
   int64_t pitch;
+
+  Lines from(int line) const { return {data + line * pitch, pitch}; }
 };
+
+// An operand whose lines are further apart than this would crowd a few sets of the cache.
+constexpr int kWidestLeft = 1024, kWidestRight = 256;  // in bytes
+
+// Whether a product can read the lines where they lie, which saves a copy.
+inline bool is_fit_for_product(const Matrix& lines, int widest) {
+  return kPerWord == 1 && lines.dtype == kRealDType && lines.lane_step == sizeof(Real) &&
+         lines.lanes % kLanes == 0 && lines.line_step <= widest;
+}
+
+inline Lines<const Real> in_place(const Matrix& lines) {
+  return {reinterpret_cast<const Real*>(lines.data), lines.line_step / int64_t(sizeof(Real))};
+}
+
+// The lines themselves if they are fit, or else a copy in `room`.
+inline Lines<const Real> read_lines(const Matrix& lines, int widest, Real* room, int pitch) {
+  if (is_fit_for_product(lines, widest)) return in_place(lines);
+  load_matrix(lines, room, pitch);
+  return {room, pitch};
+}
 
 // result = result * row_factors + left * right, or where the result is `fresh`, left * right *
 // scale.
@@ -143,10 +165,13 @@ constexpr int next_block(int left, int most) {
   return left <= most ? left : left < most + most / 2 ? (left + 1) / 2 : most;
 }
 
+// A panel of one vector needs more rows for that.
+constexpr int most_rows(int vectors) { return vectors == 1 ? 8 : kBlockRows; }
+
 // Does blocks of kRows for as long as that is the size to take, and hands on the rest.
 template <int kRows, int kVectors>
 FASTATTN_NOINLINE void multiply_rows(const Product& p, Lookahead& ahead, int row, int column) {
-  for (; next_block(p.rows - row, kBlockRows) == kRows; row += kRows) {
+  for (; next_block(p.rows - row, most_rows(kVectors)) == kRows; row += kRows) {
     if (ahead.is_pending()) ahead.fetch_during(kRows * kVectors * kLanes * p.depth);
     multiply_block<kRows, kVectors>(p, row, column);
   }
@@ -157,13 +182,24 @@ FASTATTN_NOINLINE void multiply_rows(const Product& p, Lookahead& ahead, int row
 
 // A panel of `right` stays in the first-level cache while all the rows pass over it.
 template <int kVectors = kBlockVectors>
-void multiply(Lookahead& ahead, const Product& p, int column = 0) {
+void multiply_panels(Lookahead& ahead, const Product& p, int column = 0) {
   const auto next = [&] { return next_block(ceil_div(p.columns - column, kLanes), kBlockVectors); };
   for (; next() == kVectors; column += kVectors * kLanes) {
-    multiply_rows<kBlockRows, kVectors>(p, ahead, 0, column);
+    multiply_rows<most_rows(kVectors), kVectors>(p, ahead, 0, column);
   }
   if constexpr (kVectors > 1) {
-    if (column < p.columns) multiply<kVectors - 1>(ahead, p, column);
+    if (column < p.columns) multiply_panels<kVectors - 1>(ahead, p, column);
+  }
+}
+
+FASTATTN_NOINLINE void multiply(Lookahead& ahead, const Product& p) {
+  if (p.depth > 3) return multiply_panels(ahead, p);
+  // So few terms leave only the result's memory to wait for, which is quickest row by row.
+  const Product thin = p;  // a copy that no store can change
+  for (int row = 0; row < thin.rows; ++row) {
+    in_pieces<4>(ceil_div(thin.columns, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
+      multiply_block<1, decltype(size)::value>(thin, row, first * kLanes);
+    });
   }
 }
 

@@ -44,7 +44,21 @@ inline void scan_mask(const Matrix mask, TileScan* tiles) {
     TileScan tile{};
     if (seen) trim(count, tile.begin, tile.end, [&](int j) { return any[first + j] != 0; });
     for (int j = tile.begin; j < tile.end; ++j) least = lesser(least, all[first + j]);
-    *tiles++ = {tile.begin, tile.end, tile.begin, tile.end, least != 0, -INFINITY};
+    *tiles++ = {tile.begin, tile.end, tile.begin, tile.end, least != 0, -INFINITY, {}};
+  }
+}
+
+// `tiles` holds the scan of `mask` already.
+inline void scan_strips(const Matrix& mask, TileScan* tiles) {
+  for (int key = 0; key < mask.lanes; key += kKeyTile) {
+    TileScan& tile = tiles[key / kKeyTile];
+    for (int row = 0; !tile.plain && tile.begin < tile.end && row < mask.lines; row += kStrip) {
+      TileScan strip;
+      scan_mask({mask.at(row, key), mask.dtype, lesser(kStrip, mask.lines - row),
+                 lesser(kKeyTile, mask.lanes - key), mask.line_step, mask.lane_step},
+                &strip);
+      tile.strips[row / kStrip] = {strip.begin, strip.end};
+    }
   }
 }
 
@@ -132,6 +146,8 @@ class TileMap {
                   (columns_ > 1 ? key_tile : 0)];
   }
 
+  bool has_strips() const { return view_.dtype == DType::kBool && view_.size[2] > kStrip; }
+
   bool has_faint_tiles() const {
     const int64_t count = scanned_tiles(view_);
     for (int64_t i = 0; i < count; ++i) {
@@ -156,6 +172,7 @@ class TileMap {
                                     {key, lesser(key + kScanKeys, keys)});
         TileScan* tiles = tiles_ + job * columns_ + key / kKeyTile;
         view_.dtype == DType::kBool ? scan_mask(part, tiles) : scan_bias(part, tiles, room);
+        if (has_strips()) scan_strips(part, tiles);
       }
     });
   }

@@ -79,12 +79,14 @@ inline void soft_cap(const ScoreTile& tile, Real cap, Real* slopes) {
   });
 }
 
-// Queues the part of the mask that `make_logits` will read.
+// Queues the parts of the mask and the bias that `make_logits` will read.
 inline void look_ahead(Lookahead& ahead, const Problem& p, const ScoreTile& tile,
                        const Span& span) {
-  if (span.masked && p.mask.size[2] > 1) {
-    ahead.add(part_of(p.mask, tile.b, tile.h, tile.queries, tile.keys));
-  }
+  const auto add = [&](const View& view) {
+    if (view.size[2] > 1) ahead.add(part_of(view, tile.b, tile.h, tile.queries, tile.keys));
+  };
+  if (span.masked) add(p.mask);
+  if (span.biased) add(p.bias);
 }
 
 // From scaled products to logits, in the formula's own order: under a huge bias the order decides

@@ -52,20 +52,41 @@ class Visibility {
 
   Span span(const QueryTile& tile, int key_tile, bool with_faint) const {
     const int first = key_tile * kKeyTile;
-    Span span{batch_[tile.b].keys_seen_by_any(tile.rows.begin, tile.rows.end), false, false};
-    span.keys = intersection(span.keys, {first, first + kKeyTile});
-    if (span.keys.empty()) return span;
+    Range keys = batch_[tile.b].keys_seen_by_any(tile.rows.begin, tile.rows.end);
+    keys = intersection(keys, {first, first + kKeyTile});
+    if (keys.empty()) return {keys, false, false};
     const auto narrow = [&](const TileMap& map) {
       const TileScan& scan = map.at(tile.b, tile.h, tile.index, key_tile);
       const bool widened = with_faint && scan.faint > -INFINITY;
       const Range kept =
           widened ? Range{scan.begin, scan.end} : Range{scan.strong_begin, scan.strong_end};
-      span.keys = intersection(span.keys, {first + kept.begin, first + kept.end});
+      keys = intersection(keys, {first + kept.begin, first + kept.end});
       return widened || !scan.plain;
     };
-    if (p_.mask) span.masked = narrow(mask_);
-    if (p_.bias) span.biased = narrow(bias_);
-    return span;
+    const bool masked = p_.mask && narrow(mask_), biased = p_.bias && narrow(bias_);
+    return {keys, masked, biased};
+  }
+
+  // Calls f(first lane, queries, span) for the whole tile, or, where the edge of what is visible
+  // runs through it, for strips of its queries with their own keys. These may be none.
+  template <class F>
+  FASTATTN_INLINE void in_strips(const QueryTile& tile, const Span& span, F f) const {
+    constexpr int kHeight = greater(kStrip, 2 * kLanes);
+    const int queries = length(tile.rows);
+    Range keys[kQueryTile / kHeight];
+    int scores = 0;
+    for (int lane = 0; lane < queries; lane += kHeight) {
+      const int end = lesser(lane + kHeight, queries);
+      keys[lane / kHeight] = keys_of_strip(tile, span, {lane, end});
+      scores += (end - lane) * length(keys[lane / kHeight]);
+    }
+    // Smaller products run a little slower.
+    const bool is_whole = scores > 0.92 * queries * length(span.keys);
+    const int height = is_whole ? kQueryTile : kHeight;
+    for (int lane = 0; lane < queries; lane += height) {
+      const Range rows{tile.rows.begin + lane, tile.rows.begin + lesser(lane + height, queries)};
+      f(lane, rows, Span{is_whole ? span.keys : keys[lane / kHeight], span.masked, span.biased});
+    }
   }
 
   // The first of every `stride`th key tile that any of the items has to visit, or one with no keys.
@@ -100,6 +121,19 @@ class Visibility {
   }
 
  private:
+  Range keys_of_strip(const QueryTile& tile, const Span& span, Range lanes) const {
+    const int row = tile.rows.begin, key_tile = span.keys.begin / kKeyTile;
+    const Range seen = batch_[tile.b].keys_seen_by_any(row + lanes.begin, row + lanes.end);
+    if (!span.masked || !mask_.has_strips()) return intersection(span.keys, seen);
+    const TileScan& scan = mask_.at(tile.b, tile.h, tile.index, key_tile);
+    Range kept{0, 0};
+    for (int strip = lanes.begin / kStrip; strip * kStrip < lanes.end; ++strip) {
+      kept = hull(kept, {scan.strips[strip].begin, scan.strips[strip].end});
+    }
+    const int first = key_tile * kKeyTile;
+    return intersection(intersection(span.keys, seen), {first + kept.begin, first + kept.end});
+  }
+
   // The largest magnitude in each head of k. A value that is not finite, in v too, makes it NaN:
   // it would reach the output through a probability of 0.
   void bound_keys() {

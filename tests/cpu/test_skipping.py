@@ -58,6 +58,28 @@ def test_empty_tiles_are_visited_in_neither_direction(options):
         assert result[:, :, :192].isfinite().all()
 
 
+@pytest.mark.parametrize("as_mask", [False, True])
+def test_strips_of_a_tile_leave_out_the_keys_that_they_cannot_see(as_mask):
+    """The NaN lies in the one tile that all 64 queries share."""
+    q, k, v = inputs(64, 64)
+    with torch.no_grad():
+        k[:, :, 32:] = v[:, :, 32:] = math.nan
+    options = {"mask": torch.ones(1, 1, 64, 64).tril().bool()} if as_mask else {"causal": True}
+    out = fastattn.attention(q, k, v, **options)
+    for result in (out, *torch.autograd.grad(out.sum(), q)):
+        assert result[:, :, :32].isfinite().all()
+        assert result[:, :, 32:].isnan().all()
+
+
+@given(st.integers(17, 200), st.integers(-70, 70), st.integers(0, 100), st.booleans())
+def test_a_band_in_strips_follows_the_formula(queries, offset, width, as_mask):
+    distance = torch.arange(queries)[:, None] + offset - torch.arange(150)
+    mask = ((distance >= 0) & (distance <= width))[None, None]
+    options = {"mask": mask} if as_mask else {"window": (width, 0), "q_offset": offset}
+    options["bias"] = torch.randn(1, 2, queries, 150, requires_grad=True)
+    verify(Call(*inputs(queries, 150), options), "cpu")
+
+
 def test_backward_reuses_the_scan_and_reads_no_full_tile_of_the_mask():
     mask = MASK.clone()
     problem = build_problem(*(t.detach() for t in inputs()), mask=mask)
