@@ -26,14 +26,21 @@ inline void scan_mask(const Matrix mask, TileScan* tiles) {
   uint8_t any[kScanKeys], all[kScanKeys];
   memset(any, 0, mask.lanes);
   memset(all, 0xFF, mask.lanes);
-  const auto fold = [&](int64_t step) {
-    for (int line = 0; line < mask.lines; ++line) {
+  const auto fold = [&](int64_t step) FASTATTN_INLINE_LAMBDA {
+    in_pieces<8>(mask.lines, [&](auto lines, int line) FASTATTN_INLINE_LAMBDA {
       const auto* flags = reinterpret_cast<const uint8_t*>(mask.at(line));
       for (int j = 0; j < mask.lanes; ++j) {
-        any[j] |= flags[j * step];
-        all[j] = lesser(all[j], flags[j * step]);
+        uint8_t seen = any[j], least = all[j];
+        FASTATTN_UNROLL
+        for (int i = 0; i < decltype(lines)::value; ++i) {
+          const uint8_t flag = flags[i * mask.line_step + j * step];
+          seen |= flag;
+          least = lesser(least, flag);
+        }
+        any[j] = seen;
+        all[j] = least;
       }
-    }
+    });
   };
   mask.lane_step == 1 ? fold(1) : fold(mask.lane_step);
 

@@ -82,8 +82,9 @@ FASTATTN_INLINE void in_pieces(int count, F f, int first = 0) {
 FASTATTN_INLINE Vec zero() { return splat(0); }
 FASTATTN_INLINE Vec abs(Vec x) { return max(zero() - x, x); }
 
-// Lane i of the result is the sum of the lanes of rows[i].
-FASTATTN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+// Lane i of the result is the sum of the lanes of rows[i]. An instruction set may have its own.
+template <class V>
+FASTATTN_INLINE V sum_each(V (&rows)[kLanes]) {
   transpose(rows);
   FASTATTN_UNROLL
   for (int i = kLanes - 1; i > 0; --i) rows[(i - 1) / 2] = rows[(i - 1) / 2] + rows[i];

@@ -89,6 +89,21 @@ FASTATTN_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
+// Adding after each round of shuffles halves what the next one has to move.
+FASTATTN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  __m256 twos[4], fours[2];
+  for (int i = 0; i < 4; ++i) {
+    const __m256 a = rows[2 * i].v, b = rows[2 * i + 1].v;
+    twos[i] = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+  }
+  for (int i = 0; i < 2; ++i) {
+    const __m256 a = twos[2 * i], b = twos[2 * i + 1];
+    fours[i] = _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xEE));
+  }
+  return {_mm256_add_ps(_mm256_permute2f128_ps(fours[0], fours[1], 0x20),
+                        _mm256_permute2f128_ps(fours[0], fours[1], 0x31))};
+}
+
 FASTATTN_INLINE Bits splat_bits(uint32_t x) { return {_mm256_set1_epi32(int(x))}; }
 FASTATTN_INLINE Bits load_bits(const uint32_t* p) {
   return {_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p))};

@@ -105,6 +105,23 @@ FASTATTN_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
+// Adding after each round of shuffles halves what the next one has to move.
+FASTATTN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  __m512 twos[8], fours[4];
+  for (int i = 0; i < 8; ++i) {
+    const __m512 a = rows[2 * i].v, b = rows[2 * i + 1].v;
+    twos[i] = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+  }
+  for (int i = 0; i < 4; ++i) {
+    const __m512 a = twos[2 * i], b = twos[2 * i + 1];
+    fours[i] = _mm512_add_ps(_mm512_shuffle_ps(a, b, 0x44), _mm512_shuffle_ps(a, b, 0xEE));
+  }
+  const auto add_quarters = [](__m512 a, __m512 b) {
+    return _mm512_add_ps(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD));
+  };
+  return {add_quarters(add_quarters(fours[0], fours[1]), add_quarters(fours[2], fours[3]))};
+}
+
 FASTATTN_INLINE Bits splat_bits(uint32_t x) { return {_mm512_set1_epi32(int(x))}; }
 FASTATTN_INLINE Bits load_bits(const uint32_t* p) { return {_mm512_loadu_si512(p)}; }
 FASTATTN_INLINE Bits operator^(Bits a, Bits b) { return {_mm512_xor_si512(a.v, b.v)}; }
