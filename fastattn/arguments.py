@@ -104,9 +104,7 @@ def build_problem(
         q_lengths = indices.as_tensor("q_lengths", q_lengths, q, (batch,))
     if kv_lengths is not None:
         kv_lengths = indices.as_tensor("kv_lengths", kv_lengths, q, (batch,))
-    left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window)
-    if checks.flag("causal", causal):
-        right = 0
+    left, right = reach(window, causal)
     dropout_p = checks.number("dropout_p", dropout_p, 0, 1)
 
     scores_shape = (batch, heads, max_q, max_k)
@@ -195,15 +193,18 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(device))
 
 
-def _window(window: Window) -> tuple[int, int]:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window must be a pair (left, right), not {window!r}")
-    name = "each side of window (None is unbounded)"
-    left, right = (
-        UNBOUNDED if side is None else min(checks.integer(name, side, 0), UNBOUNDED)
-        for side in window
-    )
-    return left, right
+def reach(window: Window | None, causal: bool) -> tuple[int, int]:
+    """How far a query sees to its left and to its right."""
+    left = right = UNBOUNDED
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right), not {window!r}")
+        name = "each side of window (None is unbounded)"
+        if window[0] is not None:
+            left = min(checks.integer(name, window[0], 0), UNBOUNDED)
+        if window[1] is not None:
+            right = min(checks.integer(name, window[1], 0), UNBOUNDED)
+    return left, 0 if checks.flag("causal", causal) else right
 
 
 def _mask(mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
@@ -214,7 +215,8 @@ def _mask(mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
             "Pass values to add to the scores, such as 0 and -inf, as bias"
         )
     checks.broadcasts("mask", mask, scores_shape)
-    return _unexpanded(mask).bool()
+    mask = _unexpanded(mask)
+    return mask if mask.dtype is torch.bool else mask.bool()
 
 
 def _bias(bias: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:

@@ -86,15 +86,17 @@ def shape(name: str, value: Tensor, allowed: list[Shape]) -> None:
 
 
 def broadcasts(name: str, value: Tensor, scores_shape: tuple[int, ...]) -> None:
-    if value.dim() != 4:
+    sizes = value.shape
+    if len(sizes) != 4:
         raise ValueError(
-            f"{name} must have rank 4, not shape {tuple(value.shape)}. Write "
+            f"{name} must have rank 4, not shape {tuple(sizes)}. Write "
             f"{name}[:, None, None, :] for (batch, keys) or {name}[None, None] for (queries, keys)"
         )
-    for size, full in zip(value.shape, scores_shape, strict=True):
-        if size != 1 and size != full:  # noqa: PLR1714 (symbolic sizes cannot be hashed)
+    for axis in (0, 1, 2, 3):
+        size = sizes[axis]
+        if size != 1 and size != scores_shape[axis]:
             raise ValueError(
-                f"{name} {tuple(value.shape)} does not broadcast to "
+                f"{name} {tuple(sizes)} does not broadcast to "
                 f"(batch, heads, queries, keys) = {scores_shape}"
             )
 

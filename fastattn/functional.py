@@ -86,11 +86,11 @@ def attention(
         The (B,H,L,Dv) output, with the log-sum-exp if it was asked for.
     """
     if (
-        mask is bias is window is q_lengths is kv_lengths is None
+        mask is bias is q_lengths is kv_lengths is None
         and softcap is alibi_slopes is relative_bias is sinks is None
         and return_lse is False
     ):
-        out = shortcut.attend(q, k, v, causal, q_offset, scale, dropout_p, backend, True)
+        out = shortcut.attend(q, k, v, causal, window, q_offset, scale, dropout_p, backend, True)
         if out is not None:
             return out
     problem = build_problem(

@@ -53,7 +53,7 @@ def scaled_dot_product_attention(
     """
     if attn_mask is None:
         out = shortcut.attend(
-            query, key, value, is_causal, 0, scale, dropout_p, backend, enable_gqa
+            query, key, value, is_causal, None, 0, scale, dropout_p, backend, enable_gqa
         )
         if out is not None:
             return out
@@ -108,8 +108,10 @@ def _as_rank_4(
 ) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
     """Also gives the leading shape of the output."""
     if q.dim() == k.dim() == v.dim() == 4:
-        (batch, heads), (k_batch, kv_heads) = q.shape[:2], k.shape[:2]
-        if batch == k_batch and k.shape[:2] == v.shape[:2] and (enable_gqa or heads == kv_heads):
+        batch, heads, _, _ = q.shape
+        k_batch, kv_heads, _, _ = k.shape
+        v_batch, v_heads, _, _ = v.shape
+        if batch == k_batch == v_batch and kv_heads == v_heads and (enable_gqa or heads == v_heads):
             return q, k, v, (batch, heads)
     given = q, k, v
     rank = max(q.dim(), k.dim(), v.dim())
@@ -142,11 +144,13 @@ def _mask_as_rank_4(mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> T
     checks.tensor_beside("attn_mask", mask, q)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask must be bool or float, not {mask.dtype}")
-    sizes = zip(reversed(mask.shape), reversed(scores_shape), strict=False)
-    if mask.dim() > len(scores_shape) or any(n != 1 and n != full for n, full in sizes):  # noqa: PLR1714
-        raise ValueError(f"attn_mask {tuple(mask.shape)} does not broadcast to {scores_shape}")
+    sizes, extra = mask.shape, len(scores_shape) - mask.dim()
+    if extra < 0 or any(n != 1 and n != scores_shape[extra + i] for i, n in enumerate(sizes)):
+        raise ValueError(f"attn_mask {tuple(sizes)} does not broadcast to {scores_shape}")
     mask = _with_rank(mask, max(len(scores_shape), 4))
-    if mask.dim() > 4 and any(size != 1 for size in mask.shape[:-3]):
+    if len(scores_shape) <= 4:
+        return mask
+    if any(size != 1 for size in mask.shape[:-3]):
         mask = mask.expand(*scores_shape[:-3], -1, -1, -1)
     return mask.flatten(0, -4)
 

@@ -1,4 +1,4 @@
-"""The short way to the CPU kernels, for a call that has no option with a tensor or a window.
+"""The short way to the CPU kernels, for a call that has no tensor among its options.
 
 Generation makes such a call for each token and layer, and its kernel takes about as long as the
 general way's Python. Whatever is in doubt here, an error included, is left to that way.
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
 from fastattn import autograd, backends, checks, ops, sharded
-from fastattn.problem import MAX_LENGTH, UNBOUNDED, Problem
+from fastattn.arguments import Window, reach
+from fastattn.problem import MAX_LENGTH, Problem
 
 _NO_TENSORS = (None,) * (autograd.TENSORS - 3)
 _SETTINGS = ops.Settings("cpu", deterministic=False)
@@ -20,7 +21,8 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    causal: object,
+    causal: bool,
+    window: Window | None,
     q_offset: object,
     scale: object,
     dropout_p: object,
@@ -35,7 +37,6 @@ def attend(
         and not _is_any_autocast_enabled()
         and q.dtype is k.dtype is v.dtype in checks.FLOAT_DTYPES
         and backend in (None, "cpu")
-        and type(causal) is bool
         and (type(dropout_p) in (float, int) and dropout_p == 0)
         and (q_offset is None or (type(q_offset) is int and abs(q_offset) <= MAX_LENGTH))
         and (scale is None or (type(scale) is float and abs(scale) <= checks.LARGEST_FLOAT))
@@ -43,14 +44,14 @@ def attend(
         return None
     try:
         batch, heads, kv_heads, queries, keys, head_dim = checks.sizes(q, k, v, False, True)
-    except ValueError:
+        left, right = reach(window, causal)
+    except (TypeError, ValueError):
         return None
     if not (batch and heads and queries and keys and (grouped or heads == kv_heads)):
         return None
     sharded.refuse_context_parallel()
-    right = 0 if causal else UNBOUNDED
     scale = 1 / sqrt(head_dim) if scale is None else scale
-    numbers = (batch, queries, keys, q_offset, UNBOUNDED, right, scale, 0.0, 0.0, 0, 0)
+    numbers = (batch, queries, keys, q_offset, left, right, scale, 0.0, 0.0, 0, 0)
     problem = tuple.__new__(Problem, (q, k, v) + _NO_TENSORS + numbers)  # noqa: RUF005
     if (q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled():
         return autograd.record(problem, _SETTINGS, False)[0]

@@ -12,23 +12,24 @@ from fastattn.backends import cpu
 
 Q, K = torch.randn(1, 4, 2, 8), torch.randn(1, 2, 5, 8)
 PLAIN = {"q": Q, "k": K, "v": K, "causal": False, "q_offset": None, "scale": None}
-PLAIN |= {"dropout_p": 0.0, "backend": None, "grouped": True}
+PLAIN |= {"window": None, "dropout_p": 0.0, "backend": None, "grouped": True}
 
 
 @given(
     sizes=st.tuples(*[st.integers(1, n) for n in (3, 3, 2, 9, 9, 20, 20)]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.float64]),
     causal=st.booleans(),
+    window=st.none() | st.tuples(*[st.none() | st.integers(0, 5)] * 2),
     q_offset=st.none() | st.integers(-9, 9),
     scale=st.none() | st.floats(-2, 2),
     trained=st.sets(st.integers(0, 2)),
 )
-def test_it_gives_the_general_way_s_result(sizes, dtype, causal, q_offset, scale, trained):
+def test_it_gives_the_general_way_s_result(sizes, dtype, causal, window, q_offset, scale, trained):
     batch, kv_heads, group, queries, keys, dim, value_dim = sizes
     q = torch.randn(batch, queries, kv_heads * group, dim, dtype=dtype).transpose(1, 2)
     k, v = (torch.randn(batch, kv_heads, keys, width, dtype=dtype) for width in (dim, value_dim))
     leaves = [(q, k, v)[index].requires_grad_() for index in trained]
-    options = {"causal": causal, "q_offset": q_offset, "scale": scale}
+    options = {"causal": causal, "window": window, "q_offset": q_offset, "scale": scale}
     expected = functional.solve(build_problem(q, k, v, **options), None, False)
     out = shortcut.attend(**PLAIN | options | {"q": q, "k": k, "v": v})
     assert torch.equal(out, expected)
@@ -61,6 +62,7 @@ DOUBTFUL = {
     "no heads": {"q": Q[:, :0]},
     "groups that were not allowed": {"grouped": False},
     "a number for causal": {"causal": 1},
+    "a negative window": {"window": (-1, 0)},
     "a huge offset": {"q_offset": 2**31},
     "offsets": {"q_offset": [1]},
     "a NaN scale": {"scale": float("nan")},

@@ -75,7 +75,10 @@ class Decoder {
  private:
   void softmax_step(int row, int keys) {
     Real* scores = scores_ + row * kKeyPitch;
-    fill(scores + keys, whole_vectors(keys) - keys, -kInfinity);
+    // As a whole vector, since a load must wait for narrower stores to reach the cache.
+    Real* last = scores + whole_vectors(keys) - kLanes;
+    const Vec count = splat(Real(scores + keys - last));
+    store(last, where_less(lane_numbers(), count, load(last), splat(-kInfinity)));
     Vec largest = splat(max_[row]), sum = zero();
     for (int j = 0; j < keys; j += kLanes) largest = max(load(scores + j), largest);
     const Real new_max = largest_lane(largest);
@@ -83,7 +86,7 @@ class Decoder {
     in_pieces<4>(ceil_div(keys, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
       exponentiate_vectors<decltype(size)::value>(scores + first * kLanes, kLanes, top, sum);
     });
-    shrink_[row] = new_max == max_[row] ? 1 : share(max_[row], new_max);
+    shrink_[row] = fresh_ || new_max == max_[row] ? 1 : share(max_[row], new_max);
     sum_[row] = sum_[row] * shrink_[row] + sum_of_lanes(sum);
     max_[row] = new_max;
   }
@@ -91,6 +94,10 @@ class Decoder {
   // Each tile is summed by itself first, which keeps the rounding small over a long cache.
   void weigh(Range keys) {
     const int pitch = output_.pitch;
+    if (fresh_) {
+      fresh_ = false;
+      return products_.weigh(p_.v, block_.b, block_.kv_head, keys, scores_, rows_, totals_);
+    }
     fill(weighed_, rows_ * pitch, Real(0));
     products_.weigh(p_.v, block_.b, block_.kv_head, keys, scores_, rows_, weighed_);
     for (int row = 0; row < rows_; ++row) {
@@ -110,6 +117,7 @@ class Decoder {
   QueryTile tiles_[kMostDecodeRows];
   Real max_[kMostDecodeRows], sum_[kMostDecodeRows], shrink_[kMostDecodeRows];
   FewQueries products_;
+  bool fresh_ = true;  // whether `totals_` still holds zeros
 };
 
 // `heads` key heads, from the block's on, take turns at each tile of keys.

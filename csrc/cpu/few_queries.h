@@ -33,7 +33,8 @@ FASTATTN_NOINLINE void score_keys(const Real* queries, int pitch, int width,
         FASTATTN_UNROLL
         for (int r = 0; r < kRows; ++r) sums[r][j] = zero();
       }
-      for (int d = 0; d < width; d += kLanes) {
+      const int depth = start + first < count ? width : 0;
+      for (int d = 0; d < depth; d += kLanes) {
         if (ahead && d % kStep == 0) {
           FASTATTN_UNROLL
           for (int j = 0; j < kKeys; ++j) {

@@ -122,8 +122,7 @@ void load_dense_columns(const Matrix from, Real* to, int64_t pitch) {
 // For a matrix whose lanes are all the same.
 template <class T>
 void load_repeated(const Matrix from, Real* to, int64_t pitch) {
-  Real values[kLanes], tail[kLanes];
-  for (int i = 0; i < kLanes; ++i) tail[i] = Real((from.lanes - 1) % kLanes - i);
+  Real values[kLanes];
   const int last = whole_vectors(from.lanes) - kLanes;
   for (int line = 0; line < from.lines; ++line, to += pitch) {
     if (line % kLanes == 0) {
@@ -131,7 +130,7 @@ void load_repeated(const Matrix from, Real* to, int64_t pitch) {
     }
     const Vec x = splat(values[line % kLanes]);
     for (int lane = 0; lane < last; lane += kLanes) store(to + lane, x);
-    store(to + last, where_less(load(tail), zero(), zero(), x));
+    store(to + last, where_less(lane_numbers(), splat(Real(from.lanes - last)), x, zero()));
   }
 }
 

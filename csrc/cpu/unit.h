@@ -82,6 +82,12 @@ FASTATTN_INLINE void in_pieces(int count, F f, int first = 0) {
 FASTATTN_INLINE Vec zero() { return splat(0); }
 FASTATTN_INLINE Vec abs(Vec x) { return max(zero() - x, x); }
 
+FASTATTN_INLINE Vec lane_numbers() {
+  static constexpr Real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  static_assert(sizeof numbers >= sizeof(Vec));
+  return load(numbers);
+}
+
 // Lane i of the result is the sum of the lanes of rows[i]. An instruction set may have its own.
 template <class V>
 FASTATTN_INLINE V sum_each(V (&rows)[kLanes]) {

@@ -32,8 +32,9 @@ class Visibility {
   Visibility(const Call& call, const Batch& batch, bool bound_scores)
       : batch_(batch),
         p_(batch.p),
-        mask_(p_.mask, call.tiles),
-        bias_(p_.bias, call.tiles + scanned_tiles(p_.mask)),
+        own_tiles_(call.tiles ? 0 : scanned_tiles(p_.mask) + scanned_tiles(p_.bias)),
+        mask_(p_.mask, call.tiles ? call.tiles : own_tiles_.data()),
+        bias_(p_.bias, (call.tiles ? call.tiles : own_tiles_.data()) + scanned_tiles(p_.mask)),
         key_bounds_(p_.bias ? int64_t(p_.batch) * p_.kv_heads : 0) {
     if (!call.scanned) {
       mask_.scan(call.threads);
@@ -198,6 +199,7 @@ class Visibility {
 
   const Batch& batch_;
   const Problem& p_;
+  Buffer<TileScan> own_tiles_;
   TileMap mask_, bias_;
   Buffer<Real> key_bounds_;
   bool has_faint_keys_;

@@ -69,8 +69,7 @@ def unsupported(problem: Problem) -> str | None:
 def plan(problem: Problem) -> Plan:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
-    tiles = _new_tiles(problem)
-    call = _call(problem, None, stats, tiles)
+    call = _call(problem, None, stats, None)
     kernel, skipped, decodes = _extension().plan(instruction_set(), call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
@@ -79,8 +78,7 @@ def plan(problem: Problem) -> Plan:
 
 def forward(problem: Problem, with_stats: bool) -> Result:
     out = buffers.new_output(problem)
-    stats = buffers.new_stats(problem) if with_stats else None
-    tiles = _new_tiles(problem)
+    stats, tiles = (buffers.new_stats(problem), _new_tiles(problem)) if with_stats else (None, None)
     _extension().forward(_best_up_to(_limit), _call(problem, out, stats, tiles))
     return Result(out, stats, tiles)
 
@@ -92,7 +90,7 @@ def backward(
     assert stats is not None
     scanned = tiles is not None and (tiles.dtype, tiles.shape) == (torch.uint8, (_scan_bytes(p),))
     if not scanned:
-        tiles = _new_tiles(p)
+        tiles = None
     if d_out.dtype is not p.q.dtype:
         d_out = d_out.to(p.q.dtype)
     d_lse = None if d_lse is None else d_lse.to(p.score_dtype)[..., None]
