@@ -8,7 +8,7 @@ namespace fastattn::cpu {
 // The same for every instruction set, so that each can read another's scan.
 constexpr int kQueryTile = 64;
 constexpr int kKeyTile = 96;
-// A mask's partial tiles are scanned again in strips of this many queries.
+// A tile that is not plain is scanned again in strips of this many queries.
 constexpr int kStrip = 16;
 
 constexpr int kMaxHeadDim = 512;
@@ -21,7 +21,7 @@ struct TileScan {
   float faint;
   struct {
     uint8_t begin, end;
-  } strips[kQueryTile / kStrip];  // of a mask that is not plain
+  } strips[kQueryTile / kStrip];  // outside these, a strip has no bias above `faint`
 };
 
 // A mask or bias has one `TileScan` for each tile of its own, unexpanded shape.

@@ -112,9 +112,10 @@ class TiledAttention {
       for (int t = 0; t < count; ++t) {
         if (visit.spans[t].keys.empty()) continue;
         Item& item = items[t];
-        visibility_.in_strips(item.tile, visit.spans[t], [&](int lane, Range rows, Span span) {
+        const auto take = [&](int lane, Range rows, Span span) {
           step(item, lane, rows, span, span.keys.begin - visit.keys.begin);
-        });
+        };
+        visibility_.in_strips(item.tile, visit.spans[t], item.with_faint, take);
         item.fresh = false;
       }
     }

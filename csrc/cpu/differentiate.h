@@ -74,9 +74,10 @@ class TiledGradients {
       for (int t = 0; t < count; ++t) {
         if (visit.spans[t].keys.empty()) continue;
         Item& item = items_[t];
-        visibility_.in_strips(item.tile, visit.spans[t], [&](int lane, Range rows, Span span) {
+        const auto take = [&](int lane, Range rows, Span span) {
           step(item, lane, rows, span, span.keys.begin - visit.keys.begin, sums);
-        });
+        };
+        visibility_.in_strips(item.tile, visit.spans[t], item.with_faint, take);
         item.fresh = false;
       }
     }

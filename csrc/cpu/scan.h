@@ -55,20 +55,6 @@ inline void scan_mask(const Matrix mask, TileScan* tiles) {
   }
 }
 
-// `tiles` holds the scan of `mask` already.
-inline void scan_strips(const Matrix& mask, TileScan* tiles) {
-  for (int key = 0; key < mask.lanes; key += kKeyTile) {
-    TileScan& tile = tiles[key / kKeyTile];
-    for (int row = 0; !tile.plain && tile.begin < tile.end && row < mask.lines; row += kStrip) {
-      TileScan strip;
-      scan_mask({mask.at(row, key), mask.dtype, lesser(kStrip, mask.lines - row),
-                 lesser(kKeyTile, mask.lanes - key), mask.line_step, mask.lane_step},
-                &strip);
-      tile.strips[row / kStrip] = {strip.begin, strip.end};
-    }
-  }
-}
-
 // From each key's largest bias and the sum of its magnitudes, which keeps a NaN.
 inline TileScan summarise_bias(const Real* largest, const Real* size, int count) {
   TileScan tile{};
@@ -113,8 +99,8 @@ void fold_bias(const Matrix bias, int line, Real* largest, Real* size) {
   }
 }
 
-// `room` holds 2 * kScanKeys numbers.
-inline void scan_bias(const Matrix& bias, TileScan* tiles, Real* room) {
+// `room` holds 2 * kScanKeys numbers. Says whether the first row was enough.
+inline bool scan_bias(const Matrix& bias, TileScan* tiles, Real* room) {
   Real *largest = room, *size = room + kScanKeys;
   fill(largest, whole_vectors(bias.lanes), -kInfinity);
   fill(size, whole_vectors(bias.lanes), Real(0));
@@ -135,7 +121,37 @@ inline void scan_bias(const Matrix& bias, TileScan* tiles, Real* room) {
     return settled;
   };
   // One row settles a bias that is no mask.
-  if (!scan_rows(0, 1) && bias.lines > 1) scan_rows(1, bias.lines);
+  if (scan_rows(0, 1)) return true;
+  if (bias.lines > 1) scan_rows(1, bias.lines);
+  return false;
+}
+
+// Scans a row of tiles, and then the strips of those that have an edge to find.
+inline void scan_tiles(const Matrix& part, TileScan* tiles, Real* room) {
+  const auto scan = [room](const Matrix& rows, TileScan* result) {
+    if (rows.dtype != DType::kBool) return scan_bias(rows, result, room);
+    scan_mask(rows, result);
+    return false;
+  };
+  const bool is_no_mask = scan(part, tiles);
+  for (int key = 0; key < part.lanes; key += kKeyTile) {
+    TileScan& tile = *tiles++;
+    for (auto& strip : tile.strips) strip = {tile.strong_begin, tile.strong_end};
+    if (is_no_mask || tile.plain || part.lines <= kStrip) continue;
+    for (int row = 0; row < part.lines; row += kStrip) {
+      TileScan strip;
+      scan({part.at(row, key), part.dtype, lesser(kStrip, part.lines - row),
+            lesser(kKeyTile, part.lanes - key), part.line_step, part.lane_step},
+           &strip);
+      // Over one tile of keys, bounding the faint ones would cost more than visiting them.
+      if (part.lanes > kKeyTile) {
+        tile.strips[row / kStrip] = {strip.strong_begin, strip.strong_end};
+        tile.faint = greater(tile.faint, strip.faint);
+      } else {
+        tile.strips[row / kStrip] = {strip.begin, strip.end};
+      }
+    }
+  }
 }
 
 // The scan of one mask or bias.
@@ -152,8 +168,6 @@ class TileMap {
     return tiles_[(head * rows_ + (rows_ > 1 ? query_tile : 0)) * columns_ +
                   (columns_ > 1 ? key_tile : 0)];
   }
-
-  bool has_strips() const { return view_.dtype == DType::kBool && view_.size[2] > kStrip; }
 
   bool has_faint_tiles() const {
     const int64_t count = scanned_tiles(view_);
@@ -177,9 +191,7 @@ class TileMap {
       for (int key = 0; key < keys; key += kScanKeys) {
         const Matrix part = part_of(view_, head / view_.size[1], int(head % view_.size[1]), rows,
                                     {key, lesser(key + kScanKeys, keys)});
-        TileScan* tiles = tiles_ + job * columns_ + key / kKeyTile;
-        view_.dtype == DType::kBool ? scan_mask(part, tiles) : scan_bias(part, tiles, room);
-        if (has_strips()) scan_strips(part, tiles);
+        scan_tiles(part, tiles_ + job * columns_ + key / kKeyTile, room);
       }
     });
   }

@@ -71,14 +71,15 @@ class Visibility {
   // Calls f(first lane, queries, span) for the whole tile, or, where the edge of what is visible
   // runs through it, for strips of its queries with their own keys. These may be none.
   template <class F>
-  FASTATTN_INLINE void in_strips(const QueryTile& tile, const Span& span, F f) const {
+  FASTATTN_INLINE void in_strips(const QueryTile& tile, const Span& span, bool with_faint,
+                                 F f) const {
     constexpr int kHeight = greater(kStrip, 2 * kLanes);
     const int queries = length(tile.rows);
     Range keys[kQueryTile / kHeight];
     int scores = 0;
     for (int lane = 0; lane < queries; lane += kHeight) {
       const int end = lesser(lane + kHeight, queries);
-      keys[lane / kHeight] = keys_of_strip(tile, span, {lane, end});
+      keys[lane / kHeight] = keys_of_strip(tile, span, with_faint, {lane, end});
       scores += (end - lane) * length(keys[lane / kHeight]);
     }
     // Smaller products run a little slower.
@@ -122,17 +123,21 @@ class Visibility {
   }
 
  private:
-  Range keys_of_strip(const QueryTile& tile, const Span& span, Range lanes) const {
+  Range keys_of_strip(const QueryTile& tile, const Span& span, bool with_faint, Range lanes) const {
     const int row = tile.rows.begin, key_tile = span.keys.begin / kKeyTile;
-    const Range seen = batch_[tile.b].keys_seen_by_any(row + lanes.begin, row + lanes.end);
-    if (!span.masked || !mask_.has_strips()) return intersection(span.keys, seen);
-    const TileScan& scan = mask_.at(tile.b, tile.h, tile.index, key_tile);
-    Range kept{0, 0};
-    for (int strip = lanes.begin / kStrip; strip * kStrip < lanes.end; ++strip) {
-      kept = hull(kept, {scan.strips[strip].begin, scan.strips[strip].end});
-    }
-    const int first = key_tile * kKeyTile;
-    return intersection(intersection(span.keys, seen), {first + kept.begin, first + kept.end});
+    Range keys = batch_[tile.b].keys_seen_by_any(row + lanes.begin, row + lanes.end);
+    const auto narrow = [&](const TileMap& map) {
+      const TileScan& scan = map.at(tile.b, tile.h, tile.index, key_tile);
+      Range kept{0, 0};
+      for (int strip = lanes.begin / kStrip; strip * kStrip < lanes.end; ++strip) {
+        kept = hull(kept, {scan.strips[strip].begin, scan.strips[strip].end});
+      }
+      const int first = key_tile * kKeyTile;
+      keys = intersection(keys, {first + kept.begin, first + kept.end});
+    };
+    if (span.masked) narrow(mask_);
+    if (span.biased && !with_faint) narrow(bias_);
+    return intersection(keys, span.keys);
   }
 
   // The largest magnitude in each head of k. A value that is not finite, in v too, makes it NaN:

@@ -148,6 +148,8 @@ class Judge:
         judge = BASELINE if baseline else "reference"
         self.expected = baseline or contenders.prepare(judge, x)()
         self.tolerance = rounding_tolerance(x.q.dtype)
+        # With one key, the gradients through the scores are 0 but for rounding.
+        self.least_norm = self.expected[0].float().norm().item() if x.workload.keys == 1 else 0.0
         self.dropout_shifts: list[float] = []
         if x.workload.dropout:
             # Masks differ, but each must move the results equally far from those without dropout.
@@ -164,7 +166,7 @@ class Judge:
                 chance = 3 / found.shape[:-1].numel() ** 0.5
                 if not abs(shift - usual) <= self.tolerance + usual * (0.2 + chance):
                     raise Disagreement(f"dropout moves {name} by {shift:.2g}, not {usual:.2g}")
-            elif not (away := distance(found, expected)) <= self.tolerance:
+            elif not (away := distance(found, expected, self.least_norm)) <= self.tolerance:
                 raise Disagreement(f"{name} is {away:.2g} of its norm away from torch's")
 
 
@@ -178,6 +180,6 @@ def rounding_tolerance(dtype: torch.dtype) -> float:
     return max(4 * torch.finfo(dtype).eps, 1e-4)
 
 
-def distance(found: Tensor, expected: Tensor) -> float:
+def distance(found: Tensor, expected: Tensor, least_norm: float = 0.0) -> float:
     found, expected = found.detach().float(), expected.detach().float()
-    return ((found - expected).norm() / expected.norm().clamp(min=1e-6)).item()
+    return ((found - expected).norm() / expected.norm().clamp(min=max(least_norm, 1e-6))).item()

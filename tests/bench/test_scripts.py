@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from benchmarks import gpu_check, publish, small_set
+from benchmarks import gpu_check, growth, publish, random_shapes, small_set
 from benchmarks.gpu_check import Step
 from fastattn.bench.results import Cell, Report, Row
 from fastattn.bench.workloads import GPU
@@ -118,6 +118,21 @@ def test_each_part_of_the_page_is_regenerated_without_the_other(tmp_path, cpu, m
     monkeypatch.setattr(cpu, "forward", lambda *_: 1 / 0)
     assert publish.main(["cpu-fp32", quick, "--page", str(page)]) == 1
     assert page.read_text() == text
+
+
+def test_random_shapes_all_agree_with_torch_and_are_counted(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["random_shapes", "--count", "16"])
+    monkeypatch.setattr(random_shapes, "LENGTHS", (1, 20))
+    random_shapes.main()
+    lines = capsys.readouterr().out.splitlines()
+    assert sum(int(line.split()[3]) for line in lines if line.startswith("forward")) == 16
+
+
+def test_growth_has_a_row_for_each_length_and_window(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["growth", "--lengths", "64", "1100"])
+    growth.main()
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert rows == [["64", "64"], ["1100", "1024"], ["1100", "1100"]]
 
 
 @pytest.mark.full

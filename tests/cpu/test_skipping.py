@@ -17,6 +17,7 @@ pytestmark = [each_fast_set, pytest.mark.usefixtures("launches")]
 # Two documents, each a whole number of tiles.
 DOCUMENT = torch.arange(384) // 192
 MASK = (DOCUMENT[:, None] == DOCUMENT)[None, None]
+TRIANGLE = torch.ones(1, 1, 64, 64, dtype=torch.bool).tril()
 HUGE = [torch.finfo(torch.float32).min, -1e9, -1e4]
 
 
@@ -58,25 +59,41 @@ def test_empty_tiles_are_visited_in_neither_direction(options):
         assert result[:, :, :192].isfinite().all()
 
 
-@pytest.mark.parametrize("as_mask", [False, True])
-def test_strips_of_a_tile_leave_out_the_keys_that_they_cannot_see(as_mask):
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"mask": TRIANGLE}, {"bias": additive(TRIANGLE, -math.inf)}]
+)
+def test_strips_of_a_tile_leave_out_the_keys_that_they_cannot_see(options):
     """The NaN lies in the one tile that all 64 queries share."""
     q, k, v = inputs(64, 64)
     with torch.no_grad():
         k[:, :, 32:] = v[:, :, 32:] = math.nan
-    options = {"mask": torch.ones(1, 1, 64, 64).tril().bool()} if as_mask else {"causal": True}
     out = fastattn.attention(q, k, v, **options)
     for result in (out, *torch.autograd.grad(out.sum(), q)):
         assert result[:, :, :32].isfinite().all()
         assert result[:, :, 32:].isnan().all()
 
 
-@given(st.integers(17, 200), st.integers(-70, 70), st.integers(0, 100), st.booleans())
-def test_a_band_in_strips_follows_the_formula(queries, offset, width, as_mask):
+@pytest.mark.parametrize("rival", [1e5, math.nan])
+def test_a_strip_keeps_a_key_that_could_outweigh_its_bias(rival):
+    q, k, v = (t.detach() for t in inputs(64, 128))
+    q, k[:, :, 90] = q.abs(), rival
+    bias = additive(torch.ones(1, 1, 64, 128).tril(32) > 0, -1e4)
+    bias[..., 96:] = -math.inf  # so that only the strips have faint keys
+    out = fastattn.attention(q, k, v, bias=bias)
+    expected = v[:, :, 90:91].expand_as(out) * (rival / rival)
+    torch.testing.assert_close(out, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("hidden", ["window", "mask", -math.inf, *HUGE])
+@given(queries=st.integers(17, 200), offset=st.integers(-70, 70), width=st.integers(0, 100))
+def test_a_band_in_strips_follows_the_formula(hidden, queries, offset, width):
     distance = torch.arange(queries)[:, None] + offset - torch.arange(150)
     mask = ((distance >= 0) & (distance <= width))[None, None]
-    options = {"mask": mask} if as_mask else {"window": (width, 0), "q_offset": offset}
-    options["bias"] = torch.randn(1, 2, queries, 150, requires_grad=True)
+    ways = {"window": {"window": (width, 0), "q_offset": offset}, "mask": {"mask": mask}}
+    bias = torch.randn(1, 2, queries, 150)
+    if hidden not in ways:
+        bias.masked_fill_(~mask, hidden)
+    options = {**ways.get(hidden, {}), "bias": bias.requires_grad_()}
     verify(Call(*inputs(queries, 150), options), "cpu")
 
 
