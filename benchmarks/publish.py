@@ -21,10 +21,10 @@ _TEXT = "--text docs/attention.md"
 
 # The arguments of `fastattn bench` for each run.
 RUNS = {
-    "cpu-fp32": "--dtype fp32 --peers naive onnx zentorch --plot length.png",
-    "cpu-bf16": "--dtype bf16 --peers zentorch",
+    "cpu-fp32": "--dtype fp32 --seconds 1.5 --peers naive onnx zentorch --plot length.png",
+    "cpu-bf16": "--dtype bf16 --seconds 1.5 --peers zentorch",
     "cpu-flex": "padded window --dtype fp32 --forward --peers flex",
-    "sweep": "--sweep --seconds 0.1",
+    "sweep": "--sweep --seconds 0.3",
     "model-bert": f"--model google-bert/bert-base-uncased {_TEXT} --length 512 --steps training",
     "model-gpt2": f"--model openai-community/gpt2 {_TEXT} --length 1024 --steps inference",
     "model-t5": f"--model google-t5/t5-small {_TEXT} --length 512 --steps training",
