@@ -26,7 +26,10 @@ RUNS = {
     "cpu-flex": "padded window --dtype fp32 --forward --peers flex",
     "sweep": "--sweep --seconds 0.3",
     "model-bert": f"--model google-bert/bert-base-uncased {_TEXT} --length 512 --steps training",
-    "model-gpt2": f"--model openai-community/gpt2 {_TEXT} --length 1024 --steps inference",
+    "model-gpt2": (
+        f"--model openai-community/gpt2 {_TEXT} --length 1024 --steps inference"
+        " --rounds 11 --seconds 20"  # the gain is small beside the noise of a few rounds
+    ),
     "model-t5": f"--model google-t5/t5-small {_TEXT} --length 512 --steps training",
     "model-whisper": "--model openai/whisper-tiny --steps inference --seconds 2",
     "model-smollm": (
