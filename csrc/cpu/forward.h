@@ -31,10 +31,11 @@ class ForwardJobs {
 
   bool decodes(int b) const { return has_few_queries(batch_[b]); }
 
-  // In pages, or in a (B,S,H,D) cache, the heads' rows lie side by side. A job that takes one head
-  // would walk the page tables and open the rows of memory once for each.
+  // In small pages, or in a (B,S,H,D) cache, the heads' rows lie side by side. A job that takes one
+  // head would walk the page tables and open the rows of memory once for each.
   int heads_in_job(int b) const {
-    if (!decodes(b) || !(p_.page_table || p_.k.stride[1] < p_.k.stride[2])) return 1;
+    const bool has_small_pages = p_.page_table && p_.k.size[2] < kKeyTile;
+    if (!decodes(b) || !(has_small_pages || p_.k.stride[1] < p_.k.stride[2])) return 1;
     int heads = clamp(block_size(b) / p_.group_size(), 1, 8);
     while (p_.kv_heads % heads != 0) --heads;
     return heads;

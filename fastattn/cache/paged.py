@@ -102,8 +102,7 @@ class PagedKVCache(Cache):
             lengths = self._device_lengths
             options["kv_lengths"] = lengths.masked_fill(lengths > self.capacity, width + 1)
         table = self._table.narrow(1, 0, width // self.page_size)
-        k, v = self._k.narrow(0, 0, self.pages), self._v.narrow(0, 0, self.pages)
-        return build_problem(q, k, v, None, table, self._host_may_lag, **options)
+        return build_problem(q, self._k, self._v, None, table, self._host_may_lag, **options)
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         owned = [
