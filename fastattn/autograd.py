@@ -66,7 +66,8 @@ def record(
     problem: Problem, settings: ops.Settings, with_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Run a problem of plain tensors, and leave a node for its gradients."""
-    return _apply_attention((problem, settings, with_lse), *problem[:_DIFFERENTIABLE])
+    results = _apply_attention((problem, settings, with_lse), *problem[:_DIFFERENTIABLE])
+    return results if with_lse else (results, None)
 
 
 def are_plain(tensors: Sequence[Any], unwanted_keys: int = _OTHER_KEYS) -> bool:
@@ -87,16 +88,16 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, call: tuple[Problem, ops.Settings, bool], *_: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """The problem's differentiable tensors come again, for autograd to see."""
         problem, settings, with_lse = call
         out, stats, ctx.tiles = dispatch.forward(problem, settings.backend, with_stats=True)
         assert stats is not None
         _save(ctx, problem, settings, out, stats)
-        return out, stats.sum(0) if with_lse else None
+        return (out, stats.sum(0)) if with_lse else out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> tuple[Any, ...]:
         return _backward(ctx, d_out, d_lse, may_be_direct=True)
 
 
@@ -148,11 +149,10 @@ def _backward(
     if d_out is None:
         d_out = torch.zeros_like(out)
     tensors = [t for t in (*problem[:TENSORS], out, stats, d_out, d_lse) if t is not None]
-    found: Sequence[Tensor | None]
     if may_be_direct and not is_grad_enabled() and are_plain(tensors):
         result = Result(out, stats, ctx.tiles)
-        found = ops.gradients(problem, settings, result, d_out, d_lse, wanted)
-    elif _in_forward_mode():
+        return None, *ops.gradients(problem, settings, result, d_out, d_lse, wanted)
+    if _in_forward_mode():
         names = [name for name in Wanted._fields if getattr(wanted, name)]
         upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
         by_name = derivatives.first(problem, upstream, names)
