@@ -73,6 +73,11 @@ def run(args: argparse.Namespace) -> int:
             report.rows += rows
             if args.json:
                 report.save(args.json)
+        if report.peak_flops and device.type == "cpu":
+            # It is read in a fraction of a second, and a busy moment would flatter every row.
+            report.peak_flops = max(report.peak_flops, machine.peak_flops(device) or 0)
+            if args.json:
+                report.save(args.json)
     print(tables.summary(report))
     for each in tables.tables(report):
         display.show(each)

@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fastattn
+from fastattn.bench import machine
 from fastattn.bench.results import Report
 from fastattn.cli import main
 from fastattn.cli.check import choose_cases
@@ -75,6 +77,13 @@ def test_bench_prints_saves_and_draws(run, tmp_path):
     assert all(row.timed == ["torch", "cpu", "naive"] for row in report.rows + growing)
     assert report.peak_flops > 1e8
     assert "<svg" in (tmp_path / "length.svg").read_text()
+
+
+@pytest.mark.parametrize("readings", [(1e11, 2e11), (2e11, 1e11)])
+def test_one_slow_reading_does_not_set_the_peak(run, tmp_path, readings):
+    with mock.patch.object(machine, "peak_flops", side_effect=readings):
+        run(f"bench decode-short --dtype fp32 {QUICK} --json run.json")
+    assert Report.load(tmp_path / "run.json").peak_flops == 2e11
 
 
 @pytest.mark.full
