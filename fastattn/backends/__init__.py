@@ -21,19 +21,23 @@ def load(name: str) -> Backend:
 def working(name: str) -> Backend:
     """Raises when the back end can run nothing on this machine."""
     if reason := load(name).unavailable():
-        raise RuntimeError(f"the {name} back end cannot run this call: {reason}")
+        raise RuntimeError(_cannot_run(name, reason))
     return load(name)
 
 
 def choose(problem: Problem, name: str | None) -> tuple[str, str]:
     """The back end for `problem` and why. Raises when `name`, or every candidate, cannot run it."""
-    refusals = ""
+    refusals: list[str] = []
     for candidate, why in [(name, "it was named")] if name else _candidates(problem):
         refusal = load(candidate).unsupported(problem)
         if refusal is None:
-            return candidate, why + refusals
-        refusals += f"; the {candidate} back end cannot run this call: {refusal}"
-    raise RuntimeError(refusals.removeprefix("; "))
+            return candidate, "; ".join([why, *refusals])
+        refusals.append(_cannot_run(candidate, refusal))
+    raise RuntimeError("; ".join(refusals))
+
+
+def _cannot_run(name: str, reason: str) -> str:
+    return f"the {name} back end cannot run this call: {reason}"
 
 
 def _candidates(problem: Problem) -> list[tuple[str, str]]:

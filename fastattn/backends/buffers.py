@@ -23,7 +23,7 @@ def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tens
     else:
         layout = (heads * rows * width, rows * width, width, 1)
     buffer = tensor.new_empty_strided((batch, heads, rows, width), layout)
-    return buffer if problem.cu_seqlens_q is None else _poison_gaps(buffer)
+    return _poison_gaps(problem, buffer)
 
 
 def new_output(problem: Problem) -> Tensor:
@@ -34,7 +34,7 @@ def new_stats(problem: Problem) -> Tensor:
     q = problem.q
     batch, heads, rows, _ = q.shape
     buffer = q.new_empty((2, batch, heads, rows), dtype=score_dtype(q.dtype))
-    return buffer if problem.cu_seqlens_q is None else _poison_gaps(buffer)
+    return _poison_gaps(problem, buffer)
 
 
 def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
@@ -44,6 +44,8 @@ def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
     return -(share * delta).sum((0, 2))
 
 
-def _poison_gaps(packed: Tensor) -> Tensor:
+def _poison_gaps(problem: Problem, buffer: Tensor) -> Tensor:
     # Unchecked offsets on a GPU can leave rows that no sequence owns.
-    return packed if packed.is_cpu else packed.fill_(math.nan)
+    if problem.cu_seqlens_q is not None and not buffer.is_cpu:
+        buffer.fill_(math.nan)
+    return buffer

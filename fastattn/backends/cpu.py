@@ -79,7 +79,7 @@ def plan(problem: Problem) -> Plan:
 def forward(problem: Problem, with_stats: bool) -> Result:
     out = buffers.new_output(problem)
     stats, tiles = (buffers.new_stats(problem), _new_tiles(problem)) if with_stats else (None, None)
-    _extension().forward(_best_up_to(_limit), _call(problem, out, stats, tiles))
+    _extension().forward(instruction_set(), _call(problem, out, stats, tiles))
     return Result(out, stats, tiles)
 
 
@@ -105,9 +105,8 @@ def backward(
         delta = stats.new_zeros((*stats.shape[1:], 1))
 
     table_view = None if d_table is None else d_table[None, :, None, :]
-    gradients = (d_out, d_lse, d_q, d_k, d_v, d_bias, table_view, delta)
-    views = tuple([None if tensor is None else native.view(tensor) for tensor in gradients])
-    _extension().backward(_best_up_to(_limit), _call(p, out, stats, tiles, scanned), views)
+    views = tuple(map(native.view, (d_out, d_lse, d_q, d_k, d_v, d_bias, table_view, delta)))
+    _extension().backward(instruction_set(), _call(p, out, stats, tiles, scanned), views)
 
     if d_bias is not None and p.bias is not None:
         d_bias = d_bias.sum_to_size(p.bias.shape).to(p.bias.dtype)
@@ -152,8 +151,8 @@ def _call(
     return (
         native.describe(problem),
         native.view(out),
-        None if stats is None else native.view(stats),
-        None if tiles is None else native.address(tiles),
+        native.view(stats),
+        native.address(tiles),
         scanned,
         get_num_threads(),
     )
