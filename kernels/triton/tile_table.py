@@ -15,7 +15,7 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
     ("sm_90", 2, 128): {
         "forward": (128, 128, 8, 3),
         "queries": (128, 64, 8, 3),
-        "keys": (128, 64, 8, 2),
+        "keys": (128, 32, 8, 3),
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
         "forward with options": (128, 64, 8, 3),
@@ -30,7 +30,7 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
     },
     ("sm_100", 2, 128): {
         "forward": (128, 64, 8, 3),
-        "queries": (128, 64, 8, 3),
+        "queries": (128, 32, 8, 3),
         "keys": (64, 32, 8, 3),
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
