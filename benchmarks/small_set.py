@@ -7,7 +7,8 @@ import sys
 
 import torch
 
-from fastattn import autograd, backends
+from fastattn import backends
+from fastattn.autograd import function
 from fastattn.bench import timing
 from fastattn.cli.options import backends_for
 from fastattn.conformance import Case, Limits, make_call, option_cases
@@ -28,7 +29,7 @@ def launch(case: Case, device: torch.device, backend: str) -> bool:
     problem = call.problem()
     if backends.load(backend).unsupported(problem):
         return False
-    out, _ = autograd.run(problem, backend, with_lse=False)
+    out, _ = function.run(problem, backend, with_lse=False)
     if out.requires_grad:
         out.backward(call.d_out)
     timing.synchronize(device)

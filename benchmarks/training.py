@@ -21,10 +21,12 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.cli.options import positive
-from fastattn.models import Transformer, TransformerConfig, positions, preparation, settings
-from fastattn.models.data import Pairs, read_parallel
-from fastattn.models.processes import Processes
-from fastattn.models.training import Position, Trainer
+from fastattn.models import Transformer, TransformerConfig
+from fastattn.models.architecture import positions
+from fastattn.models.training import preparation, settings
+from fastattn.models.training.data import Pairs, read_parallel
+from fastattn.models.training.processes import Processes
+from fastattn.models.training.steps import Position, Trainer
 
 Step = Callable[[], int]  # gives the number of target tokens
 ALONE = Processes(0, 1, torch.device("cpu"))

@@ -19,7 +19,7 @@ import transformers
 
 from fastattn.cli.options import positive
 from fastattn.models import TextModel, scoring
-from fastattn.models.data import read_parallel
+from fastattn.models.training.data import read_parallel
 
 Translate = Callable[[list[str], int], list[str]]  # lines, beams
 MAX_NEW_TOKENS = 100

@@ -20,13 +20,13 @@ from unittest import mock
 import torch
 import triton
 
-from fastattn.arguments import build_problem
 from fastattn.backends import triton as backend
 from fastattn.bench.inputs import make_inputs
 from fastattn.bench.workloads import Workload
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import Wanted
 from fastattn.kernels import devices, tile_table, tiles
 from fastattn.kernels.structs import Tiles
-from fastattn.problem import Wanted
 
 WITH_OPTIONS = " with options"
 ROLES = [

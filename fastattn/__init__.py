@@ -5,11 +5,11 @@ from types import ModuleType
 
 from fastattn import nn
 from fastattn.cache import CacheFullError, KVCache, PagedKVCache
+from fastattn.dropin.override import override_sdpa
+from fastattn.dropin.patching import patch
 from fastattn.functional import attention, paged_attention, varlen_attention
 from fastattn.inspection import Explanation, attention_weights, explain
-from fastattn.patching import patch
 from fastattn.sdpa import scaled_dot_product_attention
-from fastattn.sdpa_override import override_sdpa
 
 __version__ = "0.1.0"
 

@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING, Literal, overload
 
 from torch import Tensor
 
-from fastattn import autograd, backends, checks, shortcut
-from fastattn.arguments import Indices, Options, Packing, Window, build_problem
-from fastattn.problem import Problem
+from fastattn import backends, shortcut
+from fastattn.autograd import function
+from fastattn.core import checks
+from fastattn.core.arguments import Indices, Options, Packing, Window, build_problem
+from fastattn.core.problem import Problem
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -172,7 +174,7 @@ def solve(
     problem: Problem, backend: str | None, return_lse: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
     check_backend_name(backend)
-    out, lse = autograd.run(problem, backend, checks.flag("return_lse", return_lse))
+    out, lse = function.run(problem, backend, checks.flag("return_lse", return_lse))
     return out if lse is None else (out, lse)
 
 

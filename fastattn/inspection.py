@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastattn import backends, formula
-from fastattn.arguments import Options, build_problem
-from fastattn.backends import reference
+from fastattn import backends
+from fastattn.backends import choice
+from fastattn.core.arguments import Options, build_problem
 from fastattn.functional import check_backend_name
+from fastattn.reference import chunked, formula
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -43,16 +44,16 @@ def explain(
     gpus = [q.device] if isinstance(q, Tensor) and q.is_cuda else []
     with torch.random.fork_rng(devices=gpus):
         problem = build_problem(q, k, v, **options)
-    name, why = backends.choose(problem, backend)
+    name, why = choice.choose(problem, backend)
     if problem.is_empty:
         return Explanation(name, "none", 0.0, "there are no scores to compute")
-    kernel, skipped, detail = backends.load(name).plan(problem)
+    kernel, skipped, detail = backends.load(name).describe(problem)
     return Explanation(name, kernel, skipped, f"{why}; {detail}")
 
 
 def attention_weights(q: Tensor, k: Tensor, **options: "Unpack[Options]") -> Tensor:
     """The (B,H,L,S) probabilities that `attention` applies to v. They take quadratic memory."""
     problem = build_problem(q, k, k, **options)
-    with reference.without_autocast(q.device):
+    with chunked.without_autocast(q.device):
         weights = formula.softmax(problem, formula.scores(problem, problem.score_dtype)).weights
     return formula.drop(problem, weights).to(problem.q.dtype)

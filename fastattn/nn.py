@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
-from fastattn import checks, indices, sdpa, sharded
+from fastattn import sdpa
+from fastattn.autograd import dtensor
+from fastattn.core import checks, indices
 from fastattn.functional import attention, varlen_attention
 
 
@@ -250,7 +252,7 @@ def _merged(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
 def _through_weights(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, dropout_p: float
 ) -> tuple[Tensor, Tensor]:
-    sharded.refuse_context_parallel()
+    dtensor.refuse_context_parallel()
     if k.shape[1] != q.shape[1]:
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
     scores = (q / math.sqrt(q.shape[3])) @ k.mT

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastattn import checks, shortcut
-from fastattn.arguments import build_problem
+from fastattn import shortcut
+from fastattn.core import checks
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import MAX_HEAD_DIM
 from fastattn.functional import solve, varlen_attention
-from fastattn.problem import MAX_HEAD_DIM
 
 # The compute capabilities, as (9, 0), on which our kernels have measured faster than torch's for
 # plain dense and causal calls in 16 bits.

@@ -9,12 +9,14 @@ from math import sqrt
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled, is_grad_enabled
 
-from fastattn import autograd, backends, checks, ops, sharded
-from fastattn.arguments import Window, reach
-from fastattn.problem import MAX_LENGTH, Problem
+from fastattn import backends
+from fastattn.autograd import dtensor, function, operators
+from fastattn.core import checks
+from fastattn.core.arguments import Window, reach
+from fastattn.core.problem import MAX_LENGTH, Problem
 
-_NO_TENSORS = (None,) * (autograd.TENSORS - 3)
-_SETTINGS = ops.Settings("cpu", deterministic=False)
+_NO_TENSORS = (None,) * (function.TENSORS - 3)
+_SETTINGS = operators.Settings("cpu", deterministic=False)
 
 
 def attend(
@@ -33,7 +35,7 @@ def attend(
     if not (
         type(q) is type(k) is type(v) is Tensor
         and q.is_cpu
-        and autograd.are_plain((q, k, v), autograd.NOT_OF_THE_CPU)
+        and function.are_plain((q, k, v), function.NOT_OF_THE_CPU)
         and not _is_any_autocast_enabled()
         and q.dtype is k.dtype is v.dtype in checks.FLOAT_DTYPES
         and backend in (None, "cpu")
@@ -49,10 +51,10 @@ def attend(
         return None
     if not (batch and heads and queries and keys and (grouped or heads == kv_heads)):
         return None
-    sharded.refuse_context_parallel()
+    dtensor.refuse_context_parallel()
     scale = 1 / sqrt(head_dim) if scale is None else scale
     numbers = (batch, queries, keys, q_offset, left, right, scale, 0.0, 0.0, 0, 0)
     problem = tuple.__new__(Problem, (q, k, v) + _NO_TENSORS + numbers)  # noqa: RUF005
     if (q.requires_grad or k.requires_grad or v.requires_grad) and is_grad_enabled():
-        return autograd.record(problem, _SETTINGS, False)[0]
+        return function.record(problem, _SETTINGS, False)[0]
     return backends.working("cpu").forward(problem, False).out

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn import functional, sdpa, shortcut
-from fastattn.arguments import build_problem
 from fastattn.backends import cpu
+from fastattn.core.arguments import build_problem
 
 Q, K = torch.randn(1, 4, 2, 8), torch.randn(1, 2, 5, 8)
 PLAIN = {"q": Q, "k": K, "v": K, "causal": False, "q_offset": None, "scale": None}

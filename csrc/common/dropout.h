@@ -1,5 +1,5 @@
 // Counter-based dropout: whether score (b, h, i, j) survives is a hash of those four and the seed.
-// fastattn/dropout.py and the Triton kernels compute the same bits.
+// fastattn/reference/dropout.py and the Triton kernels compute the same bits.
 //
 // The costly mixing is done once a row and once a column, which leaves two multiplications a
 // score. Each step is a bijection, so no two rows, and no two columns, of a head share a key.

@@ -1,4 +1,4 @@
-// One attention call as the native kernels see it. fastattn/problem.py documents each field.
+// One attention call as the native kernels see it. fastattn/core/problem.py documents each field.
 #pragma once
 
 #include <cstdint>

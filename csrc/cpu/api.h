@@ -52,7 +52,7 @@ struct Gradients {
   View delta;  // (B, H, L, 1), takes sum(d_out * out) on the valid rows
 };
 
-struct Plan {
+struct Description {
   double skipped;
   bool decodes;
 };
@@ -62,8 +62,8 @@ struct Kernels {
   const char* instruction_set;
   void (*forward)(const Call&);
   void (*backward)(const Call&, const Gradients&);
-  Plan (*plan)(const Call&);            // reads `stats` where there is a bias
-  double (*multiply_add)(int repeats);  // keeps the FMA units busy, and counts the operations
+  Description (*describe)(const Call&);  // reads `stats` where there is a bias
+  double (*multiply_add)(int repeats);   // keeps the FMA units busy, and counts the operations
 };
 
 // clang-format off

@@ -1,6 +1,6 @@
 // All the kernels, for the one instruction set that the compiler's flags name.
-#include "cpu/backward.h"
-#include "cpu/forward.h"
+#include "cpu/backward/backward.h"
+#include "cpu/forward/forward.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
@@ -21,6 +21,6 @@ static double multiply_add(int repeats) {
   return 2.0 * kLanes * kChains * repeats;
 }
 
-const Kernels kKernels{kInstructionSet, forward, backward, plan, multiply_add};
+const Kernels kKernels{kInstructionSet, forward, backward, describe, multiply_add};
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

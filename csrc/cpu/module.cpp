@@ -9,8 +9,8 @@
 
 #include "common/from_python.h"
 #include "cpu/api.h"
-#include "cpu/processor.h"
-#include "cpu/runtime.h"
+#include "cpu/runtime/processor.h"
+#include "cpu/runtime/runtime.h"
 
 namespace py = pybind11;
 
@@ -93,11 +93,11 @@ void backward(const std::string& set, const py::tuple& fields, const py::tuple& 
   kernels_for(set, call.problem.q.dtype).backward(call, g);
 }
 
-std::tuple<const char*, double, bool> plan(const std::string& set, const py::tuple& fields) {
+std::tuple<const char*, double, bool> describe(const std::string& set, const py::tuple& fields) {
   const Call call = read_call(fields);
   const py::gil_scoped_release unlocked;
   const Kernels& kernels = kernels_for(set, call.problem.q.dtype);
-  const Plan found = kernels.plan(call);
+  const Description found = kernels.describe(call);
   return {kernels.instruction_set, found.skipped, found.decodes};
 }
 
@@ -121,7 +121,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("scan_bytes", scan_bytes);
   module.def("forward", forward);
   module.def("backward", backward);
-  module.def("plan", plan);
+  module.def("describe", describe);
   module.def("fma_rate", fma_rate);
 }
 

@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "common/from_python.h"
-#include "cuda/kernels.h"
+#include "cuda/launch/kernels.h"
 
 namespace py = pybind11;
 

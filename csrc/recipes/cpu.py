@@ -106,7 +106,7 @@ def module_unit(variants: list[Variant], command: list[str]) -> Unit:
 
 
 def plain_unit(name: str, command: list[str]) -> Unit:
-    return Unit(name, SOURCES / f"{name}.cpp", [*command, f"-I{CSRC}"])
+    return Unit(name, SOURCES / "runtime" / f"{name}.cpp", [*command, f"-I{CSRC}"])
 
 
 def _flags(variant: Variant, command: list[str]) -> tuple[str, ...]:

@@ -90,7 +90,7 @@ def nvcc_command(nvcc: str) -> list[str]:
 def units(nvcc: str, targets: list[Architecture]) -> list[Unit]:
     folder = CSRC / "cuda"
     command = [*nvcc_command(nvcc), *(target.flag() for target in targets)]
-    kernels = [Unit(source.stem, source, command) for source in sorted(folder.glob("*.cu"))]
+    kernels = [Unit(source.stem, source, command) for source in sorted(folder.glob("kernels/*.cu"))]
     return [*kernels, Unit("bindings", folder / "bindings.cpp", command)]
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from fastattn.backends import buffers, native
-from fastattn.backends.interface import Plan
-from fastattn.problem import Gradients, Problem, Result, Wanted
+from fastattn.backends import native
+from fastattn.core import buffers
+from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
 # A bias that the batch shares may have its gradient summed in several copies, up to this many
@@ -66,14 +66,14 @@ def unsupported(problem: Problem) -> str | None:
     return unavailable()
 
 
-def plan(problem: Problem) -> Plan:
+def describe(problem: Problem) -> Description:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
     call = _call(problem, None, stats, None)
-    kernel, skipped, decodes = _extension().plan(instruction_set(), call)
+    kernel, skipped, decodes = _extension().describe(instruction_set(), call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
-    return Plan(kernel, skipped, detail)
+    return Description(kernel, skipped, detail)
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastattn.backends import buffers, native
-from fastattn.backends.interface import Plan
-from fastattn.problem import Gradients, Problem, Result, Wanted, ceil_div
+from fastattn.backends import native
+from fastattn.core import buffers
+from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted, ceil_div
 
 DEVICE_TYPE = "cuda"
 MAX_HEAD_DIM = 256
@@ -71,7 +71,7 @@ def advantage(problem: Problem) -> str | None:
     return None
 
 
-def plan(problem: Problem) -> Plan:
+def describe(problem: Problem) -> Description:
     p, kernels = _readable_inputs(problem), extension()
     with torch.cuda.device(p.q.get_device()):
         queue, described = _queue(p), native.describe(p)
@@ -84,7 +84,7 @@ def plan(problem: Problem) -> Plan:
         counts = p.q.new_empty((p.batch * p.heads * ceil_div(p.max_q, rows), 2), dtype=torch.int32)
         kernels.count_tiles(queue, described, cells.views(), rows, keys, native.address(counts))
     computed, total = counts.sum(0).tolist()
-    return Plan(
+    return Description(
         kernel, 1 - computed / total if total else 0.0, f"{detail}, built for sm_{queue[1]}"
     )
 
@@ -170,7 +170,7 @@ def _splits(p: Problem) -> int:
 def _row_terms(
     queue: Queue, p: Problem, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None
 ) -> Tensor:
-    """RowTerms of csrc/cuda/softmax.cuh, for each query."""
+    """RowTerms of csrc/cuda/scores/softmax.cuh, for each query."""
     out, stats = _readable(out), stats.contiguous()
     d_lse = None if d_lse is None else d_lse[..., None]
     terms = stats.new_empty((*p.q.shape[:3], 4))

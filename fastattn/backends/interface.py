@@ -1,18 +1,10 @@
 """What a back end offers. Each is a module of this package with these functions."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
-from fastattn.problem import Gradients, Problem, Result, Wanted
-
-
-class Plan(NamedTuple):
-    """How a back end runs a problem's forward pass."""
-
-    kernel: str  # as "avx2"
-    skipped: float  # the share of tiles that are never computed
-    detail: str  # a short phrase on the path taken, as "64x96 tiles"
+from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
 
 
 class Backend(Protocol):
@@ -22,7 +14,7 @@ class Backend(Protocol):
     def unsupported(self, problem: Problem) -> str | None:
         """Why this back end cannot run `problem` (being unavailable too), or None."""
 
-    def plan(self, problem: Problem) -> Plan: ...
+    def describe(self, problem: Problem) -> Description: ...
 
     def forward(self, problem: Problem, with_stats: bool) -> Result:
         """Without `with_stats`, nobody will read the result's `stats` or `tiles`."""

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn import dropout
-from fastattn.problem import Problem
+from fastattn.core import dropout
+from fastattn.core.problem import Problem
 
 _DTYPE_CODES = {
     torch.float32: 0,

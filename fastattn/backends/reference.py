@@ -1,18 +1,15 @@
 """The formula over chunks of queries: any device, in bounded memory, and not fast."""
 
-import contextlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastattn import formula, layouts
-from fastattn.backends import buffers
-from fastattn.backends.interface import Plan
-from fastattn.problem import Gradients, Problem, Result, Wanted
-
-SCORES_PER_CHUNK = 2**22
+from fastattn.core import buffers
+from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
+from fastattn.reference import densify, formula
+from fastattn.reference.chunked import attend, chunks, without_autocast
 
 
 def unavailable() -> str | None:
@@ -23,23 +20,10 @@ def unsupported(problem: Problem) -> str | None:
     return None
 
 
-def plan(problem: Problem) -> Plan:
-    return Plan("formula", 0.0, f"tensor operations over {len(chunks(problem))} chunks of queries")
-
-
-def chunks(problem: Problem) -> list[slice]:
-    scores_per_row = max(1, problem.batch * problem.heads * problem.max_k)
-    rows = max(1, SCORES_PER_CHUNK // scores_per_row)
-    return [slice(start, start + rows) for start in range(0, max(problem.max_q, 1), rows)]
-
-
-def attend(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The output and stats of a problem in any layout, computed in `dtype`. Differentiable."""
-    dense = layouts.to_dense(problem)
-    with without_autocast(problem.q.device):
-        outs, stats = zip(*(formula.attend(dense, dtype, r) for r in chunks(dense)), strict=True)
-    out = layouts.pack(torch.cat(outs, 2), problem.cu_seqlens_q, problem.q.shape[2])
-    return out, layouts.pack_stats(problem, torch.cat(stats, 3))
+def describe(problem: Problem) -> Description:
+    return Description(
+        "formula", 0.0, f"tensor operations over {len(chunks(problem))} chunks of queries"
+    )
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
@@ -53,14 +37,14 @@ def backward(
 ) -> Gradients:
     assert result.stats is not None
     p, dtype = problem, problem.score_dtype
-    d_out = layouts.pad(d_out.to(dtype), p.cu_seqlens_q, p.max_q)
-    delta = (d_out * layouts.pad(result.out, p.cu_seqlens_q, p.max_q)).sum(-1, keepdim=True)
+    d_out = densify.pad(d_out.to(dtype), p.cu_seqlens_q, p.max_q)
+    delta = (d_out * densify.pad(result.out, p.cu_seqlens_q, p.max_q)).sum(-1, keepdim=True)
     if p.q_lengths is not None:
         i = torch.arange(p.max_q, device=delta.device)[:, None]
         delta = torch.where(i < p.q_lengths[:, None, None, None], delta, 0)
     if d_lse is not None:
-        delta = delta - layouts.pad(d_lse[..., None], p.cu_seqlens_q, p.max_q)
-    stats = layouts.pad_stats(p, result.stats)
+        delta = delta - densify.pad(d_lse[..., None], p.cu_seqlens_q, p.max_q)
+    stats = densify.pad_stats(p, result.stats)
     row_max, log_sum = stats[..., None]
     row_max = torch.where(row_max == -math.inf, 0, row_max)
 
@@ -69,7 +53,7 @@ def backward(
 
     def surrogate(inputs: dict[str, Any], rows: slice) -> Tensor:
         # With the stats held fixed, this has the gradient that attention has.
-        dense = layouts.to_dense(p._replace(**inputs))
+        dense = densify.to_dense(p._replace(**inputs))
         logits = formula.scores(dense, dtype, rows)
         weights = torch.exp(logits - row_max[:, :, rows] - log_sum[:, :, rows])
         out = formula.weigh_values(dense, weights, rows)
@@ -84,12 +68,6 @@ def backward(
     if wanted.sinks and p.sinks is not None:
         found["sinks"] = buffers.sink_gradient(stats, p.sinks, delta[..., 0])
     return Gradients(*(found.get(name) for name in Gradients._fields))
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _laid_out(problem: Problem, name: str, gradient: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.backends.interface import Plan
-from fastattn.problem import Gradients, Problem, Result, Wanted, ceil_div
+from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted, ceil_div
 
 _OLDEST_TRITON = (3, 6)
 _SMALLEST_TILE = 4
@@ -42,9 +41,9 @@ def unsupported(problem: Problem) -> str | None:
     return refusal
 
 
-def plan(problem: Problem) -> Plan:
+def describe(problem: Problem) -> Description:
     with _on_device(problem.q):
-        return _kernels("planning").plan(problem)
+        return _kernels("description").describe(problem)
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:

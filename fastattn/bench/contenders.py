@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastattn
 from fastattn import backends
-from fastattn.arguments import build_problem
 from fastattn.bench import machine
 from fastattn.bench.inputs import Inputs
+from fastattn.core.arguments import build_problem
 
 Attend = Callable[[], Tensor]
 

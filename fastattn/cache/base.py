@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn import checks, indices
-from fastattn.arguments import Indices
+from fastattn.core import checks, indices
+from fastattn.core.arguments import Indices
+from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem
 from fastattn.functional import solve
-from fastattn.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem
 
 _POSITIONAL_OPTIONS = ("window", "alibi_slopes", "relative_bias")
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.arguments import build_problem
 from fastattn.cache.base import Cache
-from fastattn.problem import Problem
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import Problem
 
 
 class KVCache(Cache):

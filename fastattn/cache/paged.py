@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn import checks
-from fastattn.arguments import build_problem
 from fastattn.cache.base import Cache, CacheFullError, updated
-from fastattn.problem import MAX_LENGTH, Problem, ceil_div
+from fastattn.core import checks
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import MAX_LENGTH, Problem, ceil_div
 
 # As an index this is the spare page at the end of the pool. To the kernels it is a bad page.
 _NO_PAGE = -1

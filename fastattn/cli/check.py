@@ -81,7 +81,7 @@ def _check(tally: Tally, cases: list[Case]) -> None:
                     tally.declined += 1
                     continue
                 conformance.verify(call, tally.backend)
-                tally.kernels.add(backend.plan(call.problem()).kernel)
+                tally.kernels.add(backend.describe(call.problem()).kernel)
                 tally.passed += 1
             except Exception as error:
                 tally.failures.append(f"{case}: {brief(error)}")

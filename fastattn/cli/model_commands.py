@@ -15,12 +15,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from fastattn.cli import display, options
-from fastattn.models import GenerationConfig, TextModel, data, plotting, scoring, settings
-from fastattn.models.generation import BATCH_SIZE
+from fastattn.models import GenerationConfig, TextModel, plotting, scoring
+from fastattn.models.generation.scheduler import BATCH_SIZE
+from fastattn.models.training import data, settings
 from fastattn.text import decode_lines, read_lines
 
 if TYPE_CHECKING:
-    from fastattn.models.runs import Status
+    from fastattn.models.training.runs import Status
 
 _MODEL_HELP = "a checkpoint's folder, or a T5, Flan-T5 or BART model by folder or hub name"
 _DEVICE_HELP = "cpu, cuda or cuda:N (default: a GPU if there is one)"
@@ -112,7 +113,7 @@ def _add_plot(parser: argparse.ArgumentParser) -> None:
 
 
 def train(args: argparse.Namespace) -> int:
-    from fastattn.models import runs
+    from fastattn.models.training import runs
 
     text = data.read_parallel(args.source, args.target)
     validation = data.read_parallel(args.valid_source, args.valid_target)

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fastattn import indices, layouts
-from fastattn.arguments import Packing, build_problem
 from fastattn.compat import flash_conventions as conventions
 from fastattn.compat.flash_kvcache import flash_attn_with_kvcache
+from fastattn.core import indices
+from fastattn.core.arguments import Packing, build_problem
+from fastattn.reference import densify
 
 __all__ = [
     "flash_attn_func",
@@ -98,11 +99,11 @@ def flash_attn_varlen_func(
         assert edges is not None
         k_edges = indices.as_tensor("cu_seqlens_k", cu_seqlens_k, q, edges.shape)
         options |= {"q_lengths": edges.diff(), "kv_lengths": k_edges.diff()}
-        padded = layouts.pad(q, edges, longest_q)
+        padded = densify.pad(q, edges, longest_q)
         problem = build_problem(padded, k, v, None, block_table, **options)
         out, lse = conventions.run(problem, deterministic, return_attn_probs)
-        out = layouts.pack(out.transpose(1, 2), edges, q.shape[2]).transpose(1, 2)
-        lse = None if lse is None else layouts.pack(lse[..., None], edges, q.shape[2])[..., 0]
+        out = densify.pack(out.transpose(1, 2), edges, q.shape[2]).transpose(1, 2)
+        lse = None if lse is None else densify.pack(lse[..., None], edges, q.shape[2])[..., 0]
     out = out.squeeze(0)
     return (out, lse.squeeze(0), conventions.signed_weights(problem)) if return_attn_probs else out
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn import autograd, checks, formula, layouts
-from fastattn.backends import reference
-from fastattn.problem import Problem
+from fastattn.autograd import function
+from fastattn.core import checks
+from fastattn.core.problem import Problem
+from fastattn.reference import chunked, densify, formula
 
 
 def options(
@@ -52,7 +53,7 @@ def unstack(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
 
 def run(problem: Problem, deterministic: bool, with_lse: bool) -> tuple[Tensor, Any]:
     """The (B,L,H,Dv) output, and the log-sum-exp with flash-attn's +inf on an empty row."""
-    out, lse = autograd.run(problem, None, bool(with_lse), bool(deterministic))
+    out, lse = function.run(problem, None, bool(with_lse), bool(deterministic))
     return out.transpose(1, 2), None if lse is None else lse.masked_fill(lse.isneginf(), math.inf)
 
 
@@ -60,8 +61,8 @@ def signed_weights(problem: Problem) -> Tensor:
     """`S_dmask`: the probabilities, negative where dropped. Without dropout it is empty."""
     if problem.seed is None:
         return problem.q.new_empty(0)
-    dense = layouts.to_dense(problem)
-    with torch.no_grad(), reference.without_autocast(problem.q.device):
+    dense = densify.to_dense(problem)
+    with torch.no_grad(), chunked.without_autocast(problem.q.device):
         weights = formula.softmax(dense, formula.scores(dense, dense.score_dtype)).weights
         dropped = formula.drop(dense, torch.ones_like(weights)) == 0
     return torch.where(dropped, -weights, weights).to(problem.q.dtype)

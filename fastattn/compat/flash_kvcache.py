@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn import checks, indices
-from fastattn.arguments import build_problem
 from fastattn.compat import flash_conventions as conventions
-from fastattn.problem import score_dtype
+from fastattn.core import checks, indices
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import score_dtype
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fastattn.problem import MAX_HEAD_DIM
+from fastattn.core.problem import MAX_HEAD_DIM
 
 # A case takes at most one variant of each feature. `inputs.py` gives the variants their meaning.
 FEATURES = {

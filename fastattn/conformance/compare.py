@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn import autograd
-from fastattn.arguments import Packing, build_problem
-from fastattn.backends import reference
+from fastattn.autograd import function
 from fastattn.conformance import tolerance
-from fastattn.problem import Problem, Wanted
+from fastattn.core.arguments import Packing, build_problem
+from fastattn.core.problem import Problem, Wanted
+from fastattn.reference import chunked
 
 # A row whose largest score is below this has lost its scores' digits to a bias.
 _SATURATED = -1e4
@@ -63,7 +63,7 @@ class _Probe:
     d_lse: Tensor | None
 
     def backend(self, problem: Problem, name: str | None) -> Results:
-        out, lse = autograd.run(problem, name, with_lse=True)
+        out, lse = function.run(problem, name, with_lse=True)
         assert lse is not None
         if out.dtype != problem.q.dtype or lse.dtype != problem.score_dtype:
             raise tolerance.Mismatch(f"the results have dtypes {out.dtype} and {lse.dtype}")
@@ -146,7 +146,7 @@ def _run_formula(problem: Problem, dtype: torch.dtype) -> tuple[Problem, Tensor,
         for name, tensor in _trained(problem).items()
     }
     problem = problem._replace(**copies)
-    out, stats = reference.attend(problem, dtype)
+    out, stats = chunked.attend(problem, dtype)
     return problem, out, stats.sum(0)
 
 
@@ -174,6 +174,6 @@ def _saturated_rows(problem: Problem) -> Tensor | None:
     if problem.bias is None:
         return None
     with torch.no_grad():
-        row_max = reference.attend(problem, torch.float64)[1][0]
+        row_max = chunked.attend(problem, torch.float64)[1][0]
     saturated = (row_max < _SATURATED) & row_max.isfinite()
     return saturated if saturated.any() else None

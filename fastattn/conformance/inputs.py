@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.arguments import Packing
 from fastattn.conformance.cases import Case
 from fastattn.conformance.compare import Call
-from fastattn.problem import ceil_div
+from fastattn.core.arguments import Packing
+from fastattn.core.problem import ceil_div
 
 
 def make_call(case: Case, device: torch.device | str = "cpu") -> Call:

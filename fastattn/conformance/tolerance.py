@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastattn.problem import score_dtype
+from fastattn.core.problem import score_dtype
 
 # The few eps: for rounding the result to its dtype, and for sums taken in the dtype of scores.
 ROUNDING_EPS = 2

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastattn.backends import buffers
+from fastattn.core import buffers
+from fastattn.core.problem import Problem, Result
 from fastattn.distributed.zigzag import Chunk, chunks
-from fastattn.problem import Problem, Result
 
 
 class Block(NamedTuple):

@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastattn import autograd, backends, checks, dispatch, indices
-from fastattn.arguments import build_problem
-from fastattn.backends import buffers
+from fastattn.autograd import function
+from fastattn.backends import choice
+from fastattn.core import buffers, checks, indices
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import MAX_LENGTH, UNBOUNDED, Problem, Result, Wanted
 from fastattn.distributed import blocks, zigzag
 from fastattn.distributed.blocks import Whole
 from fastattn.distributed.peers import Group, Transfer, agreement, rank_and_size
 from fastattn.functional import check_backend_name
-from fastattn.problem import MAX_LENGTH, UNBOUNDED, Problem, Result, Wanted
 
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2
 
@@ -88,12 +89,12 @@ def _local_problem(
     given = {name: options.pop(name, None) for name in ("q_lengths", "kv_lengths", "q_offset")}
     local = build_problem(q, k, v, **options)
     tensors = [field for field in local if isinstance(field, Tensor)]
-    if not autograd.hold_their_values(tensors):
+    if not function.hold_their_values(tensors):
         raise TypeError("ring_attention takes plain tensors: no DTensor, meta tensor or transform")
     if q.is_cuda and dist.get_backend(group) == "gloo":
         raise ValueError("gloo cannot pass GPU tensors round a ring: give an NCCL group")
     check_backend_name(backend)
-    backends.choose(local, backend)
+    choice.choose(local, backend)
     if given["q_offset"] is not None and not isinstance(given["q_offset"], (Tensor, list, tuple)):
         given["q_offset"] = [given["q_offset"]] * local.batch
     return local, {
@@ -152,13 +153,13 @@ class _RingAttention(torch.autograd.Function):
         total = blocks.before_any_key(local)
         for step in ring.steps(local):
             for queries, _, problem in step:
-                part = dispatch.forward(problem, ring.backend, with_stats=True)
+                part = choice.forward(problem, ring.backend, with_stats=True)
                 blocks.merge(blocks.rows_of(total, queries), part)
         assert total.stats is not None
         out = total.out.to(local.q.dtype)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*fields[: autograd.TENSORS], out, total.stats)
-        ctx.ring, ctx.scalars = ring, fields[autograd.TENSORS :]
+        ctx.save_for_backward(*fields[: function.TENSORS], out, total.stats)
+        ctx.ring, ctx.scalars = ring, fields[function.TENSORS :]
         return out, total.stats.sum(0)
 
     @staticmethod
@@ -190,7 +191,7 @@ def _gradients(
         queries, keys, problem = block
         out, stats, _ = blocks.rows_of(result, queries)
         assert stats is not None
-        part = dispatch.backward(
+        part = choice.backward(
             problem,
             ring.backend,
             Result(out, stats.contiguous()),

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastattn import checks
+from fastattn.core import checks
 from fastattn.distributed.peers import Group, agreement, rank_and_size
 
 

@@ -9,7 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils.output_capturing import _active_collector
 
 from fastattn import sdpa
-from fastattn.arguments import Packing
+from fastattn.core.arguments import Packing
 from fastattn.functional import attention
 from fastattn.hf import masks, packing
 from fastattn.hf.masks import Options

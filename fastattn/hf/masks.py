@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from fastattn.arguments import Window
+from fastattn.core.arguments import Window
 from fastattn.hf.lazy_mask import LazyMask, may_have_changed
 
 Options = dict[str, Any]

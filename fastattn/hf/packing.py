@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
-from fastattn.arguments import Packing
+from fastattn.core.arguments import Packing
 from fastattn.functional import varlen_attention
 from fastattn.hf.lazy_mask import LazyMask, once
 from fastattn.hf.masks import Options, hide

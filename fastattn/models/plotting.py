@@ -9,9 +9,9 @@ from torch import Tensor
 from fastattn.functional import varlen_attention
 from fastattn.inspection import attention_weights
 from fastattn.models import extra
-from fastattn.models.config import check_choice
-from fastattn.models.generation import evaluating
-from fastattn.models.packing import pack
+from fastattn.models.architecture.config import check_choice
+from fastattn.models.architecture.packing import pack
+from fastattn.models.generation.scheduler import evaluating
 from fastattn.models.text_model import TextModel
 
 if TYPE_CHECKING:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastattn.models.config import GenerationConfig, TransformerConfig
-from fastattn.models.generation import BATCH_SIZE
-from fastattn.models.model import Transformer
-from fastattn.models.packing import check_tokens
+from fastattn.models.architecture.config import GenerationConfig, TransformerConfig
+from fastattn.models.architecture.model import Transformer
+from fastattn.models.architecture.packing import check_tokens
+from fastattn.models.generation.scheduler import BATCH_SIZE
 
 if TYPE_CHECKING:
-    from fastattn.models.checkpoint import Stored
-    from fastattn.models.vocabulary import Vocabulary
+    from fastattn.models.io.checkpoint import Stored
+    from fastattn.models.io.vocabulary import Vocabulary
 
 _CHARACTERS_A_TOKEN = 64  # far more than any real text averages
 
@@ -34,7 +34,7 @@ class TextModel:
         dtype: torch.dtype = torch.float32,
     ) -> "TextModel":
         """As `Transformer.from_pretrained`."""
-        from fastattn.models import pretrained
+        from fastattn.models.io import pretrained
 
         return cls.from_stored(pretrained.read(name), device, dtype)
 
@@ -42,7 +42,7 @@ class TextModel:
     def from_stored(
         cls, stored: "Stored", device: torch.device | str, dtype: torch.dtype
     ) -> "TextModel":
-        from fastattn.models import checkpoint, vocabulary
+        from fastattn.models.io import checkpoint, vocabulary
 
         if stored.tokenizer is None:
             raise ValueError(f"{stored.origin} has no tokenizer.json, so it cannot work on text")
@@ -51,7 +51,7 @@ class TextModel:
         return cls(Transformer.from_stored(stored, device, dtype), subwords)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        from fastattn.models import checkpoint
+        from fastattn.models.io import checkpoint
 
         checkpoint.save(folder, self.model, self.vocabulary.description, overwrite)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from fastattn.backends import buffers
+from fastattn.core import buffers
+from fastattn.core.problem import Gradients, Problem, Result, Wanted, ceil_div
 from fastattn.kernels import bias_gradients, scan
 from fastattn.kernels.call import Call, broadcast_view, planes_view, rows_view, view
 from fastattn.kernels.memory import (
@@ -40,7 +41,6 @@ from fastattn.kernels.softmax_gradient import (
     weights_of,
 )
 from fastattn.kernels.structs import Operands, View
-from fastattn.problem import Gradients, Problem, Result, Wanted, ceil_div
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fastattn.core.problem import ceil_div
 from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import load_keys, load_rows, real_keys, row_starts
 from fastattn.kernels.primitives import dot, nan_unless, narrow
@@ -18,7 +19,6 @@ from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import Sequence, read_sequence
 from fastattn.kernels.softmax_gradient import load_saved, score_gradients
 from fastattn.kernels.structs import SOME_VISIBLE, Operands, View
-from fastattn.problem import ceil_div
 
 PROGRAMS_PER_PROCESSOR = 4
 

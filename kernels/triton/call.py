@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn import dropout
+from fastattn.core import dropout
+from fastattn.core.problem import Problem, ceil_div
 from fastattn.kernels import devices, structs, tiles
 from fastattn.kernels.primitives import padded_width
 from fastattn.kernels.structs import Operands, Tiles, Variant, View
-from fastattn.problem import Problem, ceil_div
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 

@@ -8,7 +8,8 @@ import torch
 
 import triton
 import triton.language as tl
-from fastattn.backends import buffers
+from fastattn.core import buffers
+from fastattn.core.problem import Problem, Result, ceil_div
 from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import load_rows, stream_keys
 from fastattn.kernels.primitives import INF, padded, padded_width
@@ -24,7 +25,6 @@ from fastattn.kernels.softmax import (
     weigh,
 )
 from fastattn.kernels.structs import Operands, Tiles, View
-from fastattn.problem import Problem, Result, ceil_div
 
 MAX_QUERIES = 16
 PROGRAMS_PER_PROCESSOR = 2

@@ -2,7 +2,8 @@
 
 import triton
 import triton.language as tl
-from fastattn.backends import buffers
+from fastattn.core import buffers
+from fastattn.core.problem import Problem, Result, ceil_div
 from fastattn.kernels import scan
 from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import load_rows, stream_keys
@@ -11,7 +12,6 @@ from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import read_sequence
 from fastattn.kernels.softmax import attend_tile, finish_softmax, start_softmax
 from fastattn.kernels.structs import Operands, View
-from fastattn.problem import Problem, Result, ceil_div
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fastattn.core.problem import ceil_div
 from fastattn.kernels.call import Call, broadcast_view
 from fastattn.kernels.memory import load_per_score, row_starts
 from fastattn.kernels.primitives import INF
@@ -23,7 +24,6 @@ from fastattn.kernels.structs import (
     Tiles,
     View,
 )
-from fastattn.problem import ceil_div
 
 CHUNK = tl.constexpr(128)
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from fastattn import problem
+from fastattn.core import problem
 from fastattn.kernels.structs import Operands
 
 MAX_LENGTH = tl.constexpr(problem.MAX_LENGTH)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fastattn.core.problem import Problem, ceil_div
 from fastattn.kernels.call import planes_view
 from fastattn.kernels.dropout import keeps
 from fastattn.kernels.memory import row_starts
@@ -19,7 +20,6 @@ from fastattn.kernels.scores import Head, change_scores, hide_scores
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.softmax import finite_or_zero
 from fastattn.kernels.structs import Operands, View
-from fastattn.problem import Problem, ceil_div
 
 STEP = tl.constexpr(128)  # no tile is larger
 

@@ -3,8 +3,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
-from fastattn import dispatch, dropout
-from fastattn.arguments import build_problem
+from fastattn.backends import choice
+from fastattn.core.arguments import build_problem
+from fastattn.reference.dropout import keep_mask
 from tests.conformance.every_target import each_target
 
 SIGMAS = 5
@@ -14,7 +15,7 @@ def mask_of(p, seeds=(12345,), b=1, h=1, i=256, j=256):
     """Indexed by (seed, b, h, i, j)."""
     axes = [torch.tensor(seeds), *map(torch.arange, (b, h, i, j))]
     seed, *indices = (x.view(-1, *[1] * (4 - n)) for n, x in enumerate(axes))
-    return dropout.keep_mask(seed, p, *indices)
+    return keep_mask(seed, p, *indices)
 
 
 def revealing_inputs(device, queries=70, keys=64):
@@ -57,9 +58,9 @@ def test_the_high_half_of_the_seed_counts():
 def test_every_back_end_drops_the_same_weights(target, launches, queries):
     problem = build_problem(*revealing_inputs(target.device, queries), dropout_p=0.3)
     problem = problem._replace(dropout_q_origin=2**27, dropout_k_origin=77)
-    kept = dispatch.forward(problem, target.backend, with_stats=False).out.cpu() != 0
+    kept = choice.forward(problem, target.backend, with_stats=False).out.cpu() != 0
     b, h, i, j = torch.meshgrid(*map(torch.arange, kept.shape), indexing="ij")
-    assert torch.equal(kept, dropout.keep_mask(problem.seed.cpu(), 0.3, b, h, i + 2**27, j + 77))
+    assert torch.equal(kept, keep_mask(problem.seed.cpu(), 0.3, b, h, i + 2**27, j + 77))
     assert launches() > 0
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fastattn
-from fastattn import formula
-from fastattn.arguments import build_problem
 from fastattn.conformance import Call, assert_within_tolerance, verify
+from fastattn.core.arguments import build_problem
+from fastattn.reference import formula
 from tests.conformance.every_target import each_target
 
 at_full_speed = each_target(lambda target: not target.emulated and target.backend != "reference")

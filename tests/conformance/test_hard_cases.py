@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fastattn
-from fastattn.arguments import Packing
 from fastattn.conformance import Call, assert_within_tolerance, verify
+from fastattn.core.arguments import Packing
 from tests.conformance.every_target import each_target
 
 pytestmark = each_target()

@@ -12,9 +12,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 
 PRELUDE = """
 import pathlib, re, resource, torch, fastattn
-from fastattn.arguments import build_problem
+from fastattn.core.arguments import build_problem
 from fastattn.backends import cpu
-from fastattn.problem import Wanted
+from fastattn.core.problem import Wanted
 
 def megabytes(field):
     status = pathlib.Path("/proc/self/status").read_text()

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastattn
-from fastattn.arguments import build_problem
 from fastattn.backends import cpu
 from fastattn.conformance import Call, verify
-from fastattn.problem import Wanted
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import Wanted
 from tests.cpu.helpers import each_fast_set
 
 pytestmark = [each_fast_set, pytest.mark.usefixtures("launches")]

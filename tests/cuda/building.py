@@ -18,7 +18,7 @@ from tests.targets import Unavailable
 BUILD = CSRC.parent / "build" / f"cuda-tests-{sys.implementation.cache_tag}"
 EMULATOR = Path(__file__).resolve().parent / "emulator"
 PROGRAMS = EMULATOR.with_name("programs")
-KERNEL_SOURCES = sorted((CSRC / "cuda").glob("*.cu"))
+KERNEL_SOURCES = sorted((CSRC / "cuda").glob("kernels/*.cu"))
 
 
 def host_compiler():

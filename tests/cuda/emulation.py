@@ -84,7 +84,7 @@ def emulate(architecture=80):
         # A kernel may touch only the tensors whose addresses its own call has passed.
         passes = {
             name: emulator.with_no_memory_allowed(getattr(cuda, name))
-            for name in ("plan", "forward", "backward")
+            for name in ("describe", "forward", "backward")
         }
         addresses = {
             name: emulator.allowing_its_tensor(getattr(native, name))

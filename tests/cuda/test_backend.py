@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastattn
-from fastattn.arguments import Packing, build_problem
 from fastattn.backends import cuda
 from fastattn.conformance import Call, Case, make_call, verify
-from fastattn.problem import Wanted
+from fastattn.core.arguments import Packing, build_problem
+from fastattn.core.problem import Wanted
 from tests.cuda.emulation import emulate
 from tests.targets.cuda import TARGETS
 

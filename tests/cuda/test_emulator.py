@@ -11,7 +11,7 @@ from fastattn.conformance import Case, Mismatch, make_call, verify
 from tests.cuda import building
 from tests.cuda.emulation import emulate
 
-SOURCES = sorted(path for path in (CSRC / "cuda").glob("*.*") if path.name != "hardware.cuh")
+SOURCES = sorted(path for path in (CSRC / "cuda").rglob("*.*") if path.name != "hardware.cuh")
 
 
 @pytest.fixture(scope="module")
@@ -66,15 +66,15 @@ TRAINED_BIAS = Case(torch.float16, 1, 1, 1, queries=70, keys=70, features=(("bia
 @pytest.mark.parametrize(
     ("case", "file", "call", "occurrence"),
     [
-        (PREFILL, "tiles.cuh", "sync_block()", 0),
-        (PREFILL, "tiles.cuh", "wait_for_copies<", 0),
-        (PREFILL, "tiles.cuh", "sync_block()", 1),
-        (DECODE, "decode.cu", "sync_block()", 0),
-        (DECODE, "decode.cu", "sync_block()", 1),
-        (DECODE, "decode.cu", "wait_for_copies<", 0),
-        (DECODE, "decode.cu", "wait_for_copies<", 1),
-        (TRAINED_BIAS, "table_gradients.cuh", "sync_block()", 0),
-        (TRAINED_BIAS, "table_gradients.cuh", "sync_block()", 1),
+        (PREFILL, "tiles/tiles.cuh", "sync_block()", 0),
+        (PREFILL, "tiles/tiles.cuh", "wait_for_copies<", 0),
+        (PREFILL, "tiles/tiles.cuh", "sync_block()", 1),
+        (DECODE, "kernels/decode.cu", "sync_block()", 0),
+        (DECODE, "kernels/decode.cu", "sync_block()", 1),
+        (DECODE, "kernels/decode.cu", "wait_for_copies<", 0),
+        (DECODE, "kernels/decode.cu", "wait_for_copies<", 1),
+        (TRAINED_BIAS, "scores/table_gradients.cuh", "sync_block()", 0),
+        (TRAINED_BIAS, "scores/table_gradients.cuh", "sync_block()", 1),
     ],
     ids=str,
 )

@@ -10,10 +10,12 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import fastattn
-from fastattn import attention, dispatch, ops
-from fastattn.arguments import build_problem
+from fastattn import attention
+from fastattn.autograd import operators
+from fastattn.backends import choice
 from fastattn.compat import flash_attn as flash
 from fastattn.conformance import assert_within_tolerance
+from fastattn.core.arguments import build_problem
 from tests.dropin.support import naive, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -60,10 +62,10 @@ def test_compiled_with_dynamic_shapes(backend):
 def test_results_are_laid_out_as_the_compiler_expects(backend, head_dim):
     q, k, v = randn(3, 70, 2, 4, head_dim).permute(0, 2, 3, 1, 4)
     arguments = *build_problem(q, k[:, :2], v[:, :2].contiguous()), backend, False
-    out, _, stats = ops.forward(*arguments)
+    out, _, stats = operators.forward(*arguments)
     upstream = out, stats, torch.randn_like(out), None, [True] * 3 + [False] * 3
-    torch.library.opcheck(ops.forward, arguments, test_utils="test_faketensor")
-    torch.library.opcheck(ops.backward, (*arguments, *upstream), test_utils="test_faketensor")
+    torch.library.opcheck(operators.forward, arguments, test_utils="test_faketensor")
+    torch.library.opcheck(operators.backward, (*arguments, *upstream), test_utils="test_faketensor")
 
 
 @each_backend
@@ -128,7 +130,7 @@ def test_a_patched_transformer(training):
         with torch.set_grad_enabled(training):
             return model.to(dtype)(source.to(dtype), target.to(dtype), **masks)
 
-    with mock.patch.object(dispatch, "forward", wraps=dispatch.forward) as forward:
+    with mock.patch.object(choice, "forward", wraps=choice.forward) as forward:
         found = output(fastattn.patch(copy.deepcopy(stock)), torch.float16)
     exact = output(stock, torch.float64)
     assert_within_tolerance("out", found, exact, output(stock, torch.float16))

@@ -12,8 +12,8 @@ from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import fastattn
-from fastattn.backends import buffers
 from fastattn.conformance import assert_within_tolerance
+from fastattn.core import buffers
 from fastattn.nn import MultiheadAttention
 from tests.dropin.support import passes, problems, randn, watch_kernels, with_gradients
 

@@ -9,9 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import fastattn
-from fastattn import attention, ops
-from fastattn.arguments import Packing, build_problem
+from fastattn import attention
+from fastattn.autograd import operators
 from fastattn.compat import flash_attn
+from fastattn.core.arguments import Packing, build_problem
 from tests.dropin.support import naive, passes, qkv, randn, with_gradients
 
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -163,7 +164,7 @@ def test_export_keeps_shapes_free_and_every_derivative(strict):
     file = io.BytesIO()
     program = torch.export.export(Model(), example, dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, file)
-    assert ops.forward in [node.target for node in program.graph.nodes]
+    assert operators.forward in [node.target for node in program.graph.nodes]
     file.seek(0)
     loaded = torch.export.load(file).module()
 
@@ -201,10 +202,10 @@ def example_problem(layout):
 )
 def test_opcheck(layout):
     problem = example_problem(layout)
-    torch.library.opcheck(ops.forward, (*problem, None, False))
+    torch.library.opcheck(operators.forward, (*problem, None, False))
     if layout != "paged":
         fields = [field.detach() if torch.is_tensor(field) else field for field in problem]
-        out, lse, stats = ops.forward(*fields, None, False)
+        out, lse, stats = operators.forward(*fields, None, False)
         upstream = out, stats, torch.randn_like(out), torch.randn_like(lse)
         wanted = [tensor is not None for tensor in problem[:6]]
-        torch.library.opcheck(ops.backward, (*fields, None, False, *upstream, wanted))
+        torch.library.opcheck(operators.backward, (*fields, None, False, *upstream, wanted))

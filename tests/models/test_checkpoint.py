@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from fastattn.models import GenerationConfig, TextModel, Transformer, checkpoint, runs
+from fastattn.models import GenerationConfig, TextModel, Transformer
+from fastattn.models.io import checkpoint
+from fastattn.models.training import runs
 from tests.models.toys import (
     VERSION_1,
     made_up_text,

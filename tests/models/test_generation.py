@@ -7,8 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastattn.models import GenerationConfig, linear, tokens
-from fastattn.models.decoding import Decoding, Path
+from fastattn.models import GenerationConfig
+from fastattn.models.architecture import linear
+from fastattn.models.generation import tokens
+from fastattn.models.generation.decoding import Decoding, Path
 from tests.models.toys import model_options, source_lists, tiny_model
 
 

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from fastattn.models import TextModel, plotting, scoring, vocabulary
-from fastattn.models.data import Pairs
+from fastattn.models import TextModel, plotting, scoring
+from fastattn.models.io import vocabulary
+from fastattn.models.training.data import Pairs
 from tests.models.toys import VERSION_1, made_up_text
 
 

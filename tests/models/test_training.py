@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fastattn.cli import main
-from fastattn.models import TextModel, Transformer, checkpoint, loss, runs, settings
-from fastattn.models.optimizers import Muon
+from fastattn.models import TextModel, Transformer
+from fastattn.models.io import checkpoint
+from fastattn.models.training import loss, runs, settings
+from fastattn.models.training.optimizers import Muon
 from tests.models.toys import VERSION_1, made_up_text, same_weights, train_command
 
 TEXT, VALIDATION = made_up_text(200), made_up_text(10, seed=1)

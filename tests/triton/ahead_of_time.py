@@ -17,9 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastattn.arguments import build_problem
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import Wanted
 from fastattn.kernels import backward, decode, devices, forward
-from fastattn.problem import Wanted
 
 
 class Compiler(devices.Device):

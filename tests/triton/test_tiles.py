@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastattn
-from fastattn import formula
-from fastattn.arguments import build_problem
 from fastattn.conformance import Case, make_call, verify
+from fastattn.core.arguments import build_problem
 from fastattn.kernels.tile_table import TABLE
+from fastattn.reference import formula
 from tests.conformance.every_target import each_target
 
 on_triton = each_target(lambda target: target.backend == "triton")

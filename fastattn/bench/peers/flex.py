@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from fastattn.bench.contenders import Attend, Unable
 from fastattn.bench.inputs import RELATIVE_RADIUS, Inputs
-from fastattn.problem import ceil_div
+from fastattn.core.problem import ceil_div
 
 _BLOCK = 128
 _LISTS = ("kv", "full_kv", "q", "full_q")

@@ -1,6 +1,6 @@
 // Stands in for processor.cpp and the portable kernels in the build that simulates AVX-512.
 #include "cpu/api.h"
-#include "cpu/processor.h"
+#include "cpu/runtime/processor.h"
 
 namespace fastattn::cpu {
 

@@ -1,6 +1,6 @@
 // Put in front of a kernel's source, this narrows its dispatch to a few variants, to compile
 // quickly.
-#include "cuda/launch.cuh"
+#include "cuda/launch/launch.cuh"
 
 namespace fastattn::gpu {
 

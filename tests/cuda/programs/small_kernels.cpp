@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/hardware.cuh"
+#include "cuda/hardware/hardware.cuh"
 
 extern "C" void allow_memory(uintptr_t begin, size_t size);
 extern "C" void seed_order(unsigned seed);

@@ -1,0 +1,53 @@
+// Adds a tile of the logits' gradients to those of the biases.
+#pragma once
+
+#include "cpu/tiles/scores.h"
+
+namespace fastattn::cpu::FASTATTN_UNIT {
+
+inline void sum_lines(const Real* values, int pitch, int lines, int lanes, Real* sums) {
+  for (int lane = 0; lane < lanes; lane += kLanes) {
+    Vec sum = zero();
+    for (int line = 0; line < lines; ++line) sum = sum + load(values + line * pitch + lane);
+    store(sums + lane, sum);
+  }
+}
+
+// `room` holds a tile.
+inline void add_bias_gradient(const View& gradient, const ScoreTile& tile, Real* room) {
+  const int keys = tile.lines(), queries = tile.lanes();
+  Matrix target = part_of(gradient, tile.b % gradient.size[0], tile.h, tile.queries, tile.keys);
+  if (gradient.size[3] == 1) {
+    target = target.transposed();
+    target.lines = 1;
+    sum_lines(tile.scores, kQueryPitch, keys, queries, room);
+  } else {
+    load_matrix(buffer_matrix(tile.scores, kQueryPitch, keys, queries).transposed(), room,
+                kKeyPitch);
+    if (gradient.size[2] == 1) {
+      target.lines = 1;
+      sum_lines(room, kKeyPitch, queries, keys, room);
+    }
+  }
+  add_to_matrix(target, room, kKeyPitch);
+}
+
+// `table` has 2 * radius + 1 sums. The lanes past the tile's queries hold zeros.
+inline void add_relative_gradient(double* table, int radius, const ScoreTile& tile,
+                                  const Sequence& s) {
+  Diagonals diagonals(tile, s);
+  diagonals.set([](int) { return Real(0); });
+  // Lines a vector apart touch the same addresses, so each load meets a whole earlier store.
+  for (int phase = 0; phase < kLanes; ++phase) {
+    for (int line = phase; line < tile.lines(); line += kLanes) {
+      Real* sums = diagonals.origin() - line;
+      for (int lane = 0; lane < tile.lanes(); lane += kLanes) {
+        store(sums + lane, load(sums + lane) + load(tile.scores + line * kQueryPitch + lane));
+      }
+    }
+  }
+  diagonals.for_each(
+      [=](Real sum, int distance) { table[clamp(distance, -radius, radius) + radius] += sum; });
+}
+
+}  // namespace fastattn::cpu::FASTATTN_UNIT

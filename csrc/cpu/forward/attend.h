@@ -1,0 +1,190 @@
+// The forward pass for many queries.
+//
+// Scores are computed transposed, with the queries along the lanes, so softmax needs no sum across
+// a vector. Each tile of keys is loaded once for all the query tiles of a block.
+#pragma once
+
+#include "cpu/forward/output.h"
+#include "cpu/tiles/scores.h"
+
+namespace fastattn::cpu::FASTATTN_UNIT {
+
+// One step of online softmax. `shrink` takes the factors for what the rows held before.
+FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const Running& rows,
+                                    Real* shrink) {
+  constexpr int kTogether = 4;
+  const int whole = keys / kTogether * kTogether;
+  for (int lane = 0; lane < queries; lane += kLanes) {
+    Real* column = scores + lane;
+    const auto at = [=](int key) { return load(column + key * kQueryPitch); };
+    const Vec old_max = load(rows.max + lane);
+    Vec new_max = old_max;
+    for (int j = 0; j < whole; j += kTogether) {
+      new_max = max(max(max(at(j), at(j + 1)), max(at(j + 2), at(j + 3))), new_max);
+    }
+    for (int j = whole; j < keys; ++j) new_max = max(at(j), new_max);
+
+    const Vec top = finite_max(new_max), factor = exp(old_max - top);
+    Vec sum = zero();
+    for (int j = 0; j < whole; j += kTogether) {
+      exponentiate_vectors<kTogether>(column + j * kQueryPitch, kQueryPitch, top, sum);
+    }
+    for (int j = whole; j < keys; ++j)
+      exponentiate_vectors<1>(column + j * kQueryPitch, kQueryPitch, top, sum);
+    store(rows.max + lane, new_max);
+    store(rows.sum + lane, fma(load(rows.sum + lane), factor, sum));
+    store(shrink + lane, factor);
+  }
+}
+
+class TiledAttention {
+ public:
+  TiledAttention(const Batch& batch, const Visibility& visibility, const Output& output,
+                 const QueryBlock& block, const QueryBlock& next_block)
+      : batch_(batch),
+        p_(batch.p),
+        visibility_(visibility),
+        output_(output),
+        block_(block),
+        next_block_(next_block),
+        key_pitch_(pitch_for(p_.head_dim)),
+        key_room_(scratch(kKeyTile * key_pitch_)),
+        value_room_(scratch(kKeyTile * output.pitch)),
+        scores_(scratch(kTileSize)),
+        room_(scratch(kTileSize)) {}
+
+  void run() {
+    Item items[kMostTilesInBlock];
+    Range key_tiles{0, 0};
+    for (int t = 0; t < block_.tiles; ++t) {
+      Item& item = items[t];
+      item.tile = batch_.query_tile(block_.b, block_.kv_head, block_.first_tile + t);
+      item.queries = scratch(p_.head_dim * kQueryPitch);
+      Real* stats = scratch(2 * kQueryTile);
+      item.rows = {stats, stats + kQueryTile, scratch(kQueryTile * output_.pitch)};
+      load_words(batch_.queries(p_.q, item.tile), true, item.queries, kQueryPitch);
+      key_tiles = hull(key_tiles, visibility_.key_tiles(item.tile));
+    }
+    key_tiles = block_.own_run(key_tiles);
+
+    // The rows' largest scores are known only afterwards, so a tile whose faint keys turn out to
+    // matter starts again.
+    attend(items, block_.tiles, key_tiles, false);
+    int again = 0;
+    for (int t = 0; t < block_.tiles; ++t) {
+      if (visibility_.needs_faint_keys(items[t].tile, items[t].rows.max)) {
+        items[again++] = items[t];
+      } else {
+        output_.write(items[t].tile, block_.part, items[t].rows);
+      }
+    }
+    if (again > 0) attend(items, again, key_tiles, true);
+    for (int t = 0; t < again; ++t) output_.write(items[t].tile, block_.part, items[t].rows);
+  }
+
+ private:
+  struct Item {
+    QueryTile tile;
+    Real* queries;  // transposed
+    Running rows;
+    bool with_faint;
+    bool fresh;  // whether it has met no key yet
+  };
+
+  void attend(Item* items, int count, Range key_tiles, bool with_faint) {
+    for (int t = 0; t < count; ++t) {
+      fill(items[t].rows.max, kQueryTile, -kInfinity);
+      fill(items[t].rows.sum, kQueryTile, Real(0));
+      items[t].fresh = true;
+      items[t].with_faint = with_faint;
+    }
+    Visit next = visibility_.first_visit(items, count, key_tiles, 1);
+    while (!next.keys.empty()) {
+      const Visit visit = next;
+      next = visibility_.first_visit(items, count, {visit.key_tile + 1, key_tiles.end}, 1);
+      read_keys(visit.keys);
+      ahead_.clear();
+      if (next.keys.empty()) {
+        look_past_the_keys(items, count);
+      } else {
+        batch_.look_ahead(ahead_, block_.b, block_.kv_head, next.keys);
+      }
+      for (int t = 0; t < count; ++t) {
+        if (visit.spans[t].keys.empty()) continue;
+        Item& item = items[t];
+        const auto take = [&](int lane, Range rows, Span span) {
+          step(item, lane, rows, span, span.keys.begin - visit.keys.begin);
+        };
+        visibility_.in_strips(item.tile, visit.spans[t], item.with_faint, take);
+        item.fresh = false;
+      }
+    }
+  }
+
+  void read_keys(Range keys) {
+    const int b = block_.b, h = block_.kv_head;
+    keys_ = batch_.read_keys(p_.k, b, h, keys, true, kWidestLeft, key_room_, key_pitch_);
+    values_ = batch_.read_keys(p_.v, b, h, keys, false, kWidestRight, value_room_, output_.pitch);
+    pair_lines(value_room_, output_.pitch, length(keys), p_.value_dim);
+  }
+
+  void look_past_the_keys(const Item* items, int count) {
+    const QueryBlock& next = next_block_;
+    for (int t = 0; t < count; ++t) ahead_.add(batch_.queries(output_.view(), items[t].tile));
+    for (int t = 0; t < next.tiles; ++t) {
+      ahead_.add(
+          batch_.queries(p_.q, batch_.query_tile(next.b, next.kv_head, next.first_tile + t)));
+    }
+    if (next.b != block_.b || next.kv_head != block_.kv_head) {
+      batch_.look_ahead(ahead_, next.b, next.kv_head, {0, kKeyTile});
+    }
+  }
+
+  // The rows start at the item's `lane`, and the span at line `first` of the keys that were read.
+  void step(const Item& item, int lane, Range rows, const Span& span, int first) {
+    const Running running{item.rows.max + lane, item.rows.sum + lane,
+                          item.rows.values + lane * output_.pitch};
+    if (span.keys.empty()) {
+      if (item.fresh) fill(running.values, length(rows) * output_.pitch, Real(0));
+      return;
+    }
+    const ScoreTile tile{block_.b, item.tile.h, rows, span.keys, false, scores_};
+    const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
+    Lookahead soon;
+    look_ahead(soon, p_, tile, span);
+    multiply(soon.is_pending() ? soon : ahead_, {{keys_.from(first).data, keys_.pitch, 1},
+                                                 {item.queries + lane, kQueryPitch},
+                                                 {scores_, kQueryPitch},
+                                                 keys,
+                                                 queries,
+                                                 words(p_.head_dim),
+                                                 true,
+                                                 Real(p_.scale)});
+    make_logits(batch_, tile, span, room_);
+    Real shrink[kQueryTile];
+    softmax_step(scores_, keys, queries, running, shrink);
+    if (p_.seed) drop(p_, tile);
+    pair_lines(scores_, kQueryPitch, keys, queries, lead);
+    multiply(ahead_, {{scores_, 1, kQueryPitch},
+                      values_.from(first / kPerWord),
+                      {running.values, output_.pitch},
+                      queries,
+                      p_.value_dim,
+                      words(lead + keys),
+                      item.fresh,
+                      1,
+                      shrink});
+  }
+
+  const Batch& batch_;
+  const Problem& p_;
+  const Visibility& visibility_;
+  const Output& output_;
+  const QueryBlock block_, next_block_;
+  const int key_pitch_;
+  Real *key_room_, *value_room_, *scores_, *room_;
+  Lines<const Real> keys_, values_;
+  Lookahead ahead_;
+};
+
+}  // namespace fastattn::cpu::FASTATTN_UNIT

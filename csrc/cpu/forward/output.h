@@ -1,0 +1,117 @@
+// The end of a forward pass: merges the parts of split keys, adds the sink, and normalises.
+#pragma once
+
+#include "cpu/tiles/batch.h"
+#include "cpu/vectors/elementary.h"
+
+namespace fastattn::cpu::FASTATTN_UNIT {
+
+// The online softmax of a tile's rows over the keys so far.
+struct Running {
+  Real* max;
+  Real* sum;     // of e^(score - max)
+  Real* values;  // weighted likewise; meaningless on a row whose sum is 0
+};
+
+class Output {
+ public:
+  const int pitch;  // of `Running::values`
+
+  Output(const Call& call, const Batch& batch, int parts)
+      : pitch(pitch_for(batch.p.value_dim)),
+        call_(call),
+        batch_(batch),
+        p_(batch.p),
+        parts_(parts),
+        rows_(p_.q.size[0] * p_.heads * p_.q.size[2]),
+        partial_(parts > 1 ? parts * rows_ * (pitch + 2) : 0) {
+    batch.poison_gaps(call.out, p_.cu_seqlens_q);
+    if (call.stats && batch.has_gaps(p_.cu_seqlens_q, p_.q.size[2])) {
+      fill(call.stats.at<Real>(0, 0, 0), 2 * rows_, kNaN);
+    }
+  }
+
+  const View& view() const { return call_.out; }
+
+  // Takes one part's result, which it may change.
+  void write(const QueryTile& tile, int part, const Running& rows) const {
+    if (parts_ == 1) return finish(tile, rows);
+    const Running saved = partial(tile, part);
+    const size_t bytes = length(tile.rows) * sizeof(Real);
+    memcpy(saved.max, rows.max, bytes);
+    memcpy(saved.sum, rows.sum, bytes);
+    memcpy(saved.values, rows.values, bytes * pitch);
+  }
+
+  // After all the parts of a tile are written.
+  void merge(const QueryTile& tile) const {
+    const Running total = partial(tile, 0);
+    for (int part = 1; part < parts_; ++part) {
+      const Running other = partial(tile, part);
+      for (int i = 0; i < length(tile.rows); ++i) {
+        if (other.sum[i] == 0) continue;
+        Real* values = total.values + i * pitch;
+        if (total.sum[i] == 0) fill(values, pitch, Real(0));
+        const Real top = greater(total.max[i], other.max[i]);
+        const Real mine = share(total.max[i], top), theirs = share(other.max[i], top);
+        total.max[i] = top;
+        total.sum[i] = total.sum[i] * mine + other.sum[i] * theirs;
+        for (int d = 0; d < p_.value_dim; d += kLanes) {
+          const Vec added = load(other.values + i * pitch + d) * splat(theirs);
+          store(values + d, fma(load(values + d), splat(mine), added));
+        }
+      }
+    }
+    finish(tile, total);
+  }
+
+ private:
+  Running partial(const QueryTile& tile, int part) const {
+    const int64_t head = int64_t(p_.cu_seqlens_q ? 0 : tile.b) * p_.heads + tile.h;
+    const int64_t row =
+        part * rows_ + head * p_.q.size[2] + batch_[tile.b].q_start + tile.rows.begin;
+    Real* stats = partial_.data() + parts_ * rows_ * pitch;
+    return {stats + row, stats + parts_ * rows_ + row, partial_.data() + row * pitch};
+  }
+
+  void finish(const QueryTile& tile, const Running& rows) const {
+    const Sequence& s = batch_[tile.b];
+    const int valid = length(tile.rows), owned = length(tile.owned);
+    Real top[kQueryTile], sum[kQueryTile], factor[kQueryTile];
+    for (int i = 0; i < whole_vectors(owned); ++i) {
+      top[i] = i < valid ? rows.max[i] : -kInfinity;
+      sum[i] = i < valid ? rows.sum[i] : s.valid ? 0 : kNaN;
+      if (i < valid && sum[i] == 0) fill(rows.values + i * pitch, pitch, Real(0));
+    }
+    for (int i = 0; i < owned; i += kLanes) {
+      Vec total = load(sum + i), kept = splat(Real(p_.keep_scale));
+      if (p_.sinks) {
+        const Vec sink = splat(*p_.sinks.at<Real>(0, tile.h, 0)), old_top = load(top + i);
+        const Vec new_top = max(sink, old_top), shrink = exp(old_top - finite_max(new_top));
+        total = fma(total, shrink, exp(sink - finite_max(new_top)));
+        kept = kept * shrink;
+        store(top + i, new_top);
+      }
+      // Only an empty row has a sum below 1.
+      total = max(splat(1), total);
+      store(sum + i, total);
+      store(factor + i, kept / total);
+    }
+    store_matrix(batch_.queries(call_.out, tile), rows.values, pitch, factor);
+    if (valid < owned) fill_matrix(batch_.padding(call_.out, tile), s.valid ? 0 : kNaN);
+    if (!call_.stats) return;
+    const int first = s.q_start + tile.owned.begin;
+    memcpy(call_.stats.at<Real>(0, tile.b, tile.h, first), top, owned * sizeof(Real));
+    Real* log_sum = call_.stats.at<Real>(1, tile.b, tile.h, first);
+    for (int i = 0; i < owned; ++i) log_sum[i] = logarithm(sum[i]);
+  }
+
+  const Call& call_;
+  const Batch& batch_;
+  const Problem& p_;
+  int parts_;
+  int64_t rows_;
+  Buffer<Real> partial_;
+};
+
+}  // namespace fastattn::cpu::FASTATTN_UNIT

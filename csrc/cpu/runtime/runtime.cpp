@@ -1,0 +1,136 @@
+#include "cpu/runtime/runtime.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <iterator>
+#include <new>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#else
+#include <thread>
+#endif
+
+#if defined(__x86_64__) || defined(_M_X64)
+#include <xmmintrin.h>
+#endif
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, size)
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
+
+namespace fastattn::cpu {
+namespace {
+
+// Tiny probabilities make denormal products, which take some x86 processors a hundred cycles each.
+class FlushDenormals {
+#if defined(__x86_64__) || defined(_M_X64)
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+struct Scratch {
+  char* memory = nullptr;
+  size_t used = 0;
+
+  ~Scratch() { release(memory); }
+
+  void reset() {
+    ASAN_POISON_MEMORY_REGION(memory, used);
+    used = 0;
+  }
+};
+
+thread_local Scratch scratch;
+
+template <class F>
+void on_each_thread([[maybe_unused]] int threads, [[maybe_unused]] int useful, const F& work) {
+#ifdef _OPENMP
+  // Always the whole team: a smaller one makes the runtime end threads that torch starts again.
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+#else
+  std::vector<std::thread> team;
+  try {
+    for (int thread = 1; thread < useful; ++thread) {
+      team.emplace_back(work, thread);
+    }
+  } catch (const std::exception&) {
+    // The threads that did start take all the jobs.
+  }
+  work(0);
+  for (std::thread& thread : team) thread.join();
+#endif
+}
+
+}  // namespace
+
+void* allocate(int64_t count, size_t size) {
+  if (count == 0) return nullptr;
+  if (count < 0 || size_t(count) > PTRDIFF_MAX / size) throw std::bad_alloc();
+  return ::operator new(size_t(count) * size, std::align_val_t(kCacheLine));
+}
+
+void release(void* memory) { ::operator delete(memory, std::align_val_t(kCacheLine)); }
+
+void* take_scratch(size_t bytes) {
+  Scratch& own = scratch;
+  if (!own.memory) {
+    own.memory = static_cast<char*>(allocate(kScratchBytes, 1));
+    ASAN_POISON_MEMORY_REGION(own.memory, kScratchBytes);
+  }
+  // The spare line keeps equal buffers off the same cache sets, and lets a sanitizer see overruns.
+  const size_t taken = (bytes + 2 * kCacheLine - 1) / kCacheLine * kCacheLine;
+  if (taken > kScratchBytes - own.used) throw std::bad_alloc();
+  char* memory = own.memory + own.used;
+  own.used += taken;
+  ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
+  return memory;
+}
+
+void run_jobs(int threads, int64_t count, Job job, const void* closure) {
+  struct alignas(2 * kCacheLine) Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  const int useful = int(std::clamp<int64_t>(count, 1, threads));
+  Run few_runs[8];
+  std::vector<Run> many_runs(useful > int(std::size(few_runs)) ? useful : 0);
+  Run* const runs = many_runs.empty() ? few_runs : many_runs.data();
+  for (int i = 0; i < useful; ++i) {
+    runs[i].next.store(count * i / useful, std::memory_order_relaxed);
+    runs[i].end = count * (i + 1) / useful;
+  }
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;
+  const auto work = [&](int thread) {
+    if (thread >= useful) return;
+    [[maybe_unused]] const FlushDenormals flush;
+    try {
+      for (int turn = 0; turn < useful; ++turn) {
+        Run& run = runs[(thread + turn) % useful];
+        while (run.next.load(std::memory_order_relaxed) < run.end && !failed) {
+          const int64_t index = run.next.fetch_add(1, std::memory_order_relaxed);
+          scratch.reset();
+          if (index < run.end) job(closure, index, thread);
+        }
+      }
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  useful > 1 ? on_each_thread(threads, useful, work) : work(0);
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace fastattn::cpu

@@ -1,0 +1,205 @@
+// Reads a dense mask or bias once, to learn which of its tiles are empty, plain or partial.
+#pragma once
+
+#include <float.h>
+
+#include "cpu/matrices/copies.h"
+
+namespace fastattn::cpu::FASTATTN_UNIT {
+
+// A bias below this is probably meant as a mask. Only speed depends on the choice.
+constexpr Real kFaint = -5000;
+// Keys scanned together: long runs of each row keep the processor's prefetcher ahead.
+constexpr int kScanKeys = 48 * kKeyTile;
+
+// Narrows the keys [0, count) to those from the first to the last for which `kept` holds.
+template <class F>
+FASTATTN_INLINE void trim(int count, uint8_t& begin, uint8_t& end, F kept) {
+  int first = 0;
+  while (first < count && !kept(first)) ++first;
+  while (count > first && !kept(count - 1)) --count;
+  begin = uint8_t(first);
+  end = uint8_t(count);
+}
+
+inline void scan_mask(const Matrix mask, TileScan* tiles) {
+  uint8_t any[kScanKeys], all[kScanKeys];
+  memset(any, 0, mask.lanes);
+  memset(all, 0xFF, mask.lanes);
+  const auto fold = [&](int64_t step) FASTATTN_INLINE_LAMBDA {
+    in_pieces<8>(mask.lines, [&](auto lines, int line) FASTATTN_INLINE_LAMBDA {
+      const auto* flags = reinterpret_cast<const uint8_t*>(mask.at(line));
+      for (int j = 0; j < mask.lanes; ++j) {
+        uint8_t seen = any[j], least = all[j];
+        FASTATTN_UNROLL
+        for (int i = 0; i < decltype(lines)::value; ++i) {
+          const uint8_t flag = flags[i * mask.line_step + j * step];
+          seen |= flag;
+          least = lesser(least, flag);
+        }
+        any[j] = seen;
+        all[j] = least;
+      }
+    });
+  };
+  mask.lane_step == 1 ? fold(1) : fold(mask.lane_step);
+
+  for (int first = 0; first < mask.lanes; first += kKeyTile) {
+    const int count = lesser(kKeyTile, mask.lanes - first);
+    uint8_t seen = 0, least = 0xFF;
+    for (int j = 0; j < count; ++j) seen |= any[first + j];
+    TileScan tile{};
+    if (seen) trim(count, tile.begin, tile.end, [&](int j) { return any[first + j] != 0; });
+    for (int j = tile.begin; j < tile.end; ++j) least = lesser(least, all[first + j]);
+    *tiles++ = {tile.begin, tile.end, tile.begin, tile.end, least != 0, -INFINITY, {}};
+  }
+}
+
+// From each key's largest bias and the sum of its magnitudes, which keeps a NaN.
+inline TileScan summarise_bias(const Real* largest, const Real* size, int count) {
+  TileScan tile{};
+  const auto above = [&](Real level) {
+    return [=](int j) { return largest[j] > level || size[j] != size[j]; };
+  };
+  trim(count, tile.begin, tile.end, above(-kInfinity));
+  trim(count, tile.strong_begin, tile.strong_end, above(kFaint));
+  Real faint = -kInfinity;
+  tile.plain = true;
+  for (int j = tile.begin; j < tile.end; ++j) {
+    if (tile.strong_begin <= j && j < tile.strong_end) {
+      tile.plain &= size[j] == 0;
+    } else {
+      faint = greater(faint, greater(largest[j], Real(-FLT_MAX)));
+    }
+  }
+  tile.faint = float(faint);
+  return tile;
+}
+
+// Folds kRows rows into each key's `largest` and `size`.
+template <class T, int kRows>
+void fold_bias(const Matrix bias, int line, Real* largest, Real* size) {
+  const int dense = bias.lane_step == sizeof(T) ? bias.lanes / kLanes * kLanes : 0;
+  const auto fold = [&](int j, auto read) FASTATTN_INLINE_LAMBDA {
+    Vec top = load(largest + j), total = load(size + j);
+    FASTATTN_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Vec x = read(bias.at(line + r, j));
+      top = max(top, x);
+      total = total + abs(x);
+    }
+    store(largest + j, top);
+    store(size + j, total);
+  };
+  for (int j = 0; j < dense; j += kLanes) {
+    fold(j, [](const char* at) { return load(reinterpret_cast<const T*>(at)); });
+  }
+  for (int j = dense; j < bias.lanes; j += kLanes) {
+    fold(j, [&](const char* at) { return gather<T>(at, bias.lane_step, bias.lanes - j); });
+  }
+}
+
+// `room` holds 2 * kScanKeys numbers. Says whether the first row was enough.
+inline bool scan_bias(const Matrix& bias, TileScan* tiles, Real* room) {
+  Real *largest = room, *size = room + kScanKeys;
+  fill(largest, whole_vectors(bias.lanes), -kInfinity);
+  fill(size, whole_vectors(bias.lanes), Real(0));
+  // Says whether more rows could change nothing: every tile must be read in full already.
+  const auto scan_rows = [&](int first, int end) {
+    with_float_type(bias.dtype, [&](auto t) {
+      int line = first;
+      for (; line + 4 <= end; line += 4) fold_bias<decltype(t), 4>(bias, line, largest, size);
+      for (; line < end; ++line) fold_bias<decltype(t), 1>(bias, line, largest, size);
+    });
+    bool settled = true;
+    for (int key = 0; key < bias.lanes; key += kKeyTile) {
+      const int count = lesser(kKeyTile, bias.lanes - key);
+      const TileScan tile = summarise_bias(largest + key, size + key, count);
+      settled &= !tile.plain && tile.strong_end - tile.strong_begin == count;
+      tiles[key / kKeyTile] = tile;
+    }
+    return settled;
+  };
+  // One row settles a bias that is no mask.
+  if (scan_rows(0, 1)) return true;
+  if (bias.lines > 1) scan_rows(1, bias.lines);
+  return false;
+}
+
+// Scans a row of tiles, and then the strips of those that have an edge to find.
+inline void scan_tiles(const Matrix& part, TileScan* tiles, Real* room) {
+  const auto scan = [room](const Matrix& rows, TileScan* result) {
+    if (rows.dtype != DType::kBool) return scan_bias(rows, result, room);
+    scan_mask(rows, result);
+    return false;
+  };
+  const bool is_no_mask = scan(part, tiles);
+  for (int key = 0; key < part.lanes; key += kKeyTile) {
+    TileScan& tile = *tiles++;
+    for (auto& strip : tile.strips) strip = {tile.strong_begin, tile.strong_end};
+    if (is_no_mask || tile.plain || part.lines <= kStrip) continue;
+    for (int row = 0; row < part.lines; row += kStrip) {
+      TileScan strip;
+      scan({part.at(row, key), part.dtype, lesser(kStrip, part.lines - row),
+            lesser(kKeyTile, part.lanes - key), part.line_step, part.lane_step},
+           &strip);
+      // Over one tile of keys, bounding the faint ones would cost more than visiting them.
+      if (part.lanes > kKeyTile) {
+        tile.strips[row / kStrip] = {strip.strong_begin, strip.strong_end};
+        tile.faint = greater(tile.faint, strip.faint);
+      } else {
+        tile.strips[row / kStrip] = {strip.begin, strip.end};
+      }
+    }
+  }
+}
+
+// The scan of one mask or bias.
+class TileMap {
+ public:
+  TileMap(const View& view, TileScan* tiles)
+      : view_(view),
+        tiles_(tiles),
+        rows_(ceil_div<int64_t>(view.size[2], kQueryTile)),
+        columns_(ceil_div<int64_t>(view.size[3], kKeyTile)) {}
+
+  const TileScan& at(int b, int h, int query_tile, int key_tile) const {
+    const int64_t head = (view_.size[0] > 1 ? b : 0) * view_.size[1] + (view_.size[1] > 1 ? h : 0);
+    return tiles_[(head * rows_ + (rows_ > 1 ? query_tile : 0)) * columns_ +
+                  (columns_ > 1 ? key_tile : 0)];
+  }
+
+  bool has_faint_tiles() const {
+    const int64_t count = scanned_tiles(view_);
+    for (int64_t i = 0; i < count; ++i) {
+      if (tiles_[i].faint > -INFINITY) return true;
+    }
+    return false;
+  }
+
+  void scan(int threads) const {
+    if (!view_) return;
+    const int64_t heads = view_.size[0] * view_.size[1];
+    const bool is_small = heads * view_.size[2] * view_.size[3] < 1 << 16;
+    // A single column stands for a whole tile of keys.
+    const int keys = view_.size[3] == 1 ? kKeyTile : int(view_.size[3]);
+    parallel_for(is_small ? 1 : threads, heads * rows_, [&](int64_t job, int) {
+      const int64_t head = job / rows_;
+      const int first_row = int(job % rows_) * kQueryTile;
+      const Range rows{first_row, lesser(first_row + kQueryTile, int(view_.size[2]))};
+      Real* room = scratch(2 * kScanKeys);
+      for (int key = 0; key < keys; key += kScanKeys) {
+        const Matrix part = part_of(view_, head / view_.size[1], int(head % view_.size[1]), rows,
+                                    {key, lesser(key + kScanKeys, keys)});
+        scan_tiles(part, tiles_ + job * columns_ + key / kKeyTile, room);
+      }
+    });
+  }
+
+ private:
+  const View& view_;
+  TileScan* tiles_;
+  int64_t rows_, columns_;
+};
+
+}  // namespace fastattn::cpu::FASTATTN_UNIT

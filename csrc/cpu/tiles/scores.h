@@ -1,0 +1,160 @@
+// What happens to a tile of scores on its way to softmax, and dropout after it.
+#pragma once
+
+#include "common/dropout.h"
+#include "cpu/tiles/visibility.h"
+
+namespace fastattn::cpu::FASTATTN_UNIT {
+
+// The scores of one head. Queries run along the lanes, unless there are few of them.
+struct ScoreTile {
+  int b, h;
+  Range queries, keys;
+  bool keys_on_lanes;
+  Real* scores;
+
+  int lines() const { return length(keys_on_lanes ? queries : keys); }
+  int lanes() const { return length(keys_on_lanes ? keys : queries); }
+  int pitch() const { return keys_on_lanes ? kKeyPitch : kQueryPitch; }
+
+  // Replaces each vector x with f(x, line, lane).
+  template <class F>
+  FASTATTN_INLINE void update(F f) const {
+    const int line_count = lines(), lane_count = lanes(), step = pitch();
+    Real* values = scores;
+    for (int line = 0; line < line_count; ++line, values += step) {
+      for (int lane = 0; lane < lane_count; lane += kLanes) {
+        store(values + lane, f(load(values + lane), line, lane));
+      }
+    }
+  }
+};
+
+// One number for each diagonal of a tile: all its scores have the same distance j - p.
+// Read with a pitch of -1 from `origin`, they look like a tile.
+class Diagonals {
+ public:
+  Diagonals(const ScoreTile& tile, const Sequence& s)
+      : first_(1 - tile.lines()),
+        end_(whole_vectors(tile.lanes())),
+        corner_(tile.keys.begin - tile.queries.begin - s.offset),
+        step_(tile.keys_on_lanes ? 1 : -1) {}
+
+  Real* origin() { return values_ + kKeyTile; }
+
+  // Calls f(value, distance).
+  template <class F>
+  FASTATTN_INLINE void for_each(F f) {
+    Real* values = origin();
+    for (int t = first_; t < end_; ++t) f(values[t], corner_ + step_ * t);
+  }
+
+  template <class F>
+  FASTATTN_INLINE const Real* set(F of_distance) {
+    for_each([&](Real& value, int distance) { value = of_distance(distance); });
+    return origin();
+  }
+
+ private:
+  int first_, end_, corner_, step_;
+  Real values_[2 * kKeyTile];
+};
+
+FASTATTN_NOINLINE void add(const ScoreTile& tile, const Real* values, int pitch) {
+  tile.update([=](Vec x, int line, int lane) { return x + load(values + line * pitch + lane); });
+}
+
+FASTATTN_NOINLINE void hide_where_zero(const ScoreTile& tile, const Real* flags, int pitch) {
+  tile.update([=](Vec x, int line, int lane) {
+    return where_less(zero(), load(flags + line * pitch + lane), x, splat(-kInfinity));
+  });
+}
+
+inline void soft_cap(const ScoreTile& tile, Real cap, Real* slopes) {
+  const int pitch = tile.pitch();
+  tile.update([=](Vec x, int line, int lane) {
+    const Vec t = tanh(x / splat(cap));
+    if (slopes) store(slopes + line * pitch + lane, fma(zero() - t, t, splat(1)));
+    return t * splat(cap);
+  });
+}
+
+// Queues the parts of the mask and the bias that `make_logits` will read.
+inline void look_ahead(Lookahead& ahead, const Problem& p, const ScoreTile& tile,
+                       const Span& span) {
+  const auto add = [&](const View& view) {
+    if (view.size[2] > 1) ahead.add(part_of(view, tile.b, tile.h, tile.queries, tile.keys));
+  };
+  if (span.masked) add(p.mask);
+  if (span.biased) add(p.bias);
+}
+
+// From scaled products to logits, in the formula's own order: under a huge bias the order decides
+// the rounding. `room` holds a tile. `cap_slopes`, if given, takes the soft cap's derivatives.
+FASTATTN_NOINLINE void make_logits(const Batch& batch, const ScoreTile& tile, const Span& span,
+                                   Real* room, Real* cap_slopes = nullptr) {
+  const Problem& p = batch.p;
+  const Sequence& s = batch[tile.b];
+  const auto load_part = [&](const View& view) {
+    const Matrix part = part_of(view, tile.b, tile.h, tile.queries, tile.keys);
+    load_matrix(tile.keys_on_lanes ? part : part.transposed(), room, tile.pitch());
+    return room;
+  };
+  Diagonals diagonals(tile, s);
+
+  if (p.softcap != 0) soft_cap(tile, Real(p.softcap), cap_slopes);
+  if (span.biased) add(tile, load_part(p.bias), tile.pitch());
+  if (p.alibi_slopes) {
+    const Real slope = *p.alibi_slopes.at<Real>(tile.b, tile.h, 0);
+    add(tile, diagonals.set([=](int d) { return -slope * Real(greater(d, -d)); }), -1);
+  }
+  if (p.relative_bias) {
+    const int radius = p.relative_radius();
+    const Real* centre = p.relative_bias.at<Real>(0, tile.h, 0) + radius;
+    add(tile, diagonals.set([=](int d) { return centre[clamp(d, -radius, radius)]; }), -1);
+  }
+  if (span.masked) hide_where_zero(tile, load_part(p.mask), tile.pitch());
+  const Range seen = s.keys_seen_by_all(tile.queries.begin, tile.queries.end);
+  if (tile.keys.begin < seen.begin || tile.keys.end > seen.end) {
+    const int left = s.left, right = s.right;
+    hide_where_zero(tile, diagonals.set([=](int d) { return Real((-left <= d) & (d <= right)); }),
+                    -1);
+  }
+}
+
+// `dropout_keeps` on the vectors of one tile.
+class Dropout {
+ public:
+  Dropout(const Problem& p, const ScoreTile& tile) : threshold_(2 * p.dropout_threshold) {
+    if (!p.seed) return;
+    const DropoutKeys head = dropout_keys(*p.seed, tile.b, tile.h);
+    uint32_t* rows = tile.keys_on_lanes ? line_keys_ : lane_keys_;
+    uint32_t* columns = tile.keys_on_lanes ? lane_keys_ : line_keys_;
+    const uint32_t row = p.dropout_q_origin + tile.queries.begin;
+    const uint32_t column = p.dropout_k_origin + tile.keys.begin;
+    const int queries = whole_vectors(length(tile.queries));
+    const int keys = whole_vectors(length(tile.keys));
+    for (int i = 0; i < queries; ++i) rows[i] = head.row(row + i);
+    for (int j = 0; j < keys; ++j) columns[j] = head.column(column + j);
+  }
+
+  // x where it survives, and 0 elsewhere.
+  FASTATTN_INLINE Vec kept(Vec x, int line, int lane) const {
+    const Bits key = splat_bits(line_keys_[line]) ^ load_bits(lane_keys_ + lane);
+    const Bits bits = key * splat_bits(kMixFirst);
+    return where_at_least((bits ^ high_half(bits)) * splat_bits(kMixSecond), splat_bits(threshold_),
+                          x);
+  }
+
+ private:
+  uint32_t threshold_;
+  uint32_t line_keys_[kKeyTile], lane_keys_[kKeyTile];
+};
+
+// The survivors are scaled up later, with the output.
+FASTATTN_NOINLINE void drop(const Problem& p, const ScoreTile& tile) {
+  const Dropout dropout(p, tile);
+  tile.update([&](Vec x, int line, int lane) { return dropout.kept(x, line, lane); });
+}
+
+}  // namespace fastattn::cpu::FASTATTN_UNIT

@@ -1,0 +1,68 @@
+// From a problem to an instantiation and a grid, and from a block's index back to its work.
+#pragma once
+
+#include <initializer_list>
+#include <stdexcept>
+
+#include "cuda/hardware/hardware.cuh"
+#include "cuda/launch/kernels.h"
+
+namespace fastattn::gpu {
+
+template <class T, int kBucket, bool kIsGeneral>
+struct Variant {
+  using Type = T;
+  static constexpr int kDim = kBucket;
+  static constexpr bool kGeneral = kIsGeneral;
+  // sm_75 has no bf16 tensor cores, so there those kernels are empty and Python refuses the call.
+  static constexpr bool kExists = !kTuring || kIsHalf<T>;
+};
+
+template <class Run>
+void with_element_type(const Problem& p, Run run) {
+  p.q.dtype == DType::kFloat16 ? run(Half{}) : run(BFloat16{});
+}
+
+template <bool kGeneral, class Run>
+void with_type_and_dim(const Problem& p, Run run) {
+  with_element_type(p, [&](auto element) {
+    using T = decltype(element);
+    switch (head_dim_bucket(p)) {
+      case 64:
+        return run(Variant<T, 64, kGeneral>{});
+      case 128:
+        return run(Variant<T, 128, kGeneral>{});
+      default:
+        return run(Variant<T, 256, kGeneral>{});
+    }
+  });
+}
+
+// Calls run(Variant<...>{}).
+template <class Run>
+void with_variant(const Problem& p, Run run) {
+  is_plain(p) ? with_type_and_dim<false>(p, run) : with_type_and_dim<true>(p, run);
+}
+
+// Grids have one axis, since the other two end at 65535.
+inline int block_count(std::initializer_list<int64_t> sizes) {
+  int64_t blocks = 1;
+  for (const int64_t size : sizes) {
+    blocks *= size;
+    if (blocks > INT32_MAX) {
+      throw std::length_error(
+          "this call needs over 2^31 blocks; for a packed batch, give max_seqlen_q and "
+          "max_seqlen_k");
+    }
+  }
+  return int(blocks);
+}
+
+// Takes the fastest-moving coordinate off a flat index.
+FASTATTN_DEVICE int take(int& index, int size) {
+  const int rest = unsigned(index) / unsigned(size), coordinate = index - rest * size;
+  index = rest;
+  return coordinate;
+}
+
+}  // namespace fastattn::gpu

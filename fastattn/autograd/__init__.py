@@ -1,0 +1,1 @@
+"""Connects the back ends to autograd, tracers, transforms and DTensor."""

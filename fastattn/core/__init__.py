@@ -1,0 +1,1 @@
+"""The problem that a call describes, and the checks of its arguments."""

@@ -1,0 +1,51 @@
+"""Outputs and gradients, laid out alike by every back end."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastattn.core.problem import Problem, score_dtype
+
+
+def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tensor:
+    """Room for a result with `tensor`'s rows, `width` columns and a last stride of 1.
+
+    The axes keep their order in memory, so a (B,L,H,D) or (L,B,H,D) model copies nothing.
+    """
+    batch, heads, rows, columns = tensor.shape
+    width = columns if width is None else width
+    batch_step, head_step, row_step, _ = tensor.stride()
+    if 0 < head_step < batch_step < row_step:
+        layout = (heads * width, width, batch * heads * width, 1)
+    elif 0 < head_step < row_step:
+        layout = (rows * heads * width, width, heads * width, 1)
+    else:
+        layout = (heads * rows * width, rows * width, width, 1)
+    buffer = tensor.new_empty_strided((batch, heads, rows, width), layout)
+    return _poison_gaps(problem, buffer)
+
+
+def new_output(problem: Problem) -> Tensor:
+    return new_like(problem, problem.q, problem.v.shape[3])
+
+
+def new_stats(problem: Problem) -> Tensor:
+    q = problem.q
+    batch, heads, rows, _ = q.shape
+    buffer = q.new_empty((2, batch, heads, rows), dtype=score_dtype(q.dtype))
+    return _poison_gaps(problem, buffer)
+
+
+def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
+    """`delta` is each row's sum(d_out * out) - d_lse, and finite on rows past `q_lengths`."""
+    row_max, log_sum = stats
+    share = torch.exp(sinks[:, None] - row_max.nan_to_num(math.nan, math.inf, 0.0) - log_sum)
+    return -(share * delta).sum((0, 2))
+
+
+def _poison_gaps(problem: Problem, buffer: Tensor) -> Tensor:
+    # Unchecked offsets on a GPU can leave rows that no sequence owns.
+    if problem.cu_seqlens_q is not None and not buffer.is_cpu:
+        buffer.fill_(math.nan)
+    return buffer

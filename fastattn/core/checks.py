@@ -1,0 +1,152 @@
+"""Checks of types, shapes and devices. Each error names the argument at fault."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+
+from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem, Wanted
+
+Shape = tuple[int | None, ...]  # None stands for any size
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+LARGEST_FLOAT = torch.finfo(torch.float32).max
+SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
+_NUMBERS = (float, int, torch.SymFloat, numbers.Real)
+
+
+def inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not (
+        type(q) is type(k) is type(v) is Tensor
+        and q.is_cpu & k.is_cpu & v.is_cpu
+        and q.layout is k.layout is v.layout is strided
+        and not q.is_nested | k.is_nested | v.is_nested
+        and q.ndim == k.ndim == v.ndim == 4
+    ):  # the usual case is quicker to see at once
+        for name, value in (("q", q), ("k", k), ("v", v)):
+            _rank_4_beside(name, value, q)
+
+
+def sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> tuple[int, ...]:
+    """B, H, Hk, L, S and D, where S is a page's size if the keys are paged."""
+    batch, heads, queries, head_dim = q.shape
+    k_batch, kv_heads, keys, k_dim = k.shape
+    v_batch, v_heads, values, value_dim = v.shape
+    if k_batch != v_batch or kv_heads != v_heads or keys != values:
+        raise ValueError(f"{_pair('k', k, 'v', v)} must agree in batch, heads and length")
+    if head_dim != k_dim or (not paged and batch != k_batch):
+        raise ValueError(f"{_pair('q', q, 'k', k)} must agree in batch and head dim")
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(f"{_pair('q', q, 'k', k)}: the heads of k must divide those of q")
+    if not (0 < head_dim <= MAX_HEAD_DIM and 0 < value_dim <= MAX_HEAD_DIM):
+        raise ValueError(f"{_pair('q', q, 'v', v)} must have head dims from 1 to {MAX_HEAD_DIM}")
+    if with_limits and (batch * heads > MAX_LENGTH or queries > MAX_LENGTH or keys > MAX_LENGTH):
+        raise ValueError(
+            f"{_pair('q', q, 'k', k)}: lengths and batch x heads are at most {MAX_LENGTH}"
+        )
+    if paged and (keys < 16 or keys & (keys - 1)):
+        raise ValueError(f"the page size of k must be a power of two from 16, not {keys}")
+    return batch, heads, kv_heads, queries, keys, head_dim
+
+
+def dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if not (q.dtype is k.dtype is v.dtype in FLOAT_DTYPES):
+        raise TypeError(
+            "q, k and v must share one dtype among float32, bfloat16, float16 and float64, "
+            f"not {q.dtype}, {k.dtype} and {v.dtype}"
+        )
+
+
+def tensor_beside(name: str, value: Any, q: Tensor) -> None:
+    """`value` is an ordinary tensor on the device of q."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not sparse or nested")
+    if value is not q and not (value.is_cpu and q.is_cpu) and value.device != q.device:
+        raise ValueError(f"{name} is on {value.device}, but q is on {q.device}")
+
+
+def floats_beside(name: str, value: Any, q: Tensor) -> None:
+    tensor_beside(name, value, q)
+    if not value.is_floating_point():
+        raise TypeError(f"{name} must have a float dtype, not {value.dtype}")
+
+
+def shape(name: str, value: Tensor, allowed: list[Shape]) -> None:
+    for sizes in allowed:
+        if value.dim() == len(sizes) and all(
+            size is None or size == found for size, found in zip(sizes, value.shape, strict=True)
+        ):
+            return
+    expected = " or ".join(str(sizes).replace("None", "any") for sizes in allowed)
+    raise ValueError(f"{name} must have shape {expected}, not {tuple(value.shape)}")
+
+
+def broadcasts(name: str, value: Tensor, scores_shape: tuple[int, ...]) -> None:
+    sizes = value.shape
+    if len(sizes) != 4:
+        raise ValueError(
+            f"{name} must have rank 4, not shape {tuple(sizes)}. Write "
+            f"{name}[:, None, None, :] for (batch, keys) or {name}[None, None] for (queries, keys)"
+        )
+    for axis in (0, 1, 2, 3):
+        size = sizes[axis]
+        if size != 1 and size != scores_shape[axis]:
+            raise ValueError(
+                f"{name} {tuple(sizes)} does not broadcast to "
+                f"(batch, heads, queries, keys) = {scores_shape}"
+            )
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is False or value is True:
+        return value
+    if not isinstance(value, torch.SymBool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if type(value) is not int and not isinstance(value, (int, torch.SymInt)):
+        if not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+        value = int(value)
+    if value < low or (high != math.inf and value > high):
+        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+    return value
+
+
+def number(
+    name: str, value: Any, low: float = -LARGEST_FLOAT, high: float = LARGEST_FLOAT
+) -> float:
+    if not isinstance(value, _NUMBERS):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    value = float(value)
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value}")
+    return value
+
+
+def no_gradient_through_pages(problem: Problem) -> None:
+    for name in Wanted._fields:
+        tensor = getattr(problem, name)
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, but attention over pages has no backward: "
+                "call it under torch.no_grad()"
+            )
+
+
+def _rank_4_beside(name: str, value: Tensor, q: Tensor) -> None:
+    tensor_beside(name, value, q)
+    if value.ndim != 4:
+        raise ValueError(
+            f"{name} must be (batch, heads, length, head dim), not {tuple(value.shape)}"
+        )
+
+
+def _pair(first_name: str, first: Tensor, second_name: str, second: Tensor) -> str:
+    return f"{first_name} {tuple(first.shape)} and {second_name} {tuple(second.shape)}"

@@ -1,0 +1,1 @@
+"""Converts existing models and redirects torch's attention function."""

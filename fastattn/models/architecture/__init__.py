@@ -1,0 +1,1 @@
+"""The encoder-decoder's configuration and layers."""

@@ -1,0 +1,1 @@
+"""Checkpoints, pretrained models and vocabularies."""

@@ -1,0 +1,201 @@
+"""Our checkpoint format: a folder of JSON and safetensors. docs/models.md specifies it.
+
+The manifest names every other file, and each of those is named after its content. A save adds
+files, swaps the manifest in one rename, and only then removes the old ones.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+
+from fastattn.models import extra
+from fastattn.models.architecture.config import GenerationConfig, TransformerConfig
+
+with extra.required():
+    import filelock
+    import safetensors.torch
+
+if TYPE_CHECKING:
+    from fastattn.models.architecture.model import Transformer
+
+MANIFEST = "checkpoint.json"
+FORMAT = "fastattn"
+VERSION = 1
+_PART = re.compile(r"(weights|optimizer|tokenizer)-[0-9a-f]{16}\.(safetensors|json)")
+_PARTIAL = ".partial"
+
+
+class Stored(NamedTuple):
+    """A model as it was read, from our format or another."""
+
+    origin: str  # the file that describes it, for messages
+    config: TransformerConfig
+    generation: GenerationConfig
+    weights: dict[str, Tensor]
+    tokenizer: str | None  # in the JSON of the tokenizers library
+    training: dict[str, Any] | None = None
+    optimizer: dict[str, Tensor] | None = None
+
+
+def save(
+    folder: str | os.PathLike[str], model: "Transformer", tokenizer: str | None, overwrite: bool
+) -> None:
+    with locked(Path(folder)):
+        if not overwrite:
+            check_unused(Path(folder), "pass overwrite=True or choose another folder")
+        write(Path(folder), model, tokenizer)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One writer at a time. The system releases the lock of a process that is killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise FileExistsError(f"{folder} is being written by another process") from None
+    with lock:
+        yield
+
+
+def check_unused(folder: Path, advice: str) -> None:
+    for path in sorted(folder.iterdir()) if folder.exists() else []:
+        if path.name in (MANIFEST, "config.json") or _PART.fullmatch(path.name):
+            raise FileExistsError(f"{folder} already holds a model ({path.name}): {advice}")
+
+
+def write(
+    folder: Path,
+    model: "Transformer",
+    tokenizer: str | None,
+    training: dict[str, Any] | None = None,
+    optimizer: Mapping[str, Tensor] | None = None,
+) -> None:
+    """The caller holds the folder's lock."""
+    files = {"weights": _add_tensors(folder, "weights", dict(model.named_parameters()))}
+    if optimizer is not None:
+        files["optimizer"] = _add_tensors(folder, "optimizer", optimizer)
+    if tokenizer is not None:
+        files["tokenizer"] = _add(folder, "tokenizer", "json", tokenizer.encode())
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "config": dataclasses.asdict(model.config),
+        "generation": dataclasses.asdict(model.generation_config),
+        "files": files,
+        "training": training,
+    }
+    _write_whole(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+    current = {entry["name"] for entry in files.values()}
+    for path in folder.iterdir():
+        if _PART.fullmatch(path.name) and path.name not in current:
+            # Windows refuses while a reader has it open. The next save removes it.
+            with contextlib.suppress(PermissionError):
+                path.unlink()
+
+
+def read(folder: Path, with_optimizer: bool = False) -> Stored:
+    while True:
+        manifest = read_json(folder / MANIFEST)
+        try:
+            with understanding(folder / MANIFEST):
+                return _read(folder, manifest, with_optimizer)
+        except FileNotFoundError:
+            # A run in progress may have saved again since we read its manifest.
+            if read_json(folder / MANIFEST) == manifest:
+                raise
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with understanding(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise TypeError("it holds no JSON object")
+    return content
+
+
+class DamagedError(ValueError):
+    """A model's file cannot be used. The message names it."""
+
+
+@contextlib.contextmanager
+def understanding(path: Path | str) -> Iterator[None]:
+    """Blames `path` for whatever goes wrong with making sense of its content."""
+    try:
+        yield
+    except DamagedError:
+        raise
+    except KeyError as error:
+        raise DamagedError(f"cannot load {path}: {error} is missing from it") from error
+    except (ValueError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        raise DamagedError(f"cannot load {path}: {error}") from error
+
+
+def _read(folder: Path, manifest: dict[str, Any], with_optimizer: bool) -> Stored:
+    if manifest["format"] != FORMAT:
+        raise ValueError(f"its format is {manifest['format']!r}, not {FORMAT!r}")
+    if manifest["version"] != VERSION:
+        raise ValueError(
+            f"it has format version {manifest['version']!r}, and this release reads "
+            f"version {VERSION}: upgrade fastattn"
+        )
+    config = TransformerConfig(**manifest["config"])
+    generation = GenerationConfig(**manifest["generation"])
+    files = manifest["files"]
+
+    def part(role: str, parse: Callable[[bytes], Any]) -> Any:
+        name = files[role]["name"]
+        if not _PART.fullmatch(name):
+            raise ValueError(f"{name!r} is not the name of a checkpoint's file")
+        content = (folder / name).read_bytes()
+        with understanding(folder / name):
+            if hashlib.sha256(content).hexdigest() != files[role]["sha256"]:
+                raise ValueError("it is damaged (its checksum is not the one that was saved)")
+            return parse(content)
+
+    resumable = with_optimizer and "optimizer" in files
+    return Stored(
+        str(folder / MANIFEST),
+        config,
+        generation,
+        part("weights", safetensors.torch.load),
+        part("tokenizer", bytes.decode) if "tokenizer" in files else None,
+        manifest["training"],
+        part("optimizer", safetensors.torch.load) if resumable else None,
+    )
+
+
+def _add_tensors(folder: Path, role: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    return _add(folder, role, "safetensors", safetensors.torch.save(plain))
+
+
+def _add(folder: Path, role: str, suffix: str, content: bytes) -> dict[str, str]:
+    digest = hashlib.sha256(content).hexdigest()
+    name = f"{role}-{digest[:16]}.{suffix}"
+    _write_whole(folder / name, content)
+    return {"name": name, "sha256": digest}
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """After this the file survives a power cut. Before, `path` is as it was."""
+    partial = path.with_name(_PARTIAL)
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+    if os.name == "posix":
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)

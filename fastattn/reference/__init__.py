@@ -1,0 +1,1 @@
+"""Attention in tensor operations: the specification, and the derivatives that have no kernel."""
