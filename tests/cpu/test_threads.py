@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import fastattn
+from fastattn.autograd import function
 from fastattn.conformance import Case, Limits, make_call, random_case, verify
 from tests.cpu.helpers import each_fast_set, kernel_threads
 
@@ -30,7 +30,7 @@ def case_of(shape, features, dtype):
 
 def results(call):
     problem = call.problem()
-    out, _ = fastattn.function.run(problem, "cpu", with_lse=False)
+    out, _ = function.run(problem, "cpu", with_lse=False)
     trained = [t for t in problem[:6] if t is not None and t.requires_grad]
     return out, *torch.autograd.grad(out, trained, call.d_out)
 
