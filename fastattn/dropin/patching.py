@@ -1,13 +1,13 @@
 """Converts an existing model in place."""
 
 import functools
-import sys
 import warnings
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils import parametrize
 
+from fastattn.hf import switching
 from fastattn.nn import MultiheadAttention
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -22,7 +22,7 @@ def patch(model: Model) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     modules = [m for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention)]
-    switched = _switch_transformers_models(model)
+    switched = switching.switch(model).switched
     for module in modules:
         if not isinstance(module, MultiheadAttention):
             _convert(module)
@@ -33,21 +33,6 @@ def patch(model: Model) -> Model:
             stacklevel=2,
         )
     return model
-
-
-def _switch_transformers_models(model: torch.nn.Module) -> bool:
-    if "transformers.modeling_utils" not in sys.modules:
-        return False
-    pretrained = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    found: list[Any] = [module for module in model.modules() if isinstance(module, pretrained)]
-    if found:
-        from fastattn import hf
-
-        hf.register()
-    for module in found:
-        if module.config._attn_implementation != "fastattn":
-            module.set_attn_implementation("fastattn")
-    return any(module.config._attn_implementation == "fastattn" for module in found)
 
 
 def _convert(module: Any) -> None:
