@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
-from fastattn import sdpa
 from fastattn.autograd import dtensor
+from fastattn.backends import handover
 from fastattn.core import checks, indices
 from fastattn.functional import attention, varlen_attention
 
@@ -172,14 +172,12 @@ def _forward(
     dropout_p = module.dropout if module.training else 0.0
 
     weights = None
-    is_plain = mask is None and bias is None
+    work = handover.work_of(bias if mask is None else mask, causal)
     if need_weights:
         out, weights = _through_weights(q, k, v, mask, bias, dropout_p)
         weights = weights.mean(1) if average_weights else weights
         weights = weights if is_batched else weights[0]
-    elif module._was_converted and (
-        not sdpa.has_kernels_for(q, v) or (is_plain and sdpa.torch_is_faster(q, k, v))
-    ):
+    elif module._was_converted and handover.why_torch(q, k, v, work, dropout_p):
         merged = _merged(mask, bias)
         merged = merged.to(q.dtype) if merged is not None and bias is not None else merged
         out = F.scaled_dot_product_attention(q, k, v, merged, dropout_p, causal)
@@ -291,7 +289,7 @@ def _forward_nested(
     nested = nested.contiguous()
     tokens = nested.values().view(-1, module.embed_dim)
     q, k, v = module._project(tokens, tokens, tokens)
-    if need_weights or not sdpa.has_kernels_for(q, v):
+    if need_weights or handover.why_torch(q, k, v, "unfused"):
         return torch.nn.MultiheadAttention.forward(
             module, nested, nested, nested, None, need_weights, None, average_weights
         )

@@ -1,4 +1,4 @@
-"""torch's `scaled_dot_product_attention` on our kernels, and the rule for when to leave it be."""
+"""torch's `scaled_dot_product_attention` on our kernels."""
 
 import math
 from typing import Any
@@ -10,28 +10,7 @@ from torch.nn.functional import pad
 from fastattn import shortcut
 from fastattn.core import checks
 from fastattn.core.arguments import build_problem
-from fastattn.core.problem import MAX_HEAD_DIM
 from fastattn.functional import solve, varlen_attention
-
-# The compute capabilities, as (9, 0), on which our kernels have measured faster than torch's for
-# plain dense and causal calls in 16 bits.
-MEASURED_FASTER: tuple[tuple[int, int], ...] = ()
-
-
-def torch_is_faster(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether a converted model should leave this plain dense or causal call to torch."""
-    if not q.is_cuda:
-        return False
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else q.dtype
-    if dtype not in (torch.float16, torch.bfloat16):
-        return False
-    return not MEASURED_FASTER or torch.cuda.get_device_capability(q.device) not in MEASURED_FASTER
-
-
-def has_kernels_for(q: Tensor, v: Tensor) -> bool:
-    """Whether a fused kernel takes this device, dtype and head dims. If not, torch does better."""
-    on_device = q.is_cpu or q.is_meta or (q.is_cuda and q.dtype != torch.float64)
-    return on_device and 0 < q.size(-1) <= MAX_HEAD_DIM and 0 < v.size(-1) <= MAX_HEAD_DIM
 
 
 def scaled_dot_product_attention(

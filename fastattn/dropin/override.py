@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import checkpoint
 
 from fastattn import sdpa
+from fastattn.backends import handover
 
 
 class override_sdpa(TorchFunctionMode):
@@ -45,12 +46,12 @@ class override_sdpa(TorchFunctionMode):
     ) -> bool:
         if query.is_nested and query.layout != torch.jagged:
             return False
-        if not sdpa.has_kernels_for(query, value):
-            return False
         if dropout_p and self._may_be_recomputed_without_us():
             return False
-        is_plain = attn_mask is None or sdpa.is_causal_bias(attn_mask)
-        return not (is_plain and sdpa.torch_is_faster(query, key, value))
+        if sdpa.is_causal_bias(attn_mask):
+            attn_mask, is_causal = None, True
+        work = handover.work_of(attn_mask, is_causal)
+        return not handover.why_torch(query, key, value, work, dropout_p)
 
     def _may_be_recomputed_without_us(self) -> bool:
         """Another library's checkpoint would replay the call on torch, with another mask."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.utils.output_capturing import _active_collector
 
-from fastattn import sdpa
+from fastattn.backends import handover
 from fastattn.core.arguments import Packing
 from fastattn.functional import attention
 from fastattn.hf import masks, packing
@@ -48,7 +48,7 @@ def attention_forward(
     if indices is not None:
         masks.hide(options, _selected_keys(indices, k.shape[2]))
 
-    if backend is None and is_simple and (call := _call_for_torch(q, k, v, options)):
+    if backend is None and is_simple and (call := _call_for_torch(q, k, v, options, dropout)):
         return sdpa_attention_forward(module, q, k, v, dropout=dropout, scaling=scaling, **call)
     options |= rates
     if wants_weights:
@@ -112,23 +112,27 @@ def _wants_weights(kwargs: dict[str, Any]) -> bool:
     return bool(kwargs.get("output_attentions")) or any("attentions" in key for key in collected)
 
 
-def _call_for_torch(q: Tensor, k: Tensor, v: Tensor, options: Options) -> dict[str, Any] | None:
+def _call_for_torch(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float
+) -> dict[str, Any] | None:
     """The arguments for transformers' own `sdpa`, where that is the better choice."""
-    has_kernels = sdpa.has_kernels_for(q, v)
-    if has_kernels and not sdpa.torch_is_faster(q, k, v):
-        return None
     if "softcap" in options or "sinks" in options:
         return None
     queries, keys = q.shape[2], k.shape[2]
     left, right = options.get("window", (None, None))
     offset = options.get("q_offset", keys - queries)
-    if not ("mask" in options or "bias" in options or left is not None or torch.is_tensor(offset)):
-        if right is None or offset >= keys - 1:
-            return {"attention_mask": None, "is_causal": False}
-        if offset == 0 and queries > 1:
-            return {"attention_mask": None, "is_causal": True}
-    if has_kernels:
+    work: handover.Work = "masked"
+    if not ("mask" in options or left is not None or torch.is_tensor(offset)):
+        if "bias" in options:
+            work = handover.work_of(options["bias"])
+        elif right is None or offset >= keys - 1:
+            work = "dense"
+        elif offset == 0 and queries > 1:
+            work = "causal"
+    if not handover.why_torch(q, k, v, work, dropout_p):
         return None
+    if work in ("dense", "causal"):
+        return {"attention_mask": None, "is_causal": work == "causal"}
     first = offset[:, None, None, None] if torch.is_tensor(offset) else offset
     i, j = (torch.arange(length, device=q.device) for length in (queries, keys))
     distance = masks.as_rank_4(j - i[:, None] - first)

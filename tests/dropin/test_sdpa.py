@@ -1,7 +1,6 @@
 import inspect
 import threading
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,8 +15,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
-from fastattn import override_sdpa, sdpa
+from fastattn import override_sdpa
 from fastattn import scaled_dot_product_attention as ours
+from fastattn.backends import handover
 from fastattn.conformance import assert_within_tolerance
 from tests.dropin.support import passes, problems, qkv, randn, watch_kernels, with_gradients
 
@@ -217,30 +217,11 @@ def test_override_under_the_compiler(kernels):
     assert kernels.forward.call_count == 2
 
 
-@pytest.mark.parametrize(
-    ("is_cuda", "dtype", "measured", "expected"),
-    [
-        (False, torch.bfloat16, (), False),
-        (True, torch.float32, (), False),
-        (True, torch.float16, (), True),
-        (True, torch.bfloat16, ((8, 0),), True),
-        (True, torch.bfloat16, ((9, 0),), False),
-    ],
-)
-def test_when_torch_is_faster(is_cuda, dtype, measured, expected):
-    q = SimpleNamespace(is_cuda=is_cuda, dtype=dtype, device=0)
-    with (
-        mock.patch.object(sdpa, "MEASURED_FASTER", measured),
-        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
-    ):
-        assert sdpa.torch_is_faster(q, q, q) == expected
-
-
 def test_only_plain_calls_of_converted_code_are_left_to_torch(kernels):
     inputs, x = qkv(kv_heads=4), torch.randn(5, 2, 8)
     padding = torch.rand(2, 5) > 0.5
     converted = fastattn.patch(torch.nn.MultiheadAttention(8, 2))
-    with mock.patch.object(sdpa, "torch_is_faster", return_value=True):
+    with mock.patch.object(handover, "why_torch", lambda q, k, v, work, p: work != "masked"):
         overridden(partial(torch_sdpa, is_causal=True))(*inputs)
         converted(x, x, x, need_weights=False)
         assert not kernels.forward.called

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import masking_utils
 
 import fastattn
-from fastattn import sdpa
+from fastattn.backends import handover
 from fastattn.hf import attention as hook
 from fastattn.hf.attention import attention_forward
 from fastattn.hf.masks import build_mask
@@ -59,7 +59,7 @@ def test_any_mask_means_what_it_does_to_transformers(arguments, on_torch):
     visible = masking_utils.sdpa_mask(**arguments | always)
     q, k, v = qkv(arguments["q_length"], arguments["kv_length"])
     mask = build_mask(**arguments)
-    with mock.patch.object(sdpa, "has_kernels_for", return_value=not on_torch):
+    with mock.patch.object(handover, "why_torch", return_value=on_torch):
         out, _ = attention_forward(ENCODER, q, k, v, mask)
     assert_agree(out, formula(q, k, v, mask=visible), scale=1)
     assert visible.all() if mask is None else torch.equal(mask == 0, visible)
@@ -157,7 +157,7 @@ def test_only_plain_calls_go_to_torch_where_it_is_faster(kind, padding, name, le
     eager, ours = tiny(kind)
     ours.set_attn_implementation(name)
     with (
-        mock.patch.object(sdpa, "torch_is_faster", return_value=True),
+        mock.patch.object(handover, "why_torch", lambda q, k, v, work, p: work != "masked"),
         mock.patch.object(hook, "sdpa_attention_forward", wraps=hook.sdpa_attention_forward) as spy,
     ):
         assert_twins_agree(eager, ours, batch(padding))
