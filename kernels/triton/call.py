@@ -52,10 +52,13 @@ class Call:
             self.device.ptx,
         )
 
-    def tiles(self, kernel: str) -> Tiles:
+    def slot(self, kernel: str) -> tiles.Slot:
         q, v = self.problem.q, self.problem.v
-        width = max(q.shape[3], v.shape[3])
-        return tiles.choose(self.device.name, q.element_size(), width, self.is_plain, kernel)
+        width = max(tiles.WIDTHS[0], padded_width(max(q.shape[3], v.shape[3])))
+        return tiles.Slot(self.device.name, q.element_size(), width, kernel, not self.is_plain)
+
+    def tiles(self, kernel: str) -> Tiles:
+        return tiles.choose(self.slot(kernel))
 
     def launch(self, kernel: JITFunction, programs: int, shape: Tiles, *args: Any) -> None:
         self.device.launch(kernel, programs, _variant(shape, self.traits), self.operands, *args)

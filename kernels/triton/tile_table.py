@@ -1,4 +1,4 @@
-"""The tiles of each kernel. benchmarks/tune_triton.py rewrites the entries of the card it runs on.
+"""The tiles of each kernel, for cards on which `fastattn tune` has measured none.
 
 A key is (architecture, bytes an element, largest head dim), and a value has the fields of `Tiles`.
 """

@@ -105,8 +105,23 @@ def test_oblong_tiles(target, launches, case, sides):
     from fastattn.kernels import tiles
     from fastattn.kernels.structs import Tiles
 
-    def choose(*key):
-        return Tiles(16, 64, 4, 2) if key[-1] == "decode" else Tiles(*sides, 4, 2)
+    def choose(slot):
+        return Tiles(16, 64, 4, 2) if slot.kernel == "decode" else Tiles(*sides, 4, 2)
 
     with mock.patch.object(tiles, "choose", choose):
         verify(make_call(case, target.device), "triton")
+
+
+@on_triton
+def test_the_launcher_follows_measured_tiles(target, launches):
+    from fastattn.kernels import tiles
+    from fastattn.kernels.call import Call
+
+    q = torch.zeros(1, 1, 40, 24, dtype=torch.float16, device=target.device)
+    slot = Call(build_problem(q, q, q)).slot("forward")
+    default, *_, other = tiles.candidates(slot)
+    with pytest.raises(ValueError, match="not among the candidate tiles"):
+        tiles.follow({slot: (96, 64, 4, 2)})
+    for measured, shape in (({slot: other}, other), ({}, default)):
+        tiles.follow(measured)
+        assert "{}x{} tiles".format(*shape) in fastattn.explain(q, q, q, backend="triton").why
