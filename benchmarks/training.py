@@ -109,8 +109,8 @@ def main() -> None:
 
     warnings.filterwarnings("ignore", "enable_nested_tensor")  # concerns inference alone
     text = read_parallel(args.source, args.target)
-    preset = settings.choose({"preset": "small"}, on_gpu=False)
-    small = preparation.first_model(text, preset, ALONE)
+    preset = settings.for_new_run({"preset": "small"}, on_gpu=False)
+    small = preparation.initial_model(text, preset, ALONE)
     pairs, vocab_size = Pairs(text, small), len(small.vocabulary)
     same_shape = TransformerConfig(
         vocab_size=vocab_size,

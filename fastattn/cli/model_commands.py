@@ -117,7 +117,7 @@ def train(args: argparse.Namespace) -> int:
 
     text = data.read_parallel(args.source, args.target)
     validation = data.read_parallel(args.valid_source, args.valid_target)
-    with _plain_warnings(), contextlib.closing(_TrainingDisplay()) as shown:
+    with _one_line_warnings(), contextlib.closing(_TrainingDisplay()) as shown:
         finished = runs.train(
             text,
             validation,
@@ -140,7 +140,7 @@ def generate(args: argparse.Namespace) -> None:
     options.require_writable(args.output)
     name = str(args.input or "standard input")
     lines = read_lines(args.input) if args.input else decode_lines(sys.stdin.buffer.read(), name)
-    with _plain_warnings():
+    with _one_line_warnings():
         dtype = torch.bfloat16 if args.bf16 else torch.float32
         model = TextModel.from_pretrained(args.model, device=_device(args), dtype=dtype)
         with display.progress() as progress:
@@ -169,7 +169,7 @@ def plot(args: argparse.Namespace) -> None:
     if args.out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--out must end in .png, .svg or .pdf, not {args.out}")
     options.require_writable(args.out)
-    with _plain_warnings():
+    with _one_line_warnings():
         model = TextModel.from_pretrained(args.model, device=_device(args))
         search = _given(args, GenerationConfig)
         maps = plotting.attention_maps(model, args.text, args.attention, **search)
@@ -219,7 +219,7 @@ def _device(args: argparse.Namespace) -> torch.device:
 
 
 @contextlib.contextmanager
-def _plain_warnings() -> Iterator[None]:
+def _one_line_warnings() -> Iterator[None]:
     def show(message: Warning | str, *where: Any, **more: Any) -> None:
         print(f"fastattn: warning: {message}", file=sys.stderr)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from fastattn.functional import varlen_attention
 from fastattn.inspection import attention_weights
 from fastattn.models import extra
-from fastattn.models.architecture.config import check_choice
 from fastattn.models.architecture.packing import pack
+from fastattn.models.config import check_choice
 from fastattn.models.generation.scheduler import evaluating
 from fastattn.models.text_model import TextModel
 
@@ -82,7 +82,7 @@ def draw(
     figure.suptitle(f"{maps.kind} attention")
     grid = figure.subplots(len(layers), len(heads), squeeze=False)
     # Tokens are the user's text, never mathtext or TeX.
-    plain = {"fontsize": 7, "parse_math": False, "usetex": False}
+    literal = {"fontsize": 7, "parse_math": False, "usetex": False}
     for row, layer in enumerate(layers):
         for column, head in enumerate(heads):
             axes, weights = grid[row, column], maps.weights[layer - 1, head - 1].numpy()
@@ -90,8 +90,8 @@ def draw(
             axes.set_title(f"layer {layer}, head {head}", fontsize=8)
             keys = maps.keys if row == len(layers) - 1 else []
             queries = maps.queries if column == 0 else []
-            axes.set_xticks(range(len(keys)), keys, rotation=90, **plain)
-            axes.set_yticks(range(len(queries)), queries, **plain)
+            axes.set_xticks(range(len(keys)), keys, rotation=90, **literal)
+            axes.set_yticks(range(len(queries)), queries, **literal)
     figure.colorbar(image, ax=grid, label="weight", fraction=0.3 / width, pad=0.2 / width)
     return figure
 

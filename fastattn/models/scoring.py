@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastattn.models import extra
-from fastattn.models.architecture.config import check_choice
+from fastattn.models.config import check_choice
 
 METRICS = ("bleu", "chrf", "rouge")
 _ROUGE_KINDS = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L"}

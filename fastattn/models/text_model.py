@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastattn.models.architecture.config import GenerationConfig, TransformerConfig
-from fastattn.models.architecture.model import Transformer
 from fastattn.models.architecture.packing import check_tokens
+from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.generation.scheduler import BATCH_SIZE
+from fastattn.models.io.stored import Stored
+from fastattn.models.model import Transformer
 
 if TYPE_CHECKING:
-    from fastattn.models.io.checkpoint import Stored
-    from fastattn.models.io.vocabulary import Vocabulary
+    from fastattn.models.vocabulary import Vocabulary
 
 _CHARACTERS_A_TOKEN = 64  # far more than any real text averages
 
@@ -40,20 +40,24 @@ class TextModel:
 
     @classmethod
     def from_stored(
-        cls, stored: "Stored", device: torch.device | str, dtype: torch.dtype
+        cls, stored: Stored, device: torch.device | str, dtype: torch.dtype
     ) -> "TextModel":
-        from fastattn.models.io import checkpoint, vocabulary
+        from fastattn.models import vocabulary
+        from fastattn.models.io import checkpoint
 
         if stored.tokenizer is None:
             raise ValueError(f"{stored.origin} has no tokenizer.json, so it cannot work on text")
-        with checkpoint.understanding(f"the tokenizer of {stored.origin}"):
+        with checkpoint.naming_errors(f"the tokenizer of {stored.origin}"):
             subwords = vocabulary.Vocabulary(stored.tokenizer)
         return cls(Transformer.from_stored(stored, device, dtype), subwords)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         from fastattn.models.io import checkpoint
 
-        checkpoint.save(folder, self.model, self.vocabulary.description, overwrite)
+        checkpoint.save(folder, self.to_stored(), overwrite)
+
+    def to_stored(self) -> Stored:
+        return self.model.to_stored()._replace(tokenizer=self.vocabulary.description)
 
     def generate(
         self,

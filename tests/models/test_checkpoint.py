@@ -2,6 +2,8 @@ import itertools
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,16 @@ def test_a_checkpoint_of_version_1_still_resumes(stored):
     assert runs.train(text, validation, stored, resume=True, steps=steps, report=seen.append)
     assert [status.position.step for status in seen] == [steps]
     assert seen[0].validation_loss == pytest.approx(before["validations"][-1]["loss"], abs=1e-3)
+
+
+def test_a_model_that_the_first_release_pickled_whole_still_translates():
+    script = """if True:
+        import sys, torch
+        model = torch.load(sys.argv[1], weights_only=False)
+        assert model.generate(["red cat sees dog"]) == ["wufa okul miko r\\xf6lo"]
+    """
+    # A new process, in which the pickle alone imports fastattn.
+    subprocess.run([sys.executable, "-c", script, VERSION_1.with_name("pickled_v1.pt")], check=True)
 
 
 @settings(max_examples=10)
@@ -89,7 +101,7 @@ def test_a_save_cut_off_at_any_point_leaves_a_whole_checkpoint(tmp_path, monkeyp
             for owner, name in ((os, "fsync"), (Path, "replace"), (Path, "unlink")):
                 patch.setattr(owner, name, failing(getattr(owner, name)))
             try:
-                checkpoint.write(tmp_path, new, None)
+                checkpoint.write(tmp_path, new.to_stored())
                 break
             except KeyboardInterrupt:
                 loaded = Transformer.from_pretrained(tmp_path)

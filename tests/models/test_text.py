@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from fastattn.models import TextModel, plotting, scoring
-from fastattn.models.io import vocabulary
+from fastattn.models import TextModel, plotting, scoring, vocabulary
 from fastattn.models.training.data import Pairs
 from tests.models.toys import VERSION_1, made_up_text
 
@@ -57,7 +56,7 @@ def test_a_stored_wish_to_truncate_is_ignored(model):
 @given(st.integers(1, 60), st.integers(1, 100))
 def test_an_epoch_holds_each_pair_once_in_batches_of_about_the_size(model, count, tokens):
     pairs = Pairs(made_up_text(count), model)
-    batches = pairs.deal(tokens, [0])
+    batches = pairs.shuffled_batches(tokens, [0])
     assert sorted(np.concatenate(batches)) == list(range(count))
     for indices in batches:
         _, target, labels = pairs.batch(indices, torch.device("cpu"))

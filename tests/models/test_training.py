@@ -168,7 +168,7 @@ def test_a_published_model_can_be_fine_tuned(tmp_path):
 
 def test_presets_survive_being_stored():
     for name in settings.PRESETS:
-        chosen = settings.choose({"preset": name, "minutes": 15}, on_gpu=False)
+        chosen = settings.for_new_run({"preset": name, "minutes": 15}, on_gpu=False)
         assert (chosen.minutes, chosen.epochs) == (15, None)
         assert settings.TrainingSettings(**dataclasses.asdict(chosen)) == chosen
 

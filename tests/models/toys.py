@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 from hypothesis import strategies as st
 
-from fastattn.models import Transformer, TransformerConfig
-from fastattn.models.architecture import config
+from fastattn.models import Transformer, TransformerConfig, config
 from fastattn.models.training.data import ParallelText
 
 # Written by the first release, from `made_up_text`. Never write it again: it proves that

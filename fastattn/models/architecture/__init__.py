@@ -1,1 +1,1 @@
-"""The encoder-decoder's configuration and layers."""
+"""The encoder-decoder's layers."""

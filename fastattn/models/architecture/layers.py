@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fastattn.core.problem import ceil_div
-from fastattn.models.architecture.config import TransformerConfig
 from fastattn.models.architecture.linear import Linear
+from fastattn.models.config import TransformerConfig
 
 # Each takes and gives (tokens, heads, head dim).
 AttendSelf = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v

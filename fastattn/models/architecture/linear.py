@@ -11,6 +11,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
+from fastattn import _torch
+
 # By the address of the plain weight. They last for one call of generate, so they cannot go stale.
 _laid_out: ContextVar[dict[int, Tensor] | None] = ContextVar("laid_out", default=None)
 _TYPICAL_ROWS = 32
@@ -28,8 +30,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     address = weight.data_ptr()
     if address not in weights:
-        weights[address] = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    return torch.ops.mkldnn._linear_pointwise.default(x, weights[address], bias, "none", [], "")
+        weights[address] = _torch.onednn_pack_weight(weight, _TYPICAL_ROWS)
+    return _torch.onednn_linear(x, weights[address], bias, "none", [], "")
 
 
 @contextlib.contextmanager

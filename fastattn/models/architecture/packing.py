@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from fastattn.core import checks
-from fastattn.models.architecture.config import TransformerConfig
+from fastattn.models.config import TransformerConfig
 
 
 class Packed(NamedTuple):
     ids: Tensor  # (T,)
     positions: Tensor  # (T,), counted within each sequence
-    edges: Tensor  # (B+1,): where the sequences start and end
-    longest: int
+    cu_seqlens: Tensor  # (B+1,): where the sequences start and end
+    max_seqlen: int
 
 
 def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Packed:
@@ -37,8 +37,8 @@ def pack_padded(name: str, ids: Tensor, mask: Tensor | None, config: Transformer
         if mask.is_floating_point():
             raise TypeError(f"{name}'s mask must be bool or integer (nonzero = token)")
         packed = _with_lengths(ids[mask.bool()], mask.count_nonzero(1).cpu().numpy())
-    extremes = torch.stack(packed.ids.aminmax()).tolist() if packed.longest else []
-    check_tokens(name, extremes, packed.longest, config)
+    extremes = torch.stack(packed.ids.aminmax()).tolist() if packed.max_seqlen else []
+    check_tokens(name, extremes, packed.max_seqlen, config)
     return packed
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.functional import varlen_attention
-from fastattn.models.architecture.config import TransformerConfig
 from fastattn.models.architecture.layers import Dropout, Layer, new_norm
 from fastattn.models.architecture.packing import Packed, pack_padded, unpack
 from fastattn.models.architecture.positions import relative_buckets, sinusoids
+from fastattn.models.config import TransformerConfig
 
 Kernel = Callable[..., Any]  # called as `varlen_attention` is
 
@@ -116,9 +116,9 @@ class Decoder(Stack):
 def _between(queries: Packed, keys: Packed, kernel: Kernel, options: dict[str, Any]) -> Kernel:
     return functools.partial(
         kernel,
-        cu_seqlens_q=queries.edges,
-        cu_seqlens_k=keys.edges,
-        max_seqlen_q=queries.longest,
-        max_seqlen_k=keys.longest,
+        cu_seqlens_q=queries.cu_seqlens,
+        cu_seqlens_k=keys.cu_seqlens,
+        max_seqlen_q=queries.max_seqlen,
+        max_seqlen_k=keys.max_seqlen,
         **options,
     )

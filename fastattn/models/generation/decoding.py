@@ -4,17 +4,15 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastattn.cache import KVCache
 from fastattn.functional import varlen_attention
+from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.architecture.packing import pack
-
-if TYPE_CHECKING:
-    from fastattn.models.architecture.model import Transformer
 
 
 class Path(NamedTuple):
@@ -36,7 +34,7 @@ class Decoding:
 
     def __init__(
         self,
-        model: "Transformer",
+        model: EncoderDecoder,
         sources: Sequence[Sequence[int]],
         batch_size: int,
         most_paths: int,

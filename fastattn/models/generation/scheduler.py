@@ -7,19 +7,16 @@ few its rows are, so a batch that dwindled to its longest sentence would waste m
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from fastattn.core import checks
 from fastattn.models.architecture import linear
-from fastattn.models.architecture.config import GenerationConfig
+from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.architecture.packing import check_tokens
+from fastattn.models.config import GenerationConfig
 from fastattn.models.generation import search
 from fastattn.models.generation.decoding import Decoding, Path
-
-if TYPE_CHECKING:
-    from fastattn.models.architecture.model import Transformer
 
 BATCH_SIZE = 32
 # Bounds the memory of a batch of long sources.
@@ -31,7 +28,7 @@ _ROWS_WORTH_A_LAYOUT = 4
 
 
 def generate(
-    model: "Transformer",
+    model: EncoderDecoder,
     sources: Sequence[Sequence[int]],
     settings: GenerationConfig,
     batch_size: int,
@@ -71,7 +68,7 @@ def _groups(lengths: list[int]) -> Iterator[list[int]]:
 
 
 def _run(
-    model: "Transformer",
+    model: EncoderDecoder,
     sources: Sequence[Sequence[int]],
     places: list[int],
     settings: GenerationConfig,
@@ -102,7 +99,7 @@ def _run(
 
 
 def _check(
-    model: "Transformer",
+    model: EncoderDecoder,
     sources: Sequence[Sequence[int]],
     settings: GenerationConfig,
     batch_size: int,

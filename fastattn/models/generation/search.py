@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastattn.models.architecture.config import GenerationConfig
+from fastattn.models.config import GenerationConfig
 from fastattn.models.generation import tokens
 from fastattn.models.generation.decoding import Path
 

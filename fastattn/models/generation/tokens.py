@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastattn.models.architecture.config import GenerationConfig
+from fastattn.models.config import GenerationConfig
 
 _BLOCK = 128
 

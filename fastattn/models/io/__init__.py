@@ -1,1 +1,1 @@
-"""Checkpoints, pretrained models and vocabularies."""
+"""Our checkpoints, and transformers' pretrained models."""

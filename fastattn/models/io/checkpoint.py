@@ -12,19 +12,17 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from fastattn.models import extra
-from fastattn.models.architecture.config import GenerationConfig, TransformerConfig
+from fastattn.models.config import GenerationConfig, TransformerConfig
+from fastattn.models.io.stored import Stored
 
 with extra.required():
     import filelock
     import safetensors.torch
-
-if TYPE_CHECKING:
-    from fastattn.models.architecture.model import Transformer
 
 MANIFEST = "checkpoint.json"
 FORMAT = "fastattn"
@@ -33,25 +31,11 @@ _PART = re.compile(r"(weights|optimizer|tokenizer)-[0-9a-f]{16}\.(safetensors|js
 _PARTIAL = ".partial"
 
 
-class Stored(NamedTuple):
-    """A model as it was read, from our format or another."""
-
-    origin: str  # the file that describes it, for messages
-    config: TransformerConfig
-    generation: GenerationConfig
-    weights: dict[str, Tensor]
-    tokenizer: str | None  # in the JSON of the tokenizers library
-    training: dict[str, Any] | None = None
-    optimizer: dict[str, Tensor] | None = None
-
-
-def save(
-    folder: str | os.PathLike[str], model: "Transformer", tokenizer: str | None, overwrite: bool
-) -> None:
+def save(folder: str | os.PathLike[str], stored: Stored, overwrite: bool) -> None:
     with locked(Path(folder)):
         if not overwrite:
             check_unused(Path(folder), "pass overwrite=True or choose another folder")
-        write(Path(folder), model, tokenizer)
+        write(Path(folder), stored)
 
 
 @contextlib.contextmanager
@@ -72,26 +56,20 @@ def check_unused(folder: Path, advice: str) -> None:
             raise FileExistsError(f"{folder} already holds a model ({path.name}): {advice}")
 
 
-def write(
-    folder: Path,
-    model: "Transformer",
-    tokenizer: str | None,
-    training: dict[str, Any] | None = None,
-    optimizer: Mapping[str, Tensor] | None = None,
-) -> None:
+def write(folder: Path, stored: Stored) -> None:
     """The caller holds the folder's lock."""
-    files = {"weights": _add_tensors(folder, "weights", dict(model.named_parameters()))}
-    if optimizer is not None:
-        files["optimizer"] = _add_tensors(folder, "optimizer", optimizer)
-    if tokenizer is not None:
-        files["tokenizer"] = _add(folder, "tokenizer", "json", tokenizer.encode())
+    files = {"weights": _add_tensors(folder, "weights", stored.weights)}
+    if stored.optimizer is not None:
+        files["optimizer"] = _add_tensors(folder, "optimizer", stored.optimizer)
+    if stored.tokenizer is not None:
+        files["tokenizer"] = _add(folder, "tokenizer", "json", stored.tokenizer.encode())
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "config": dataclasses.asdict(model.config),
-        "generation": dataclasses.asdict(model.generation_config),
+        "config": dataclasses.asdict(stored.config),
+        "generation": dataclasses.asdict(stored.generation),
         "files": files,
-        "training": training,
+        "training": stored.training,
     }
     _write_whole(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
     current = {entry["name"] for entry in files.values()}
@@ -106,7 +84,7 @@ def read(folder: Path, with_optimizer: bool = False) -> Stored:
     while True:
         manifest = read_json(folder / MANIFEST)
         try:
-            with understanding(folder / MANIFEST):
+            with naming_errors(folder / MANIFEST):
                 return _read(folder, manifest, with_optimizer)
         except FileNotFoundError:
             # A run in progress may have saved again since we read its manifest.
@@ -115,7 +93,7 @@ def read(folder: Path, with_optimizer: bool = False) -> Stored:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with understanding(path):
+    with naming_errors(path):
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise TypeError("it holds no JSON object")
@@ -127,8 +105,8 @@ class DamagedError(ValueError):
 
 
 @contextlib.contextmanager
-def understanding(path: Path | str) -> Iterator[None]:
-    """Blames `path` for whatever goes wrong with making sense of its content."""
+def naming_errors(path: Path | str) -> Iterator[None]:
+    """Turns an error in parsing the content of `path` into one that names the file."""
     try:
         yield
     except DamagedError:
@@ -156,26 +134,26 @@ def _read(folder: Path, manifest: dict[str, Any], with_optimizer: bool) -> Store
         if not _PART.fullmatch(name):
             raise ValueError(f"{name!r} is not the name of a checkpoint's file")
         content = (folder / name).read_bytes()
-        with understanding(folder / name):
+        with naming_errors(folder / name):
             if hashlib.sha256(content).hexdigest() != files[role]["sha256"]:
                 raise ValueError("it is damaged (its checksum is not the one that was saved)")
             return parse(content)
 
     resumable = with_optimizer and "optimizer" in files
     return Stored(
-        str(folder / MANIFEST),
-        config,
-        generation,
-        part("weights", safetensors.torch.load),
-        part("tokenizer", bytes.decode) if "tokenizer" in files else None,
-        manifest["training"],
-        part("optimizer", safetensors.torch.load) if resumable else None,
+        config=config,
+        generation=generation,
+        weights=part("weights", safetensors.torch.load),
+        tokenizer=part("tokenizer", bytes.decode) if "tokenizer" in files else None,
+        training=manifest["training"],
+        optimizer=part("optimizer", safetensors.torch.load) if resumable else None,
+        origin=str(folder / MANIFEST),
     )
 
 
 def _add_tensors(folder: Path, role: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    return _add(folder, role, "safetensors", safetensors.torch.save(plain))
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    return _add(folder, role, "safetensors", safetensors.torch.save(on_cpu))
 
 
 def _add(folder: Path, role: str, suffix: str, content: bytes) -> dict[str, str]:

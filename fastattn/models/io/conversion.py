@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.models.architecture.config import TransformerConfig, check_choice
+from fastattn.models.config import TransformerConfig, check_choice
 
 Weights = dict[str, Tensor]
 Converter = Callable[[dict[str, Any], Weights], tuple[TransformerConfig, Weights]]

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fastattn.models import extra
-from fastattn.models.architecture.config import GenerationConfig
+from fastattn.models.config import GenerationConfig
 from fastattn.models.io import checkpoint, conversion
-from fastattn.models.io.checkpoint import Stored, read_json, understanding
+from fastattn.models.io.checkpoint import naming_errors, read_json
+from fastattn.models.io.stored import Stored
 
 with extra.required():
     import huggingface_hub
@@ -61,17 +62,23 @@ def read(name: str | os.PathLike[str]) -> Stored:
     settings = {
         key: value for key, value in read_json(generation_file).items() if value is not None
     }
-    with understanding(generation_file):
+    with naming_errors(generation_file):
         generation = _generation(settings, generation_file)
     theirs |= {k: settings[k] for k in ("decoder_start_token_id", "eos_token_id") if k in settings}
     if isinstance(theirs.get("eos_token_id"), list) and len(theirs["eos_token_id"]) == 1:
         theirs["eos_token_id"] = theirs["eos_token_id"][0]
     weights = _weights(folder)
-    with understanding(f"{folder / 'config.json'} with its weights"):
+    with naming_errors(f"{folder / 'config.json'} with its weights"):
         config, weights = convert(theirs, weights)
     tokenizer_file = folder / "tokenizer.json"
     tokenizer = json.dumps(read_json(tokenizer_file)) if tokenizer_file.exists() else None
-    return Stored(str(folder / "config.json"), config, generation, weights, tokenizer)
+    return Stored(
+        config=config,
+        generation=generation,
+        weights=weights,
+        tokenizer=tokenizer,
+        origin=str(folder / "config.json"),
+    )
 
 
 def _download(name: str) -> Path:
@@ -108,7 +115,7 @@ def _weights(folder: Path) -> conversion.Weights:
     if (folder / _WEIGHTS).exists():
         names = {_WEIGHTS}
     elif (folder / _SHARD_INDEX).exists():
-        with understanding(folder / _SHARD_INDEX):
+        with naming_errors(folder / _SHARD_INDEX):
             shards = read_json(folder / _SHARD_INDEX)["weight_map"].values()
             names = {Path(shard).name for shard in shards}
     else:
@@ -118,14 +125,14 @@ def _weights(folder: Path) -> conversion.Weights:
         )
     weights: conversion.Weights = {}
     for name in sorted(names):
-        with understanding(folder / name):
+        with naming_errors(folder / name):
             weights |= safetensors.torch.load_file(folder / name)
     return weights
 
 
 def _generation(theirs: dict[str, Any], origin: Path) -> GenerationConfig:
     ours = {name: theirs[key] for key, name in _GENERATION_NAMES.items() if key in theirs}
-    # Their plain lengths count the start token.
+    # Their max_length and min_length count the start token.
     if "max_length" in theirs:
         ours.setdefault("max_new_tokens", theirs["max_length"] - 1)
     ours.setdefault("min_new_tokens", max(theirs.get("min_length", 0) - 1, 0))

@@ -79,7 +79,7 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.sources)
 
-    def deal(self, tokens: int, seed: Sequence[int]) -> list[np.ndarray]:
+    def shuffled_batches(self, tokens: int, seed: Sequence[int]) -> list[np.ndarray]:
         """Each pair once, shuffled, in batches of about `tokens` that are all of a size.
 
         Batches have no padding, so there is nothing to gain by grouping like lengths.

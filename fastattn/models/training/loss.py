@@ -22,7 +22,7 @@ def smoothed_loss(
     return _SmoothedLoss.apply(hidden, weight, bias, labels, smoothing)
 
 
-def plain_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+def validation_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
     """The same without smoothing, for validation."""
     total = torch.zeros((), device=hidden.device)
     for rows in _chunks(hidden, weight):

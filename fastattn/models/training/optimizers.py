@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastattn.models.architecture.model import Transformer
+from fastattn import _torch
+from fastattn.models.model import Transformer
 from fastattn.models.training.settings import TrainingSettings
 
 
@@ -39,11 +40,11 @@ class Muon(torch.optim.Optimizer):
                     self.state[matrix]["momentum"] = torch.zeros_like(matrix)
             gradients = [matrix.grad for matrix in matrices]
             momenta = [self.state[matrix]["momentum"] for matrix in matrices]
-            torch._foreach_lerp_(momenta, gradients, 1 - self.MOMENTUM)
-            looking_ahead = torch.stack(torch._foreach_lerp(gradients, momenta, self.MOMENTUM))
-            updates = self._orthogonalised(looking_ahead).unbind()
-            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_add_(matrices, updates, alpha=-group["lr"])
+            _torch.foreach_lerp_(momenta, gradients, 1 - self.MOMENTUM)
+            nesterov = torch.stack(_torch.foreach_lerp(gradients, momenta, self.MOMENTUM))
+            updates = self._orthogonalised(nesterov).unbind()
+            _torch.foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+            _torch.foreach_add_(matrices, updates, alpha=-group["lr"])
 
     def _orthogonalised(self, x: Tensor) -> Tensor:
         """Newton-Schulz iterations lift the singular values of each matrix to about one."""

@@ -4,18 +4,21 @@ import dataclasses
 
 import torch
 
-from fastattn.models.architecture.config import GenerationConfig, TransformerConfig
-from fastattn.models.architecture.model import Transformer
-from fastattn.models.io import pretrained, vocabulary
+from fastattn.models import vocabulary
+from fastattn.models.config import GenerationConfig, TransformerConfig
+from fastattn.models.io import pretrained
+from fastattn.models.model import Transformer
 from fastattn.models.text_model import TextModel, check_characters
 from fastattn.models.training.data import ParallelText
 from fastattn.models.training.processes import Processes
 from fastattn.models.training.settings import PRESETS, TrainingSettings
 
 
-def first_model(text: ParallelText, settings: TrainingSettings, processes: Processes) -> TextModel:
+def initial_model(
+    text: ParallelText, settings: TrainingSettings, processes: Processes
+) -> TextModel:
     if settings.start_from is None:
-        found = _from_nothing(text, settings, processes)
+        found = _from_scratch(text, settings, processes)
     else:
         stored = pretrained.read(settings.start_from)
         # The new targets may hold tokens that the old ones did not.
@@ -30,7 +33,7 @@ def first_model(text: ParallelText, settings: TrainingSettings, processes: Proce
     return found
 
 
-def _from_nothing(
+def _from_scratch(
     text: ParallelText, settings: TrainingSettings, processes: Processes
 ) -> TextModel:
     assert settings.preset is not None
@@ -41,7 +44,7 @@ def _from_nothing(
     learned = None
     if processes.rank == 0:
         learned = vocabulary.learn(text.sources, text.targets, settings.vocab_size)
-    description, target_tokens = processes.from_first(learned)
+    description, target_tokens = processes.broadcast(learned)
     subwords = vocabulary.Vocabulary(description)
     torch.manual_seed(settings.seed)
     model = Transformer(

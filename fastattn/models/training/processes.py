@@ -21,7 +21,7 @@ class Processes(NamedTuple):
         dist.all_reduce(totals)
         return totals.tolist()
 
-    def from_first(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """The value that the first process gave."""
         box = [value]
         if self.size > 1:
@@ -30,7 +30,7 @@ class Processes(NamedTuple):
 
 
 @contextlib.contextmanager
-def joined(device: torch.device) -> Iterator[Processes]:
+def process_group(device: torch.device) -> Iterator[Processes]:
     with contextlib.ExitStack() as stack:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
             if device.type == "cuda":

@@ -48,7 +48,7 @@ def train(
     folder = Path(folder)
     if resume and not (folder / checkpoint.MANIFEST).exists():
         raise FileNotFoundError(f"{folder} holds no run to resume: no {checkpoint.MANIFEST}")
-    with processes.joined(torch.device(device)) as group, contextlib.ExitStack() as stack:
+    with processes.process_group(torch.device(device)) as group, contextlib.ExitStack() as stack:
         if group.rank == 0:
             stack.enter_context(checkpoint.locked(folder))
         run = Run(folder, text, group)
@@ -74,15 +74,15 @@ class Run:
 
     def start(self, options: dict[str, Any]) -> None:
         checkpoint.check_unused(self._folder, "add --resume to continue, or choose another --out")
-        chosen = settings.choose(options, self._group.device.type == "cuda")
-        self.model = preparation.first_model(self._text, chosen, self._group)
+        chosen = settings.for_new_run(options, self._group.device.type == "cuda")
+        self.model = preparation.initial_model(self._text, chosen, self._group)
         self._make_trainer(chosen, Position())
 
     def resume(self, options: dict[str, Any]) -> None:
         stored = checkpoint.read(self._folder, with_optimizer=True)
         if stored.training is None or stored.optimizer is None:
             raise ValueError(f"{stored.origin} holds no training state: use --from to fine-tune it")
-        with checkpoint.understanding(stored.origin):
+        with checkpoint.naming_errors(stored.origin):
             chosen = settings.TrainingSettings(**stored.training["settings"])
             position = Position(**stored.training["position"])
             self._validations = stored.training["validations"]
@@ -93,7 +93,7 @@ class Run:
                 f"{self._folder} was trained on: use --from to fine-tune it on other text"
             )
         self.model = TextModel.from_stored(stored, self._group.device, torch.float32)
-        self._make_trainer(settings.carried_on(chosen, options), position)
+        self._make_trainer(settings.for_resumed_run(chosen, options), position)
         self.trainer.optimizers.load(stored.optimizer)
 
     def proceed(
@@ -132,11 +132,9 @@ class Run:
                 "validations": self._validations,
                 "text_sha256": self._fingerprint,
             }
-            tokenizer, optimizer = (
-                self.model.vocabulary.description,
-                self.trainer.optimizers.state(),
-            )
-            checkpoint.write(self._folder, self.model.model, tokenizer, training, optimizer)
+            optimizer = self.trainer.optimizers.state()
+            stored = self.model.to_stored()._replace(training=training, optimizer=optimizer)
+            checkpoint.write(self._folder, stored)
 
     def _make_trainer(self, chosen: settings.TrainingSettings, position: Position) -> None:
         pairs = Pairs(self._text, self.model)

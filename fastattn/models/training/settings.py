@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fastattn.core import checks
-from fastattn.models.architecture.config import TransformerConfig, check_choice, check_flags
+from fastattn.models.config import TransformerConfig, check_choice, check_flags
 
 OPTIMIZERS = ("adamw", "muon")
 LIMITS = ("minutes", "steps", "epochs")
@@ -107,7 +107,7 @@ PRESETS = {
 }
 
 
-def choose(options: dict[str, Any], on_gpu: bool) -> TrainingSettings:
+def for_new_run(options: dict[str, Any], on_gpu: bool) -> TrainingSettings:
     """The settings of a new run."""
     if "start_from" in options:
         if options.keys() & {"preset", "vocab_size"}:
@@ -118,7 +118,7 @@ def choose(options: dict[str, Any], on_gpu: bool) -> TrainingSettings:
     return PRESETS[options["preset"]].training.updated(**options)
 
 
-def carried_on(stored: TrainingSettings, options: dict[str, Any]) -> TrainingSettings:
+def for_resumed_run(stored: TrainingSettings, options: dict[str, Any]) -> TrainingSettings:
     """The settings of a resumed run, where only the limits may change."""
     for name, value in options.items():
         if name not in LIMITS and value != getattr(stored, name):

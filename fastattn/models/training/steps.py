@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.models.architecture.layers import Dropout
-from fastattn.models.architecture.model import Transformer
 from fastattn.models.generation.scheduler import evaluating
+from fastattn.models.model import Transformer
 from fastattn.models.training import loss
 from fastattn.models.training.data import Batch, Pairs
 from fastattn.models.training.optimizers import Optimizers
@@ -47,7 +47,7 @@ class Trainer:
         self.model, self.settings, self.position = model.train(), settings, position
         self.optimizers = Optimizers(model, settings)
         self._pairs, self._processes = pairs, processes
-        self._batches = self._deal()
+        self._batches = self._epoch_batches()
         self._dropouts = {m: m.p for m in model.modules() if isinstance(m, Dropout)}
         self._objective: nn.Module = _Objective(model, settings.label_smoothing)
         if processes.size > 1:
@@ -89,7 +89,7 @@ class Trainer:
         position.tokens += tokens
         if position.batch == len(self._batches):
             position.epoch, position.batch = position.epoch + 1, 0
-            self._batches = self._deal()
+            self._batches = self._epoch_batches()
         return part.item()
 
     def learning_rate(self) -> float:
@@ -103,18 +103,18 @@ class Trainer:
         total, tokens = 0.0, 0
         with evaluating(self.model), self._autocast():
             weight, bias = self.model.output_layer()
-            for indices in pairs.deal(self.settings.batch_tokens, [0])[rank::size]:
+            for indices in pairs.shuffled_batches(self.settings.batch_tokens, [0])[rank::size]:
                 source, target, labels = pairs.batch(indices, device)
                 known = labels < len(weight)
                 hidden = self.model.packed(source, target)[known]
-                total += loss.plain_loss(hidden, weight, bias, labels[known]).item()
+                total += loss.validation_loss(hidden, weight, bias, labels[known]).item()
                 tokens += len(hidden)
         total, all_tokens = self._processes.sum(total, tokens)
         return total / all_tokens
 
-    def _deal(self) -> list[np.ndarray]:
+    def _epoch_batches(self) -> list[np.ndarray]:
         seed = [self.settings.seed, _SHUFFLING, self.position.epoch]
-        return self._pairs.deal(self.settings.batch_tokens, seed)
+        return self._pairs.shuffled_batches(self.settings.batch_tokens, seed)
 
     def _set_dropout(self) -> None:
         entropy = [self.settings.seed, _DROPOUT, self.position.step, self._processes.rank]

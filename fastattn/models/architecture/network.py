@@ -1,0 +1,63 @@
+"""The encoder, the decoder and the output layer, joined."""
+
+import torch
+from torch import Tensor, nn
+
+from fastattn.functional import varlen_attention
+from fastattn.models.architecture.linear import linear
+from fastattn.models.architecture.packing import Packed, pack_padded, unpack
+from fastattn.models.architecture.stacks import Decoder, Encoder, Kernel, random_table
+from fastattn.models.config import TransformerConfig
+
+
+class EncoderDecoder(nn.Module):
+    """All three attentions run on packed tokens, so padding costs nothing and no mask is built.
+
+    The names of the parameters are part of the checkpoint format.
+    """
+
+    def __init__(self, config: TransformerConfig | None = None) -> None:
+        super().__init__()
+        self.config = config = config or TransformerConfig()
+        self.encoder = Encoder(config)
+        self.decoder = Decoder(config, self.encoder.embedding)
+        self.output_weight = None
+        if not config.tie_embeddings:
+            self.output_weight = random_table(config.vocab_size, config.width, config.width**-0.5)
+        self.output_bias = None
+        if config.output_bias:
+            self.output_bias = nn.Parameter(torch.zeros(config.vocab_size))
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.embedding.weight.device
+
+    def forward(
+        self,
+        source: Tensor,
+        target: Tensor,
+        source_mask: Tensor | None = None,
+        target_mask: Tensor | None = None,
+    ) -> Tensor:
+        """The (B,L,vocabulary) logits of the token after each one of `target`.
+
+        `source` is (B,S) ids. `target` is (B,L), and begins with `config.start_id`. The masks
+        are nonzero at tokens, and padding may lie anywhere. Its logits are zeros.
+        """
+        sources = pack_padded("source", source, source_mask, self.config)
+        targets = pack_padded("target", target, target_mask, self.config)
+        if len(source) != len(target):
+            raise ValueError(f"source has {len(source)} sequences, but target has {len(target)}")
+        return unpack(self.logits(self.packed(sources, targets)), target, target_mask)
+
+    def packed(self, source: Packed, target: Packed, kernel: Kernel = varlen_attention) -> Tensor:
+        """The output layer's input for each token of `target`."""
+        return self.decoder.packed(target, source, self.encoder.packed(source, kernel), kernel)
+
+    def output_layer(self) -> tuple[Tensor, Tensor | None]:
+        weight = self.encoder.embedding.weight if self.output_weight is None else self.output_weight
+        rows = self.config.logits
+        return weight[:rows], None if self.output_bias is None else self.output_bias[:rows]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return linear(hidden, *self.output_layer())
