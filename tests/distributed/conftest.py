@@ -7,5 +7,4 @@ from tests.distributed.world import World
 def world(tmp_path_factory):
     world = World(4, tmp_path_factory.mktemp("world"), timeout_seconds=60)
     yield world
-    assert all(process.is_alive() for process in world.processes)
     world.close()

@@ -254,7 +254,19 @@ def lose_a_rank(how):
 def test_the_others_fail_when_a_rank_is_lost(tmp_path, how):
     world = World(3, tmp_path, timeout_seconds=60)
     try:
-        first, _, last = world.run(lose_a_rank, how)
+        first, _, last = world.run(lose_a_rank, how, may_die=[1])
     finally:
         world.close()
     assert max(first, last) < 3 * TIMEOUT_SECONDS
+
+
+def crash(rank):
+    if dist.get_rank() == rank:
+        os._exit(3)
+    return dist.get_rank()
+
+
+def test_a_rank_that_crashes_fails_its_own_test_and_no_later_one(world):
+    with pytest.raises(AssertionError, match="rank 2 died: status 3"):
+        world.run(crash, 2)
+    assert world.run(crash, None) == [0, 1, 2, 3]

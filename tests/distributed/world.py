@@ -4,8 +4,10 @@ import contextlib
 import datetime
 import functools
 import multiprocessing
+import multiprocessing.connection
 import os
 import socket
+import tempfile
 import traceback
 
 import torch
@@ -19,37 +21,59 @@ groups = {}
 
 class World:
     def __init__(self, size, folder, timeout_seconds):
+        self._size, self._folder, self._timeout_seconds = size, folder, timeout_seconds
+        self.pipes, self.processes = [], []
+
+    def _start(self):
+        size, store = self._size, os.path.join(tempfile.mkdtemp(dir=self._folder), "store")
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "fastattn"])
-        self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (rank, size, str(folder / "store"), timeout_seconds, theirs)
+            arguments = (rank, size, store, self._timeout_seconds, theirs)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
 
-    def run(self, function, *args, ranks=None):
-        """Call `function` in each process, and give what each returns. A dead one gives None."""
-        pipes = self.pipes if ranks is None else [self.pipes[rank] for rank in ranks]
-        for pipe in pipes:
+    def run(self, function, *args, ranks=None, may_die=()):
+        """Call `function` in each process, and give what each returns.
+
+        A rank that dies fails the test at once, unless it is in `may_die`: then it gives None.
+        """
+        if not self.processes:
+            self._start()
+        ranks = range(len(self.pipes)) if ranks is None else ranks
+        waiting, answers = {self.pipes[rank]: rank for rank in ranks}, {}
+        for pipe in waiting:
             pipe.send((function, args))
-        answers = []
-        for pipe in pipes:
-            assert pipe.poll(PATIENCE_SECONDS), "a rank hangs"
-            try:
-                answers.append(pipe.recv())
-            except EOFError:
-                answers.append((None, None))
-        failures = [failure for _, failure in answers if failure]
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, PATIENCE_SECONDS)
+            if not ready:
+                self._abandon(f"ranks {sorted(waiting.values())} hang")
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    answers[rank] = pipe.recv()
+                except (EOFError, ConnectionResetError):
+                    self.processes[rank].join()
+                    if rank not in may_die:
+                        self._abandon(f"rank {rank} died: status {self.processes[rank].exitcode}")
+                    answers[rank] = (None, None)
+        failures = [answers[rank][1] for rank in ranks if answers[rank][1]]
         assert not failures, "\n".join(failures)
-        return [value for value, _ in answers]
+        return [answers[rank][0] for rank in ranks]
+
+    def _abandon(self, reason):
+        """The ranks are out of step for good, so the next test gets new ones."""
+        self.close()
+        raise AssertionError(reason)
 
     def close(self):
         for process in self.processes:
             process.kill()
             process.join()
+        self.pipes, self.processes = [], []
 
 
 def _serve(rank, size, path, timeout_seconds, pipe):
