@@ -8,6 +8,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fastattn.bench.results import Report, Row, is_ours
 from fastattn.bench.tables import label
+from fastattn.files import save_figure
 
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:g}")
 
@@ -46,7 +47,7 @@ def against_length(rows: list[Row], path: Path) -> None:
     panels[0, 0].set_ylabel("time, ms")
     panels[1, 0].set_ylabel("peak memory, MB")
     panels[0, 0].legend()
-    figure.savefig(path)
+    save_figure(figure, path)
 
 
 def ratios(report: Report, path: Path) -> None:
@@ -72,4 +73,4 @@ def ratios(report: Report, path: Path) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("the fastest peer's time over fastattn's (above 1, fastattn is ahead)")
     figure.legend(loc="outside upper center", ncols=len(steps), frameon=False)
-    figure.savefig(path)
+    save_figure(figure, path)

@@ -7,6 +7,7 @@ from statistics import median
 
 from fastattn import backends
 from fastattn.bench.workloads import GROWING, Workload
+from fastattn.files import write_whole
 
 # Less data than this may stay in the caches, where the bandwidth of memory is no limit.
 _CACHED_BYTES = 64 * 2**20
@@ -93,7 +94,7 @@ class Report:
         return replace(self, rows=[row for row in self.rows if row.name not in GROWING]), growing
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)) + "\n", encoding="utf-8")
+        write_whole(path, (json.dumps(asdict(self)) + "\n").encode())
 
     @classmethod
     def load(cls, path: Path) -> "Report":

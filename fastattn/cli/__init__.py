@@ -1,11 +1,14 @@
 """The `fastattn` command. Each subcommand's parser sets `run`, which may return an exit status."""
 
 import argparse
+import contextlib
+import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import fastattn
+from fastattn import files
 from fastattn.cli import bench, check, info, model_commands
 
 # What a wrong argument, a bad file or a missing package raises. Anything else is a fault of ours.
@@ -15,20 +18,39 @@ _USER_ERRORS = (ValueError, OSError, ImportError, RuntimeError, MemoryError)
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        status = args.run(args) or 0
-        sys.stdout.flush()
+        with _checked_stdout():
+            return args.run(args) or 0
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        # The reader left, as `head` does. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader left, as `head` does
         return 141
     except _USER_ERRORS as error:
         if args.traceback:
             raise
         print(f"fastattn: {_one_line(error)}", file=sys.stderr)
         return 1
-    return status
+
+
+@contextlib.contextmanager
+def _checked_stdout() -> Iterator[None]:
+    """Raises if anything that the block prints is not written in full."""
+    stdout = sys.stdout
+    if isinstance(getattr(stdout, "buffer", None), io.RawIOBase):
+        # Under PYTHONUNBUFFERED, Python drops the rest of a short write in silence.
+        buffered = io.BufferedWriter(io.FileIO(stdout.fileno(), "w", closefd=False))
+        stdout = io.TextIOWrapper(buffered, stdout.encoding, stdout.errors, line_buffering=True)
+    try:
+        with contextlib.redirect_stdout(stdout):
+            yield
+    finally:
+        try:
+            with files.naming("standard output"):
+                stdout.flush()
+        except OSError:
+            # Python would fail again when it flushes at exit.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stdout.fileno())
+            raise
 
 
 def _parser() -> argparse.ArgumentParser:

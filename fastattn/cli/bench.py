@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"{job.workload.name:20} {job.workload.dtype:9} {job.workload.shape}")
         return 0
     plots = _plotting(args.plot) if args.plot else None
-    options.require_writable(args.json)
+    options.check_outputs([args.json, args.plot], [args.text])
     backend = _first_available(args.backend or options.backends_for(device))
     with machine.threads(args.threads), display.progress() as progress:
         report = Report(device.type, machine.environment(device))
@@ -92,9 +92,6 @@ def _refuse_stray_options(args: argparse.Namespace) -> None:
         if getattr(args, name):
             option = "a ROW" if name == "rows" else f"--{name.replace('_', '-')}"
             raise ValueError(f"{option} {'does not go with' if args.model else 'needs'} --model")
-    for path in filter(None, [args.json, args.plot]):
-        if args.text and path.resolve() == args.text.resolve():
-            raise ValueError(f"{path} is the input text, and would be overwritten")
 
 
 def _plotting(path: Path) -> ModuleType:
@@ -103,7 +100,6 @@ def _plotting(path: Path) -> ModuleType:
     except ModuleNotFoundError as error:
         raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
     plots.require_known_format(path)
-    options.require_writable(path)
     return plots
 
 

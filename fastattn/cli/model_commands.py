@@ -14,6 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from fastattn import files
 from fastattn.cli import display, options
 from fastattn.models import GenerationConfig, TextModel, plotting, scoring
 from fastattn.models.generation.scheduler import BATCH_SIZE
@@ -135,9 +136,7 @@ def train(args: argparse.Namespace) -> int:
 
 
 def generate(args: argparse.Namespace) -> None:
-    if args.input and args.output and args.output.exists() and args.output.samefile(args.input):
-        raise ValueError(f"--output would overwrite the input, {args.input}")
-    options.require_writable(args.output)
+    options.check_outputs([args.output], [args.input or Path("/dev/stdin")])
     name = str(args.input or "standard input")
     lines = read_lines(args.input) if args.input else decode_lines(sys.stdin.buffer.read(), name)
     with _one_line_warnings():
@@ -154,7 +153,7 @@ def generate(args: argparse.Namespace) -> None:
             )
     content = "".join(f"{line}\n" for line in outputs).encode()
     if args.output:
-        args.output.write_bytes(content)
+        files.write_whole(args.output, content)
     else:
         sys.stdout.buffer.write(content)
 
@@ -168,12 +167,12 @@ def score(args: argparse.Namespace) -> None:
 def plot(args: argparse.Namespace) -> None:
     if args.out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--out must end in .png, .svg or .pdf, not {args.out}")
-    options.require_writable(args.out)
+    options.check_outputs([args.out])
     with _one_line_warnings():
         model = TextModel.from_pretrained(args.model, device=_device(args))
         search = _given(args, GenerationConfig)
         maps = plotting.attention_maps(model, args.text, args.attention, **search)
-        plotting.draw(maps, args.layers, args.heads).savefig(args.out)
+        files.save_figure(plotting.draw(maps, args.layers, args.heads), args.out)
 
 
 class _TrainingDisplay:

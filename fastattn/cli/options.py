@@ -4,9 +4,16 @@ import argparse
 import math
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+
+_MODEL_DESCRIPTIONS = ("checkpoint.json", "config.json")  # ours and transformers'
+_MODEL_FILES = re.compile(
+    r"(checkpoint|(.+_)?config|tokenizer(-.+)?|special_tokens_map|added_tokens|vocab)\.json"
+    r"|(vocab|merges)\.txt|.+\.(safetensors|bin|model|index\.json)"
+)
 
 
 def positive(text: str) -> int:
@@ -34,15 +41,33 @@ def device(name: str, must_exist: bool = True) -> torch.device:
     return found
 
 
-def require_writable(path: Path | None) -> None:
-    """Refuse now, not when the work is done."""
-    if path is None:
-        return
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder: name a file")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise ValueError(f"{path} cannot be written")
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
+    """Refuse, before any work is done, an output that cannot be written or would destroy a file."""
+    taken = {_identity(path): f"would overwrite the input, {path}" for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder: name a file")
+        if path.exists() and not path.is_file():
+            continue  # a device or a pipe, which is written and not replaced
+        real = Path(os.path.realpath(path))
+        if _identity(path) in taken:
+            raise ValueError(f"{path} {taken[_identity(path)]}")
+        if _belongs_to_a_model(path) or _belongs_to_a_model(real):
+            raise ValueError(f"{path} would take the place of a model's file: choose another name")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not all(os.access(each, os.W_OK) for each in (real, real.parent) if each.exists()):
+            raise ValueError(f"{path} cannot be written")
+        taken[_identity(path)] = "is named for two outputs"
+
+
+def _identity(path: Path) -> object:
+    """Equal for all names of one file."""
+    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else os.path.realpath(path)
+
+
+def _belongs_to_a_model(path: Path) -> bool:
+    beside_a_model = any((path.parent / name).exists() for name in _MODEL_DESCRIPTIONS)
+    return beside_a_model and _MODEL_FILES.fullmatch(path.name) is not None
 
 
 def backends_for(device: torch.device) -> list[str]:

@@ -112,7 +112,7 @@ def test_bench_fails_when_our_kernel_does(run, cpu, monkeypatch):
         ("bench --model x --sweep", "--sweep does not go with --model"),
         ("bench --model x --text missing.txt", "missing.txt: No such file"),
         ("bench --model x --text blank.txt", "blank.txt holds no text"),
-        ("bench --model x --text blank.txt --json blank.txt", "would be overwritten"),
+        ("bench --model x --text blank.txt --json blank.txt", "would overwrite the input"),
         ("bench --model x --text old.txt", "old.txt is not UTF-8"),
     ],
 )

@@ -16,6 +16,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastattn.files import PARTIAL_FILES, write_whole
 from fastattn.models import extra
 from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.io.stored import Stored
@@ -28,7 +29,6 @@ MANIFEST = "checkpoint.json"
 FORMAT = "fastattn"
 VERSION = 1
 _PART = re.compile(r"(weights|optimizer|tokenizer)-[0-9a-f]{16}\.(safetensors|json)")
-_PARTIAL = ".partial"
 
 
 def save(folder: str | os.PathLike[str], stored: Stored, overwrite: bool) -> None:
@@ -71,10 +71,10 @@ def write(folder: Path, stored: Stored) -> None:
         "files": files,
         "training": stored.training,
     }
-    _write_whole(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
+    write_whole(folder / MANIFEST, (json.dumps(manifest, indent=2) + "\n").encode())
     current = {entry["name"] for entry in files.values()}
     for path in folder.iterdir():
-        if _PART.fullmatch(path.name) and path.name not in current:
+        if path.name not in current and _is_ours(path):
             # Windows refuses while a reader has it open. The next save removes it.
             with contextlib.suppress(PermissionError):
                 path.unlink()
@@ -159,21 +159,11 @@ def _add_tensors(folder: Path, role: str, tensors: Mapping[str, Tensor]) -> dict
 def _add(folder: Path, role: str, suffix: str, content: bytes) -> dict[str, str]:
     digest = hashlib.sha256(content).hexdigest()
     name = f"{role}-{digest[:16]}.{suffix}"
-    _write_whole(folder / name, content)
+    write_whole(folder / name, content)
     return {"name": name, "sha256": digest}
 
 
-def _write_whole(path: Path, content: bytes) -> None:
-    """After this the file survives a power cut. Before, `path` is as it was."""
-    partial = path.with_name(_PARTIAL)
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
-    if os.name == "posix":
-        directory = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+def _is_ours(path: Path) -> bool:
+    """Whether a save wrote it: a part, or the temporary file of a save that was killed."""
+    name = path.name[1:].rsplit(".", 2)[0] if path.match(PARTIAL_FILES) else path.name
+    return _PART.fullmatch(name) is not None or (name == MANIFEST and name != path.name)
