@@ -1,5 +1,7 @@
 """Every private name of torch that fastattn uses, with the feature that needs it."""
 
+import operator
+
 from fastattn._private import PrivateNames
 
 NAMES = PrivateNames()
@@ -10,6 +12,19 @@ _find = NAMES.find
 current_raw_stream = _find("torch._C:_cuda_getCurrentRawStream", "the cuda back end")
 
 # Converted models
+
+# Unpadding
+
+_HOOK_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_global_hooks = [_find(f"torch.nn.modules.module:_global_{k}", "unpad=True") for k in _HOOK_KINDS]
+_hooks_of = operator.attrgetter(*(f"_{kind}" for kind in _HOOK_KINDS))
+
+
+def module_hooks(module: object = None) -> list[object]:
+    """The forward and backward hooks of a module, or with none, those set for all modules."""
+    tables = _global_hooks if module is None else _hooks_of(module)
+    return [hook for table in tables for hook in table.values()] if any(tables) else []
+
 
 # Modules
 

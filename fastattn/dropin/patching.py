@@ -7,25 +7,29 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils import parametrize
 
+from fastattn.dropin import unpad as unpadding
 from fastattn.hf import switching
 from fastattn.nn import MultiheadAttention
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, unpad: bool = False) -> Model:
     """Run `model`'s attention on our kernels, and return it. Its parameters stay the same objects.
 
     This converts every `nn.MultiheadAttention`, and so the `nn.Transformer*` classes, and switches
     transformers models to `attn_implementation="fastattn"`. It warns if it finds neither.
+    With `unpad`, the layers run on real tokens alone, and hidden states at padding are zeros.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    stacks = unpadding.plan(model) if unpad else {}
     modules = [m for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention)]
     switched = switching.switch(model).switched
     for module in modules:
         if not isinstance(module, MultiheadAttention):
             _convert(module)
+    unpadding.convert(stacks)
     if not modules and not switched:
         warnings.warn(
             f"fastattn.patch found nothing to convert in {type(model).__name__}. If it calls "

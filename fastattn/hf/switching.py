@@ -22,7 +22,7 @@ class Layers(NamedTuple):
 
 def switch(model: Module, name: str = NAME) -> Layers:
     """Switch every transformers model inside `model` to the attention implementation `name`."""
-    found = _transformers_models(model)
+    found = transformers_models(model)
     if found and name == NAME:
         register()
     for submodel in found:
@@ -42,12 +42,12 @@ def switch(model: Module, name: str = NAME) -> Layers:
 
 def unswitch(model: Module) -> None:
     """Give every transformers model inside `model` the attention that it had before `switch`."""
-    for submodel in _transformers_models(model):
+    for submodel in transformers_models(model):
         for config, implementation in vars(submodel).pop(_BEFORE, ()):
             config._attn_implementation_internal = implementation
 
 
-def _transformers_models(model: Module) -> list[Any]:
+def transformers_models(model: Module) -> list[Any]:
     if "transformers.modeling_utils" not in sys.modules:
         return []
     pretrained = sys.modules["transformers.modeling_utils"].PreTrainedModel

@@ -1,0 +1,97 @@
+"""Packs the real tokens of a padded batch, runs them a chunk at a time, and pads the results."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_L2_BYTES = int(torch.cpu.get_capabilities().get("l2_cache_size") or 2**20)
+# A thread's share of the last-level cache is about this many times its L2 cache.
+_CACHE_BYTES_A_THREAD = 4 * _L2_BYTES
+# With fewer rows than this, a matrix product waits for its weights to be read and rearranged.
+_FEWEST_TOKENS = 1024
+# Packing costs about as much as this many multiply-adds in each layer.
+_COST_OF_PACKING = 2**22
+
+
+class Chunk(NamedTuple):
+    """The real tokens of some consecutive rows, as a packed batch."""
+
+    rows: Tensor  # (tokens,): where each token lies in the padded batch
+    columns: Tensor
+    cu_seqlens: Tensor
+    longest: int
+
+    def pack(self, padded: Tensor) -> Tensor:
+        """(B,L,...) to (tokens,...)."""
+        return padded[self.rows, self.columns]
+
+
+class PaddedBatch:
+    """Knows which tokens are real. Making one waits for the mask's device, once."""
+
+    def __init__(self, real: Tensor, width: int, dtype: torch.dtype) -> None:
+        """`real` is a (B,L) bool tensor. The stack's hidden states have this width and dtype."""
+        self.device, self.real = real.device, real.cpu()
+        self.lengths: list[int] = self.real.sum(1).tolist()
+        self.tokens = sum(self.lengths)
+        self.padding = real.numel() - self.tokens
+        self.width = width
+        self.chunk_count = -(-self.tokens // _tokens_a_chunk(real, width * dtype.itemsize))
+
+    def gains_from_packing(self) -> bool:
+        # A layer takes about 12 * width**2 multiply-adds a token.
+        return self.chunk_count > 1 or 12 * self.width**2 * self.padding >= _COST_OF_PACKING
+
+    def has_holes(self) -> bool:
+        """Whether any row has padding between two real tokens."""
+        runs = self.real[:, 0] + (self.real[:, 1:] & ~self.real[:, :-1]).sum(1)
+        return bool((runs > 1).any())
+
+    def run(self, stack: Callable[[Chunk], Sequence[Tensor]]) -> list[Tensor]:
+        """Gives each (tokens,...) result of `stack` as (B,L,...), with zeros at the padding."""
+        padded: list[Tensor] = []
+        for chunk in self._chunks():
+            results = stack(chunk)
+            padded = padded or [r.new_zeros(*self.real.shape, *r.shape[1:]) for r in results]
+            for whole, result in zip(padded, results, strict=True):
+                flat = chunk.rows * self.real.shape[1] + chunk.columns
+                whole.flatten(0, 1).index_copy_(0, flat.to(whole.device), result)
+        return padded
+
+    def zero_padding(self, padded: Tensor) -> Tensor:
+        """Makes a (B,L,width) result that was not worth packing look like one that was."""
+        return padded.where(self.real.to(padded.device)[..., None], 0) if self.padding else padded
+
+    def _chunks(self) -> Iterator[Chunk]:
+        """Whole rows, in chunks of about equal size."""
+        rows, columns = self.real.nonzero().T.to(self.device)
+        edges = [0, *itertools.accumulate(length for length in self.lengths if length)]
+
+        def chunk_of(span: tuple[int, int]) -> int:
+            return sum(span) * self.chunk_count // (2 * self.tokens)
+
+        for _, group in itertools.groupby(itertools.pairwise(edges), chunk_of):
+            spans = list(group)
+            first, last = spans[0][0], spans[-1][1]
+            cu_seqlens = torch.tensor([0, *(end - first for _, end in spans)], device=self.device)
+            longest = max(end - start for start, end in spans)
+            yield Chunk(rows[first:last], columns[first:last], cu_seqlens, longest)
+
+
+def _tokens_a_chunk(real: Tensor, bytes_a_token: int) -> int:
+    """As many as keep the widest activation, four times the hidden state, in the cache."""
+    if not real.is_cpu or torch.is_grad_enabled():
+        # A GPU wants large launches. Training keeps every activation, so chunks would not help it.
+        return max(1, real.numel())
+    cache_bytes = _CACHE_BYTES_A_THREAD * torch.get_num_threads()
+    return max(_FEWEST_TOKENS, cache_bytes // (4 * bytes_a_token))
+
+
+def is_dense_tensor(value: Any) -> bool:
+    """Whether `value` is an ordinary tensor with values, on a device that our kernels serve."""
+    if type(value) not in (Tensor, torch.nn.Parameter) or value.is_nested:
+        return False
+    return value.is_cpu or (value.is_cuda and not torch.cuda.is_current_stream_capturing())
