@@ -8,20 +8,23 @@ namespace fastattn::cpu {
 // The same for every instruction set, so that each can read another's scan.
 constexpr int kQueryTile = 64;
 constexpr int kKeyTile = 96;
-// A tile that is not plain is scanned again in strips of this many queries.
+// A partly masked tile is scanned again in strips of this many queries.
 constexpr int kStrip = 16;
 
 constexpr int kMaxHeadDim = 512;
 
 // What a mask or a bias does to one tile. Keys count from the start of the tile.
+//
+// A key is soft-masked if its bias is hugely negative but finite, and live if it is neither that
+// nor hidden.
 struct TileScan {
-  uint8_t begin, end;                // outside these keys, all is hidden
-  uint8_t strong_begin, strong_end;  // outside these, no bias exceeds `faint`
-  bool plain;                        // between the strong keys, the scores stay as they are
-  float faint;
+  uint8_t begin, end;            // Every key outside this range is hidden.
+  uint8_t live_begin, live_end;  // Every key outside this range is hidden or soft-masked.
+  bool is_full;                  // The live range is all true, or all zero, and need not be read.
+  float soft_mask_max;           // The largest bias of a soft-masked key, or -inf.
   struct {
     uint8_t begin, end;
-  } strips[kQueryTile / kStrip];  // outside these, a strip has no bias above `faint`
+  } strips[kQueryTile / kStrip];  // The live range of each strip.
 };
 
 // A mask or bias has one `TileScan` for each tile of its own, unexpanded shape.
@@ -45,8 +48,9 @@ struct Gradients {
   View d_out;
   View d_lse;  // (B, H, L, 1)
   View q, k, v;
-  // Zeros to add to. Sequence b adds to entry b % size[0]. One that has a single row or a single
-  // column has every head, and takes the sums along that axis.
+  // Zeros to add to. Sequence b adds to entry b % size[0]. With a single row, it has every head and
+  // takes the sums over the queries. With a single column, it has q's rows and takes each row's
+  // sum.
   View bias;
   View relative_bias;
   View delta;  // (B, H, L, 1), takes sum(d_out * out) on the valid rows

@@ -85,8 +85,8 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
         or _builds([*command, *_flags(variant, command), "-c"], variant.probe, directory)
     ]
     units = [kernel_unit(variant, command) for variant in variants]
-    units += [module_unit(variants, command), plain_unit("processor", command)]
-    units.append(plain_unit("runtime", [*command, *openmp]))
+    units += [module_unit(variants, command), runtime_unit("processor", command)]
+    units.append(runtime_unit("runtime", [*command, *openmp]))
     # Where objects share an inline function the linker keeps the first: the baseline's.
     extension.extra_objects += reversed(compile_units(units, directory))
     return True
@@ -105,7 +105,7 @@ def module_unit(variants: list[Variant], command: list[str]) -> Unit:
     return Unit("module", SOURCES / "module.cpp", [*command, *level, *defines, *include_flags()])
 
 
-def plain_unit(name: str, command: list[str]) -> Unit:
+def runtime_unit(name: str, command: list[str]) -> Unit:
     return Unit(name, SOURCES / "runtime" / f"{name}.cpp", [*command, f"-I{CSRC}"])
 
 

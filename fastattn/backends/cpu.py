@@ -109,7 +109,7 @@ def backward(
     _extension().backward(instruction_set(), _call(p, out, stats, tiles, scanned), views)
 
     if d_bias is not None and p.bias is not None:
-        d_bias = d_bias.sum_to_size(p.bias.shape).to(p.bias.dtype)
+        d_bias = _bias_gradient(p, p.bias, d_bias)
     if delta is not None and p.sinks is not None:
         delta = delta if d_lse is None else delta - d_lse
         d_sinks = buffers.sink_gradient(stats, p.sinks, delta[..., 0])
@@ -169,15 +169,30 @@ def _new_tiles(problem: Problem) -> Tensor | None:
 
 
 def _new_bias_sums(p: Problem, bias: Tensor) -> Tensor:
-    """Zeros for the kernels to add to, in a shape that `sum_to_size` takes to the bias's own."""
+    """Zeros for the kernels to add to. `_bias_gradient` takes them to the bias's own shape."""
     batch, heads, rows, columns = bias.shape
     if columns == 1:
-        shape = (p.batch, p.heads, p.max_q, 1)
-    elif rows == 1:
-        shape = (p.batch, p.heads, 1, columns)
+        return bias.new_zeros((*p.q.shape[:3], 1), dtype=p.score_dtype)
+    if rows == 1:
+        # Four copies a thread keep the threads level, if they take no more room than q and k.
+        heads = p.heads
+        copies = min(4 * get_num_threads(), (p.q.numel() + p.k.numel()) // (heads * columns))
     else:
-        copies = min(p.batch, get_num_threads(), _SHARED_BIAS_ELEMENTS // bias.numel())
-        shape = (max(batch, copies), heads, rows, columns)
+        copies = min(get_num_threads(), _SHARED_BIAS_ELEMENTS // bias.numel())
+    shape = (max(batch, min(p.batch, copies)), heads, rows, columns)
     # An element with a single term can take it in the bias's own dtype.
     is_direct = bias.shape == (p.batch, p.heads, p.max_q, p.max_k) and p.q.dtype != torch.float64
     return bias.new_zeros(shape, dtype=bias.dtype if is_direct else p.score_dtype)
+
+
+def _bias_gradient(p: Problem, bias: Tensor, sums: Tensor) -> Tensor:
+    batch, _, rows, columns = bias.shape
+    if columns == 1 and p.cu_seqlens_q is not None:
+        # There is a sum for each packed token, which goes to its sequence and its position there.
+        tokens = torch.arange(sums.shape[2], device="cpu")
+        sequence = torch.bucketize(tokens, p.cu_seqlens_q[1:-1], right=True)
+        slots = sequence % batch * rows + (tokens - p.cu_seqlens_q[sequence]) % rows
+        sums = sums[0].sum_to_size(bias.shape[1], len(tokens), 1)
+        sums = sums.new_zeros(len(sums), batch * rows, 1).index_add_(1, slots, sums)
+        sums = sums.unflatten(1, (batch, rows)).transpose(0, 1).contiguous()
+    return sums.sum_to_size(bias.shape).to(bias.dtype)

@@ -36,7 +36,7 @@ def simulated_avx512():
         *(recipe.kernel_unit(variant, command) for variant in variants),
         recipe.module_unit(variants, command),
         # Without OpenMP, so that the extension's own threads are tested too.
-        recipe.plain_unit("runtime", command),
+        recipe.runtime_unit("runtime", command),
         Unit("processor", NATIVE / "simulated_processor.cpp", [*command, f"-I{CSRC}"]),
     ]
     return load(_link("simulated", units, [*command, "-shared"], "_cpu.so"))
@@ -50,8 +50,8 @@ def sanitized(names):
     units = [
         *(recipe.kernel_unit(variant, command) for variant in variants),
         recipe.module_unit(variants, command),
-        recipe.plain_unit("runtime", command),
-        recipe.plain_unit("processor", command),
+        recipe.runtime_unit("runtime", command),
+        recipe.runtime_unit("processor", command),
     ]
     return _link("sanitized", units, [*command, "-shared"], "_cpu.so")
 
@@ -60,7 +60,7 @@ def neon_server():
     command = [tool("aarch64-linux-gnu-g++"), *recipe.GNU_FLAGS, "-O2"]
     units = [
         recipe.kernel_unit(VARIANTS["neon"], command),
-        recipe.plain_unit("runtime", command),
+        recipe.runtime_unit("runtime", command),
         Unit("replay", NATIVE / "replay.cpp", [*command, f"-I{CSRC}"]),
     ]
     return _link("neon", units, [*command, "-static"], "replay")

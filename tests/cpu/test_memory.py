@@ -64,3 +64,27 @@ def test_running_out_of_memory_is_an_exception():
             print(cpu.forward(problem, with_stats=False).out.mean().item())
     """)
     assert float(printed) == 1
+
+
+def test_memory_follows_the_tokens_of_an_uneven_batch_at_64_threads():
+    """Sums as long as the longest sequence for each one would take gigabytes."""
+    added = run("""
+        torch.set_num_threads(64)
+        def step(longest, short):
+            edges = torch.tensor([0, longest] + [2] * short).cumsum(0)
+            x = torch.ones(int(edges[-1]), 2, 16)
+            for shape in (1, 1, 1, longest), (1, 1, longest, 1), (short + 1, 1, 1, 1):
+                bias = torch.zeros(shape, requires_grad=True)
+                out = fastattn.varlen_attention(x, x, x, edges, edges, bias=bias, window=(64, 0))
+                out.sum().backward()
+            # One query over many keys, which are split.
+            keys = edges + (edges > 0) * 25 * longest
+            queries = edges - (edges > 0) * (longest - 1)
+            k = x[:1].expand(int(keys[-1]), 2, 16)
+            fastattn.varlen_attention(x[longest - 1 :], k, k, queries, keys)
+        step(300, 100)
+        before = megabytes("VmRSS")
+        step(8000, 20_000)
+        print(megabytes("VmHWM") - before)
+    """)
+    assert float(added) < 100

@@ -61,3 +61,26 @@ def test_tanh_is_accurate_near_zero_too():
 def test_denormals_work_again_after_a_call():
     of_scores(torch.zeros(1))
     assert torch.tensor(1e-30) * torch.tensor(1e-10) > 0
+
+
+def results(q, k, v, **options):
+    inputs = [t.clone().requires_grad_() for t in (q, k, v)]
+    out = fastattn.attention(*inputs, **options)
+    return out, *torch.autograd.grad(out.square().sum(), inputs)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("cap", [1e30, torch.finfo(torch.float32).max])
+def test_a_huge_softcap_changes_nothing(queries, cap):
+    q, k, v = (torch.randn(1, 1, n, 16) for n in (queries, 100, 100))
+    torch.testing.assert_close(results(q, k, v, softcap=cap), results(q, k, v))
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("size", [2.0**-63, 2.0**60])
+def test_an_extreme_scale_undoes_extreme_inputs(queries, size):
+    q, k, v = (torch.randn(1, 1, n, 16) for n in (queries, 100, 100))
+    out, d_q, d_k, d_v = results(q * size, k * size, v, scale=0.25 / size**2)
+    torch.testing.assert_close(
+        (out, d_q * size, d_k * size, d_v), results(q, k, v), atol=1e-4, rtol=1e-4
+    )

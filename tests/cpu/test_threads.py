@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fastattn.autograd import function
-from fastattn.conformance import Case, Limits, make_call, random_case, verify
+from fastattn.conformance import Call, Case, Limits, make_call, random_case, verify
+from fastattn.core.arguments import Packing
 from tests.cpu.helpers import each_fast_set, kernel_threads
 
 pytestmark = [each_fast_set, pytest.mark.usefixtures("launches")]
@@ -74,3 +75,20 @@ def test_python_threads_do_not_disturb_each_other():
             together = list(pool.map(results, calls * 4))
     for found, expected in zip(together, alone * 4, strict=True):
         assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "shape"),
+    [
+        (torch.float16, "relative_bias", (2, 9)),
+        (torch.float32, "bias", (1, 1, 1, 700)),
+        (torch.float32, "bias", (1, 2, 700, 1)),
+        (torch.float32, "bias", (6, 1, 1, 1)),
+    ],
+)
+def test_an_uneven_batch_runs_in_passes(dtype, name, shape):
+    edges = torch.tensor([0, 2, 700, 0, 150, 1, 40]).cumsum(0)
+    q, k, v = (torch.randn(1, h, 893, 16, dtype=dtype, requires_grad=True) for h in (2, 1, 1))
+    options = {name: torch.randn(shape, requires_grad=True), "causal": True}
+    with kernel_threads(64):
+        verify(Call(q, k, v, options, Packing(edges, edges), use_lse=True), "cpu")

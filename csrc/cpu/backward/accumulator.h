@@ -1,7 +1,7 @@
 // Room to sum the gradient of q, k or v in `Real` and in whole vectors.
 #pragma once
 
-#include "cpu/tiles/batch.h"
+#include "cpu/backward/schedule.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
@@ -39,24 +39,26 @@ class Accumulator {
     return {view(part, thread).at<Real>(b, h, kind == kPerThread ? 0 : first_row), view_.stride[2]};
   }
 
-  void poison_gaps(const Batch& batch, const int64_t* cu_seqlens) const {
-    if (kind != kWhole) return batch.poison_gaps(gradient_, cu_seqlens);
-    for (int copy = 0; copy < copies_; ++copy) batch.poison_gaps(view(copy, 0), cu_seqlens);
-  }
-
-  void combine(int threads) const {
+  // Writes the gradient of the schedule's sequences. `rows_of_sequence(b)` gives their rows.
+  template <class F>
+  void combine(int threads, const Schedule& schedule, F rows_of_sequence) const {
     if (kind != kWhole) return;
-    const int64_t heads = view_.size[1], rows = view_.size[2], pitch = view_.stride[2];
-    const int64_t tiles = ceil_div<int64_t>(rows, kQueryTile);
-    parallel_for(threads, view_.size[0] * heads * tiles, [&](int64_t job, int) {
-      const int b = int(job / tiles / heads), h = int(job / tiles % heads);
-      const int first = int(job % tiles) * kQueryTile;
-      const Range range{first, lesser(first + kQueryTile, int(rows))};
-      const Matrix total = rows_of(view(0, 0), b, h, 0, range);
-      for (int copy = 1; copy < copies_; ++copy) {
-        add_to_matrix(total, view(copy, 0).at<Real>(b, h, first), pitch);
+    const int64_t heads = view_.size[1], pitch = view_.stride[2], slices = schedule.parts;
+    parallel_for(threads, schedule.member_count * heads * slices, [&](int64_t job, int) {
+      const int b = schedule.members[job / slices / heads], h = int(job / slices % heads);
+      const Range rows = rows_of_sequence(b);
+      const auto edge = [&](int64_t slice) {
+        return rows.begin + int(length(rows) * slice / slices);
+      };
+      const int end = edge(job % slices + 1);
+      for (int first = edge(job % slices); first < end; first += kQueryTile) {
+        const Range range{first, lesser(first + kQueryTile, end)};
+        const Matrix total = rows_of(view(0, 0), b, h, 0, range);
+        for (int copy = 1; copy < copies_; ++copy) {
+          add_to_matrix(total, view(copy, 0).at<Real>(b, h, first), pitch);
+        }
+        store_matrix(rows_of(gradient_, b, h, 0, range), view(0, 0).at<Real>(b, h, first), pitch);
       }
-      store_matrix(rows_of(gradient_, b, h, 0, range), view(0, 0).at<Real>(b, h, first), pitch);
     });
   }
 

@@ -14,12 +14,13 @@ inline void sum_lines(const Real* values, int pitch, int lines, int lanes, Real*
 }
 
 // `room` holds a tile.
-inline void add_bias_gradient(const View& gradient, const ScoreTile& tile, Real* room) {
+inline void add_bias_gradient(const View& gradient, const ScoreTile& tile, const Sequence& s,
+                              Real* room) {
   const int keys = tile.lines(), queries = tile.lanes();
-  Matrix target = part_of(gradient, tile.b % gradient.size[0], tile.h, tile.queries, tile.keys);
+  const int64_t b = tile.b % gradient.size[0];
+  Matrix target = part_of(gradient, b, tile.h, tile.queries, tile.keys);
   if (gradient.size[3] == 1) {
-    target = target.transposed();
-    target.lines = 1;
+    target = rows_of(gradient, b, tile.h, s.q_start, tile.queries).transposed();
     sum_lines(tile.scores, kQueryPitch, keys, queries, room);
   } else {
     load_matrix(buffer_matrix(tile.scores, kQueryPitch, keys, queries).transposed(), room,

@@ -46,13 +46,13 @@ class TiledGradients {
   void run(const QueryBlock& block, const QueryBlock& next_block, const KeySums& sums,
            const View& d_q, bool resume) {
     const int b = block.b, kv_head = block.kv_head, count = block.tiles, stride = block.parts;
-    few_ = has_few_queries(batch_[b]);
+    has_few_queries_ = has_few_queries(batch_[b]);
     Range key_tiles{0, 0};
     for (int t = 0; t < count; ++t) {
       Item& item = items_[t];
       item.tile = batch_.query_tile(b, kv_head, block.first_tile + t);
-      item.fresh = !resume;
-      item.with_faint = false;
+      item.is_unwritten = !resume;
+      item.with_soft_masked = false;
       if (item.tile.rows.empty()) continue;
       load_item(item);
       if (d_q && resume) load_matrix(batch_.queries(d_q, item.tile), item.d_q, key_pitch_);
@@ -64,11 +64,11 @@ class TiledGradients {
       const Visit visit = next;
       next =
           visibility_.first_visit(items_, count, {visit.key_tile + stride, key_tiles.end}, stride);
-      if (!few_) read_keys(b, kv_head, visit.keys);
+      if (!has_few_queries_) read_keys(b, kv_head, visit.keys);
       ahead_.clear();
       if (next.keys.empty()) {
-        look_past_the_keys(block, next_block);
-      } else if (!few_) {
+        prefetch_next_block(block, next_block);
+      } else if (!has_few_queries_) {
         batch_.look_ahead(ahead_, b, kv_head, next.keys);
       }
       for (int t = 0; t < count; ++t) {
@@ -77,14 +77,14 @@ class TiledGradients {
         const auto take = [&](int lane, Range rows, Span span) {
           step(item, lane, rows, span, span.keys.begin - visit.keys.begin, sums);
         };
-        visibility_.in_strips(item.tile, visit.spans[t], item.with_faint, take);
-        item.fresh = false;
+        visibility_.in_strips(item.tile, visit.spans[t], item.with_soft_masked, take);
+        item.is_unwritten = false;
       }
     }
     for (int t = 0; d_q && t < count; ++t) {
       const Item& item = items_[t];
       const Matrix rows = batch_.queries(d_q, item.tile);
-      item.fresh ? fill_matrix(rows, 0) : store_matrix(rows, item.d_q, key_pitch_);
+      item.is_unwritten ? fill_matrix(rows, 0) : store_matrix(rows, item.d_q, key_pitch_);
       fill_matrix(batch_.padding(d_q, item.tile), batch_[b].valid ? 0 : kNaN);
     }
   }
@@ -92,19 +92,19 @@ class TiledGradients {
  private:
   struct Item {
     QueryTile tile;
-    Real *q_columns, *d_out_columns;  // for few queries, rows after all
+    Real *q_columns, *d_out_columns;  // transposed, unless there are few queries
     Real *q_room, *d_out_room, *d_q;
     Lines<const Real> q_rows, d_out_rows;
     Real max[kQueryTile], log_sum[kQueryTile], delta[kQueryTile];
-    bool with_faint;
-    bool fresh;  // whether d_q is yet to be written
+    bool with_soft_masked;
+    bool is_unwritten;  // whether d_q is yet to be written
   };
 
   void load_item(Item& item) {
     const QueryTile& tile = item.tile;
     const int count = length(tile.rows), first = batch_[tile.b].q_start + tile.rows.begin;
     const Matrix q = batch_.queries(p_.q, tile), d_out = batch_.queries(g_.d_out, tile);
-    if (few_) {
+    if (has_few_queries_) {
       load_matrix(q, item.q_columns, key_pitch_);
       load_matrix(d_out, item.d_out_columns, value_pitch_);
     } else {
@@ -131,7 +131,7 @@ class TiledGradients {
         item.log_sum[i] = item.delta[i] = 0;
       }
     }
-    item.with_faint = visibility_.needs_faint_keys(tile, item.max);
+    item.with_soft_masked = visibility_.needs_soft_masked_keys(tile, item.max);
   }
 
   // Each row's sum(d_out * out).
@@ -162,7 +162,7 @@ class TiledGradients {
     pair_lines(key_room_, key_pitch_, length(keys), p_.head_dim);
   }
 
-  void look_past_the_keys(const QueryBlock& block, const QueryBlock& next) {
+  void prefetch_next_block(const QueryBlock& block, const QueryBlock& next) {
     for (int t = 0; g_.q && t < block.tiles; ++t) ahead_.add(batch_.queries(g_.q, items_[t].tile));
     for (int t = 0; t < next.tiles; ++t) {
       const QueryTile tile = batch_.query_tile(next.b, next.kv_head, next.first_tile + t);
@@ -182,7 +182,8 @@ class TiledGradients {
   void step(const Item& item, int lane, Range rows, const Span& span, int first,
             const KeySums& sums) {
     Real* d_q = item.d_q + lane * key_pitch_;
-    if (item.fresh && (few_ || span.keys.empty())) fill(d_q, length(rows) * key_pitch_, Real(0));
+    if (item.is_unwritten && (has_few_queries_ || span.keys.empty()))
+      fill(d_q, length(rows) * key_pitch_, Real(0));
     if (span.keys.empty()) return;
     const ScoreTile tile{item.tile.b, item.tile.h, rows, span.keys, false, weights_};
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
@@ -190,32 +191,32 @@ class TiledGradients {
     Lookahead soon;
     look_ahead(soon, p_, tile, span);
 
-    // The very sums of the forward pass: a huge score must not miss its own row's maximum.
+    // Scores are summed exactly as in the forward pass, or a huge one would miss its row's maximum.
     const auto against_queries = [&](const View& view, Lines<const Real> lines, const Real* columns,
                                      Real scale, Real* result) {
-      if (few_) {
+      if (has_few_queries_) {
         few_queries_.score(view, tile.b, kv_head, span.keys, columns, queries, scale, room_);
         const Matrix scores = buffer_matrix(room_, kKeyPitch, queries, keys);
         return load_matrix(scores.transposed(), result, kQueryPitch);
       }
-      multiply(soon.is_pending() ? soon : ahead_, {{lines.from(first).data, lines.pitch, 1},
-                                                   {columns + lane, kQueryPitch},
-                                                   {result, kQueryPitch},
-                                                   keys,
-                                                   queries,
-                                                   words(int(view.size[3])),
-                                                   true,
-                                                   scale});
+      Product product;
+      product.left = {lines.from(first).data, lines.pitch, 1};
+      product.right = {columns + lane, kQueryPitch};
+      product.result = {result, kQueryPitch};
+      product.rows = keys, product.columns = queries, product.depth = words(int(view.size[3]));
+      product.overwrite = true;
+      product.scale = scale;
+      multiply(soon.is_pending() ? soon : ahead_, product);
     };
     const auto add_to_keys = [&](const Real* scores, Lines<const Real> lines, int width,
                                  Lines<Real> total) {
       if (!total.data) return;
-      multiply(ahead_, {{pair_lanes(scores, room_, kQueryPitch, keys, queries), kQueryPitch, 1},
-                        lines.from(lane / kPerWord),
-                        total.from(span.keys.begin),
-                        keys,
-                        width,
-                        words(queries)});
+      Product product;
+      product.left = {pair_lanes(scores, room_, kQueryPitch, keys, queries), kQueryPitch, 1};
+      product.right = lines.from(lane / kPerWord);
+      product.result = total.from(span.keys.begin);
+      product.rows = keys, product.columns = width, product.depth = words(queries);
+      multiply(ahead_, product);
     };
 
     against_queries(p_.k, key_words_, item.q_columns, Real(p_.scale), weights_);
@@ -225,15 +226,15 @@ class TiledGradients {
     add_to_keys(weights_, item.d_out_rows, p_.value_dim, sums.v);
     add_to_keys(d_scores_, item.q_rows, p_.head_dim, sums.k);
     if (!g_.q) return;
-    if (few_) return weigh_keys(tile, kv_head, d_q);
+    if (has_few_queries_) return weigh_keys(tile, kv_head, d_q);
     pair_lines(d_scores_, kQueryPitch, keys, queries, lead);
-    multiply(ahead_, {{d_scores_, 1, kQueryPitch},
-                      keys_.from(first / kPerWord),
-                      {d_q, key_pitch_},
-                      queries,
-                      p_.head_dim,
-                      words(lead + keys),
-                      item.fresh});
+    Product product;
+    product.left = {d_scores_, 1, kQueryPitch};
+    product.right = keys_.from(first / kPerWord);
+    product.result = {d_q, key_pitch_};
+    product.rows = queries, product.columns = p_.head_dim, product.depth = words(lead + keys);
+    product.overwrite = item.is_unwritten;
+    multiply(ahead_, product);
   }
 
   // Adds to the gradient of few queries. The tile is summed by itself first, as a product's is.
@@ -255,7 +256,7 @@ class TiledGradients {
     if (!in_steps) return;
     ScoreTile d_logits = tile;
     d_logits.scores = d_scores_;
-    if (g_.bias) add_bias_gradient(g_.bias, d_logits, room_);
+    if (g_.bias) add_bias_gradient(g_.bias, d_logits, batch_[tile.b], room_);
     if (g_.relative_bias) {
       add_relative_gradient(sums.relative + tile.h * p_.relative_bias.size[3], p_.relative_radius(),
                             d_logits, batch_[tile.b]);
@@ -308,7 +309,7 @@ class TiledGradients {
   const int key_pitch_, value_pitch_;
   Real *key_room_, *key_word_room_, *value_room_, *weights_, *d_scores_, *cap_slopes_, *room_;
   FewQueries few_queries_;
-  bool few_ = false;  // then k and v are read in place, and not through these
+  bool has_few_queries_ = false;  // if so, k and v are read in place and the next line is unused
   Lines<const Real> keys_{}, key_words_{}, values_{};
   Item items_[kMostTilesInBackwardBlock];
   Lookahead ahead_;

@@ -7,6 +7,9 @@
 //
 // A side that is too short to deal stays whole. One round is then enough, in which each part sums
 // its own copy of that side's gradients.
+//
+// Dealing costs every sequence P * P visits, so an uneven batch runs in several passes, each with
+// sequences of similar length and a schedule of its own.
 #pragma once
 
 #include "cpu/tiles/batch.h"
@@ -15,31 +18,51 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 
 constexpr int kMostTilesInBackwardBlock = 4;
 
-struct Division {
-  int batch_groups;  // sequence b belongs to group b % batch_groups
-  int head_groups;   // one, or one for each key head
+// The longer side of a sequence, in tiles.
+inline int tiles_of(const Batch& batch, int b) {
+  const int query_tiles = int(lesser<int64_t>(batch.query_tiles(b), kMaxLength));
+  return greater(query_tiles, ceil_div(batch[b].k_extent, kKeyTile));
+}
+
+struct Schedule {
+  int batch_groups = 0;
+  Buffer<int> members;     // the sequences of this pass, group by group
+  Buffer<int> group_ends;  // in `members`
+  int member_count = 0;
+  int head_groups;  // one, or one for each key head
   int parts, query_parts, key_parts;
   int tiles_in_block;
-  int longest_keys = 0;
+  int longest_keys = 0, longest_tiles = 0;
 
-  Division(const Batch& batch, const Gradients& g) {
+  // Takes the sequences whose `tiles_of` lies in `sizes`.
+  Schedule(const Batch& batch, const Gradients& g, Range sizes)
+      : members(batch.p.batch), group_ends(batch.p.batch) {
     const Problem& p = batch.p;
-    batch_groups = g.bias            ? int(g.bias.size[0])
-                   : g.relative_bias ? lesser(p.batch, 4 * batch.threads)
-                                     : p.batch;
-    head_groups = g.bias && g.bias.size[1] == 1 ? 1 : p.kv_heads;
-    double heaviest = 1;
+    const bool shares_bias = g.bias && g.bias.size[3] > 1;
+    // Each group sums a relative bias's gradient in a table of its own.
+    const double most_tables = g.relative_bias ? elements(p.q) / elements(g.relative_bias) : 0;
+    const int stride = shares_bias       ? int(g.bias.size[0])
+                       : g.relative_bias ? int(clamp(most_tables, 1.0, 4.0 * batch.threads))
+                                         : p.batch;
+    head_groups = shares_bias && g.bias.size[1] == 1 ? 1 : p.kv_heads;
+    double total = 0, heaviest = 1;
     int64_t most_tiles = 1;
-    for (int group = 0; group < batch_groups; ++group) {
+    for (int first = 0; first < lesser(stride, p.batch); ++first) {
+      const int before = member_count;
       double work = 0;
-      for (int b = group; b < p.batch; b += batch_groups) {
+      for (int b = first; b < p.batch; b += stride) {
+        if (!sizes.contains(tiles_of(batch, b))) continue;
+        members[member_count++] = b;
         work += batch.work_of(batch[b]);
         most_tiles = greater(most_tiles, batch.query_tiles(b));
         longest_keys = greater(longest_keys, batch[b].k_extent);
+        longest_tiles = greater(longest_tiles, tiles_of(batch, b));
       }
+      if (member_count > before) group_ends[batch_groups++] = member_count;
+      total += work;
       heaviest = greater(heaviest, work);
     }
-    choose_parts(batch, g, batch.work / heaviest * head_groups,
+    choose_parts(batch, g, total / heaviest * head_groups,
                  int(lesser<int64_t>(most_tiles, kMaxLength)), ceil_div(longest_keys, kKeyTile));
     // As many tiles as stay in the second-level cache, if that leaves each part several blocks.
     tiles_in_block = clamp(512 / (p.head_dim + p.value_dim), 2, kMostTilesInBackwardBlock);
@@ -47,6 +70,9 @@ struct Division {
     tiles_in_block = int(clamp<int64_t>(most_tiles, 1, tiles_in_block));
   }
 
+  Range group(int index) const {
+    return {index > 0 ? group_ends[index - 1] : 0, group_ends[index]};
+  }
   int64_t jobs() const { return int64_t(batch_groups) * head_groups * parts; }
   int rounds() const { return lesser(query_parts, key_parts); }
 
@@ -57,13 +83,14 @@ struct Division {
   }
 
  private:
+  static double elements(const View& v) {
+    return double(v.size[0]) * double(v.size[1]) * double(v.size[2]) * double(v.size[3]);
+  }
+
   void choose_parts(const Batch& batch, const Gradients& g, double units, int query_tiles,
                     int key_tiles) {
     constexpr double kMostCopiedElements = 1 << 22;
     const Problem& p = batch.p;
-    const auto elements = [](const View& v) {
-      return double(v.size[0]) * double(v.size[1]) * double(v.size[2]) * double(v.size[3]);
-    };
     parts = batch.parts_to_balance(units, greater(query_tiles, key_tiles));
     const bool few_queries = query_tiles < key_tiles;
     const double copied = parts * (few_queries ? elements(g.q) : elements(g.k) + elements(g.v));

@@ -9,9 +9,9 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// One step of online softmax. `shrink` takes the factors for what the rows held before.
-FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const Running& rows,
-                                    Real* shrink) {
+// One step of online softmax. `rescale` takes the factors for what the rows held before.
+FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const SoftmaxState& rows,
+                                    Real* rescale) {
   constexpr int kTogether = 4;
   const int whole = keys / kTogether * kTogether;
   for (int lane = 0; lane < queries; lane += kLanes) {
@@ -33,7 +33,7 @@ FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const R
       exponentiate_vectors<1>(column + j * kQueryPitch, kQueryPitch, top, sum);
     store(rows.max + lane, new_max);
     store(rows.sum + lane, fma(load(rows.sum + lane), factor, sum));
-    store(shrink + lane, factor);
+    store(rescale + lane, factor);
   }
 }
 
@@ -67,36 +67,36 @@ class TiledAttention {
     }
     key_tiles = block_.own_run(key_tiles);
 
-    // The rows' largest scores are known only afterwards, so a tile whose faint keys turn out to
-    // matter starts again.
+    // The rows' largest scores are known only afterwards, so a tile whose soft-masked keys turn out
+    // to matter starts again.
     attend(items, block_.tiles, key_tiles, false);
     int again = 0;
     for (int t = 0; t < block_.tiles; ++t) {
-      if (visibility_.needs_faint_keys(items[t].tile, items[t].rows.max)) {
+      if (visibility_.needs_soft_masked_keys(items[t].tile, items[t].rows.max)) {
         items[again++] = items[t];
       } else {
-        output_.write(items[t].tile, block_.part, items[t].rows);
+        output_.write(items[t].tile, block_, items[t].rows);
       }
     }
     if (again > 0) attend(items, again, key_tiles, true);
-    for (int t = 0; t < again; ++t) output_.write(items[t].tile, block_.part, items[t].rows);
+    for (int t = 0; t < again; ++t) output_.write(items[t].tile, block_, items[t].rows);
   }
 
  private:
   struct Item {
     QueryTile tile;
     Real* queries;  // transposed
-    Running rows;
-    bool with_faint;
-    bool fresh;  // whether it has met no key yet
+    SoftmaxState rows;
+    bool with_soft_masked;
+    bool is_unwritten;  // whether it has met no key yet
   };
 
-  void attend(Item* items, int count, Range key_tiles, bool with_faint) {
+  void attend(Item* items, int count, Range key_tiles, bool with_soft_masked) {
     for (int t = 0; t < count; ++t) {
       fill(items[t].rows.max, kQueryTile, -kInfinity);
       fill(items[t].rows.sum, kQueryTile, Real(0));
-      items[t].fresh = true;
-      items[t].with_faint = with_faint;
+      items[t].is_unwritten = true;
+      items[t].with_soft_masked = with_soft_masked;
     }
     Visit next = visibility_.first_visit(items, count, key_tiles, 1);
     while (!next.keys.empty()) {
@@ -105,7 +105,7 @@ class TiledAttention {
       read_keys(visit.keys);
       ahead_.clear();
       if (next.keys.empty()) {
-        look_past_the_keys(items, count);
+        prefetch_next_block(items, count);
       } else {
         batch_.look_ahead(ahead_, block_.b, block_.kv_head, next.keys);
       }
@@ -115,8 +115,8 @@ class TiledAttention {
         const auto take = [&](int lane, Range rows, Span span) {
           step(item, lane, rows, span, span.keys.begin - visit.keys.begin);
         };
-        visibility_.in_strips(item.tile, visit.spans[t], item.with_faint, take);
-        item.fresh = false;
+        visibility_.in_strips(item.tile, visit.spans[t], item.with_soft_masked, take);
+        item.is_unwritten = false;
       }
     }
   }
@@ -128,7 +128,7 @@ class TiledAttention {
     pair_lines(value_room_, output_.pitch, length(keys), p_.value_dim);
   }
 
-  void look_past_the_keys(const Item* items, int count) {
+  void prefetch_next_block(const Item* items, int count) {
     const QueryBlock& next = next_block_;
     for (int t = 0; t < count; ++t) ahead_.add(batch_.queries(output_.view(), items[t].tile));
     for (int t = 0; t < next.tiles; ++t) {
@@ -142,38 +142,37 @@ class TiledAttention {
 
   // The rows start at the item's `lane`, and the span at line `first` of the keys that were read.
   void step(const Item& item, int lane, Range rows, const Span& span, int first) {
-    const Running running{item.rows.max + lane, item.rows.sum + lane,
-                          item.rows.values + lane * output_.pitch};
+    const SoftmaxState running{item.rows.max + lane, item.rows.sum + lane,
+                               item.rows.values + lane * output_.pitch};
     if (span.keys.empty()) {
-      if (item.fresh) fill(running.values, length(rows) * output_.pitch, Real(0));
+      if (item.is_unwritten) fill(running.values, length(rows) * output_.pitch, Real(0));
       return;
     }
     const ScoreTile tile{block_.b, item.tile.h, rows, span.keys, false, scores_};
     const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
     Lookahead soon;
     look_ahead(soon, p_, tile, span);
-    multiply(soon.is_pending() ? soon : ahead_, {{keys_.from(first).data, keys_.pitch, 1},
-                                                 {item.queries + lane, kQueryPitch},
-                                                 {scores_, kQueryPitch},
-                                                 keys,
-                                                 queries,
-                                                 words(p_.head_dim),
-                                                 true,
-                                                 Real(p_.scale)});
+    Product scores;
+    scores.left = {keys_.from(first).data, keys_.pitch, 1};
+    scores.right = {item.queries + lane, kQueryPitch};
+    scores.result = {scores_, kQueryPitch};
+    scores.rows = keys, scores.columns = queries, scores.depth = words(p_.head_dim);
+    scores.overwrite = true;
+    scores.scale = Real(p_.scale);
+    multiply(soon.is_pending() ? soon : ahead_, scores);
     make_logits(batch_, tile, span, room_);
-    Real shrink[kQueryTile];
-    softmax_step(scores_, keys, queries, running, shrink);
+    Real rescale[kQueryTile];
+    softmax_step(scores_, keys, queries, running, rescale);
     if (p_.seed) drop(p_, tile);
     pair_lines(scores_, kQueryPitch, keys, queries, lead);
-    multiply(ahead_, {{scores_, 1, kQueryPitch},
-                      values_.from(first / kPerWord),
-                      {running.values, output_.pitch},
-                      queries,
-                      p_.value_dim,
-                      words(lead + keys),
-                      item.fresh,
-                      1,
-                      shrink});
+    Product weighted;
+    weighted.left = {scores_, 1, kQueryPitch};
+    weighted.right = values_.from(first / kPerWord);
+    weighted.result = {running.values, output_.pitch};
+    weighted.rows = queries, weighted.columns = p_.value_dim, weighted.depth = words(lead + keys);
+    weighted.overwrite = item.is_unwritten;
+    weighted.row_factors = rescale;
+    multiply(ahead_, weighted);
   }
 
   const Batch& batch_;

@@ -67,8 +67,7 @@ class Decoder {
   void finish() {
     for (int t = 0; t < block_.tiles; ++t) {
       const int row = t * length_;
-      output_.write(tiles_[t], block_.part,
-                    {max_ + row, sum_ + row, totals_ + row * output_.pitch});
+      output_.write(tiles_[t], block_, {max_ + row, sum_ + row, totals_ + row * output_.pitch});
     }
   }
 
@@ -86,23 +85,23 @@ class Decoder {
     in_pieces<4>(ceil_div(keys, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
       exponentiate_vectors<decltype(size)::value>(scores + first * kLanes, kLanes, top, sum);
     });
-    shrink_[row] = fresh_ || new_max == max_[row] ? 1 : share(max_[row], new_max);
-    sum_[row] = sum_[row] * shrink_[row] + sum_of_lanes(sum);
+    rescale_[row] = is_unwritten_ || new_max == max_[row] ? 1 : share(max_[row], new_max);
+    sum_[row] = sum_[row] * rescale_[row] + sum_of_lanes(sum);
     max_[row] = new_max;
   }
 
   // Each tile is summed by itself first, which keeps the rounding small over a long cache.
   void weigh(Range keys) {
     const int pitch = output_.pitch;
-    if (fresh_) {
-      fresh_ = false;
+    if (is_unwritten_) {
+      is_unwritten_ = false;
       return products_.weigh(p_.v, block_.b, block_.kv_head, keys, scores_, rows_, totals_);
     }
     fill(weighed_, rows_ * pitch, Real(0));
     products_.weigh(p_.v, block_.b, block_.kv_head, keys, scores_, rows_, weighed_);
     for (int row = 0; row < rows_; ++row) {
       for (int at = row * pitch; at < row * pitch + p_.value_dim; at += kLanes) {
-        store(totals_ + at, fma(load(totals_ + at), splat(shrink_[row]), load(weighed_ + at)));
+        store(totals_ + at, fma(load(totals_ + at), splat(rescale_[row]), load(weighed_ + at)));
       }
     }
   }
@@ -115,9 +114,9 @@ class Decoder {
   const int length_, rows_, query_pitch_;
   Real *queries_, *scores_, *weighed_, *totals_, *room_;
   QueryTile tiles_[kMostDecodeRows];
-  Real max_[kMostDecodeRows], sum_[kMostDecodeRows], shrink_[kMostDecodeRows];
+  Real max_[kMostDecodeRows], sum_[kMostDecodeRows], rescale_[kMostDecodeRows];
   FewQueries products_;
-  bool fresh_ = true;  // whether `totals_` still holds zeros
+  bool is_unwritten_ = true;  // whether `totals_` still holds zeros
 };
 
 // `heads` key heads, from the block's on, take turns at each tile of keys.

@@ -8,26 +8,32 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 
 class ForwardJobs {
  public:
-  int parts;  // of the keys
-
   explicit ForwardJobs(const Batch& batch) : batch_(batch), p_(batch.p), ends_(p_.batch) {
     // As many tiles as stay in the second-level cache, if that leaves enough jobs to end level.
     tiles_in_block_ = clamp(1024 / (p_.head_dim + p_.value_dim), 2, kMostTilesInBlock);
-    while (count_blocks() < int64_t(3) * tiles_in_block_ * batch.threads && batch.threads > 1 &&
+    while (count_jobs() < int64_t(3) * tiles_in_block_ * batch.threads && batch.threads > 1 &&
            tiles_in_block_ > 1) {
       tiles_in_block_ /= 2;
     }
     double total = 0;
-    int longest = 1;
     for (int b = 0; b < p_.batch; ++b) {
-      const int keys = length(batch[b].keys_seen_by_any(0, batch[b].q_length));
+      const int keys = keys_of(b);
       total += double(keys) * double(blocks_of(b) * (p_.kv_heads / heads_in_job(b)));
-      longest = greater(longest, keys);
+      longest_ = greater(longest_, keys);
     }
-    parts = batch.parts_to_balance(total / longest, longest / (2 * kKeyTile));
+    most_parts_ = batch.parts_to_balance(total / longest_, longest_ / (2 * kKeyTile));
+    count_jobs();
   }
 
-  int64_t blocks() const { return ends_[p_.batch - 1]; }
+  int64_t count() const { return ends_[p_.batch - 1]; }
+
+  bool splits_keys() const { return most_parts_ > 1; }
+
+  // Split-K: a sequence's keys are cut into parts about as long as those of the longest sequence.
+  int parts_of(int b) const {
+    if (!splits_keys()) return 1;
+    return int(greater<int64_t>(ceil_div<int64_t>(int64_t(keys_of(b)) * most_parts_, longest_), 1));
+  }
 
   bool decodes(int b) const { return has_few_queries(batch_[b]); }
 
@@ -49,17 +55,18 @@ class ForwardJobs {
   }
 
   QueryBlock block(int64_t job) const {
-    int64_t number = job / parts;
     int b = 0;
     for (int last = p_.batch - 1; b < last;) {
       const int middle = b + (last - b) / 2;
-      if (number < ends_[middle]) {
+      if (job < ends_[middle]) {
         last = middle;
       } else {
         b = middle + 1;
       }
     }
-    number -= b > 0 ? ends_[b - 1] : 0;
+    job -= b > 0 ? ends_[b - 1] : 0;
+    const int parts = parts_of(b);
+    const int64_t number = job / parts;
     const int64_t blocks = blocks_of(b), size = block_size(b);
     // Last queries first: under a causal mask they take longest.
     const int64_t first = (blocks - 1 - number % blocks) * size;
@@ -68,32 +75,36 @@ class ForwardJobs {
   }
 
  private:
+  int keys_of(int b) const { return length(batch_[b].keys_seen_by_any(0, batch_[b].q_length)); }
+
   int block_size(int b) const {
     return decodes(b) ? kMostDecodeRows / batch_[b].q_length : tiles_in_block_;
   }
 
   int64_t blocks_of(int b) const { return ceil_div<int64_t>(batch_.query_tiles(b), block_size(b)); }
 
-  int64_t count_blocks() {
+  int64_t count_jobs() {
     int64_t total = 0;
-    for (int b = 0; b < p_.batch; ++b)
-      ends_[b] = total += blocks_of(b) * (p_.kv_heads / heads_in_job(b));
+    for (int b = 0; b < p_.batch; ++b) {
+      ends_[b] = total += blocks_of(b) * (p_.kv_heads / heads_in_job(b)) * parts_of(b);
+    }
     return total;
   }
 
   const Batch& batch_;
   const Problem& p_;
-  int tiles_in_block_;
-  Buffer<int64_t> ends_;  // of each sequence's blocks
+  int tiles_in_block_, longest_ = 1, most_parts_ = 1;
+  Buffer<int64_t> ends_;  // of each sequence's jobs
 };
 
 inline void forward(const Call& call) {
   const Batch batch(call);
   const ForwardJobs jobs(batch);
   const Visibility visibility(call, batch, !jobs.all_decode());
-  const Output output(call, batch, jobs.parts);
-  const int64_t count = jobs.blocks() * jobs.parts;
+  const Output output(call, batch, jobs.splits_keys(), [&](int b) { return jobs.parts_of(b); });
+  const int64_t count = jobs.count();
   parallel_for(batch.threads, count, [&](int64_t job, int) {
+    batch.keep_denormals_if_scaled();
     const QueryBlock block = jobs.block(job);
     if (jobs.decodes(block.b)) {
       decode(batch, visibility, output, block, jobs.heads_in_job(block.b));
@@ -101,12 +112,13 @@ inline void forward(const Call& call) {
       TiledAttention(batch, visibility, output, block, jobs.block((job + 1) % count)).run();
     }
   });
-  if (jobs.parts == 1) return;
-  parallel_for(batch.threads, jobs.blocks(), [&](int64_t job, int) {
-    const QueryBlock block = jobs.block(job * jobs.parts);
+  if (!jobs.splits_keys()) return;
+  parallel_for(batch.threads, count, [&](int64_t job, int) {
+    const QueryBlock block = jobs.block(job);
+    if (block.parts == 1 || block.part > 0) return;
     for (int h = block.kv_head; h < block.kv_head + jobs.heads_in_job(block.b); ++h) {
       for (int t = 0; t < block.tiles; ++t) {
-        output.merge(batch.query_tile(block.b, h, block.first_tile + t));
+        output.merge(batch.query_tile(block.b, h, block.first_tile + t), block.parts);
       }
     }
   });
@@ -124,13 +136,13 @@ inline Description describe(const Call& call) {
     all += double(batch.query_tiles(b)) * p.kv_heads * ceil_div(s.k_extent, kKeyTile);
     for (int64_t number = 0; number < batch.query_tiles(b) * p.kv_heads; ++number) {
       const QueryTile tile = batch.query_tile(b, int(number % p.kv_heads), number / p.kv_heads);
-      const bool with_faint =
+      const bool with_soft_masked =
           p.bias && (jobs.decodes(b) ||
-                     visibility.needs_faint_keys(
+                     visibility.needs_soft_masked_keys(
                          tile, call.stats.at<Real>(0, b, tile.h, s.q_start + tile.rows.begin)));
       const Range key_tiles = visibility.key_tiles(tile);
       for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
-        visited += !visibility.span(tile, key_tile, with_faint).keys.empty();
+        visited += !visibility.span(tile, key_tile, with_soft_masked).keys.empty();
       }
     }
   }

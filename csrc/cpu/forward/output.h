@@ -7,7 +7,7 @@
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 // The online softmax of a tile's rows over the keys so far.
-struct Running {
+struct SoftmaxState {
   Real* max;
   Real* sum;     // of e^(score - max)
   Real* values;  // weighted likewise; meaningless on a row whose sum is 0
@@ -15,28 +15,30 @@ struct Running {
 
 class Output {
  public:
-  const int pitch;  // of `Running::values`
+  const int pitch;  // of `SoftmaxState::values`
 
-  Output(const Call& call, const Batch& batch, int parts)
+  // `parts_of(b)` is the number of parts into which sequence b's keys are split.
+  template <class F>
+  Output(const Call& call, const Batch& batch, bool splits_keys, F parts_of)
       : pitch(pitch_for(batch.p.value_dim)),
         call_(call),
         batch_(batch),
         p_(batch.p),
-        parts_(parts),
-        rows_(p_.q.size[0] * p_.heads * p_.q.size[2]),
-        partial_(parts > 1 ? parts * rows_ * (pitch + 2) : 0) {
+        first_partial_row_(splits_keys ? p_.batch : 0),
+        partial_rows_(splits_keys ? lay_out_parts(parts_of) : 0),
+        partial_(partial_rows_ * (pitch + 2)) {
     batch.poison_gaps(call.out, p_.cu_seqlens_q);
     if (call.stats && batch.has_gaps(p_.cu_seqlens_q, p_.q.size[2])) {
-      fill(call.stats.at<Real>(0, 0, 0), 2 * rows_, kNaN);
+      fill(call.stats.at<Real>(0, 0, 0), 2 * p_.q.size[0] * p_.heads * p_.q.size[2], kNaN);
     }
   }
 
   const View& view() const { return call_.out; }
 
   // Takes one part's result, which it may change.
-  void write(const QueryTile& tile, int part, const Running& rows) const {
-    if (parts_ == 1) return finish(tile, rows);
-    const Running saved = partial(tile, part);
+  void write(const QueryTile& tile, const QueryBlock& block, const SoftmaxState& rows) const {
+    if (block.parts == 1) return finish(tile, rows);
+    const SoftmaxState saved = partial(tile, block.part);
     const size_t bytes = length(tile.rows) * sizeof(Real);
     memcpy(saved.max, rows.max, bytes);
     memcpy(saved.sum, rows.sum, bytes);
@@ -44,10 +46,10 @@ class Output {
   }
 
   // After all the parts of a tile are written.
-  void merge(const QueryTile& tile) const {
-    const Running total = partial(tile, 0);
-    for (int part = 1; part < parts_; ++part) {
-      const Running other = partial(tile, part);
+  void merge(const QueryTile& tile, int parts) const {
+    const SoftmaxState total = partial(tile, 0);
+    for (int part = 1; part < parts; ++part) {
+      const SoftmaxState other = partial(tile, part);
       for (int i = 0; i < length(tile.rows); ++i) {
         if (other.sum[i] == 0) continue;
         Real* values = total.values + i * pitch;
@@ -66,15 +68,25 @@ class Output {
   }
 
  private:
-  Running partial(const QueryTile& tile, int part) const {
-    const int64_t head = int64_t(p_.cu_seqlens_q ? 0 : tile.b) * p_.heads + tile.h;
-    const int64_t row =
-        part * rows_ + head * p_.q.size[2] + batch_[tile.b].q_start + tile.rows.begin;
-    Real* stats = partial_.data() + parts_ * rows_ * pitch;
-    return {stats + row, stats + parts_ * rows_ + row, partial_.data() + row * pitch};
+  template <class F>
+  int64_t lay_out_parts(F parts_of) {
+    int64_t rows = 0;
+    for (int b = 0; b < p_.batch; ++b) {
+      first_partial_row_[b] = rows;
+      if (parts_of(b) > 1) rows += int64_t(parts_of(b)) * p_.heads * batch_[b].q_extent;
+    }
+    return rows;
   }
 
-  void finish(const QueryTile& tile, const Running& rows) const {
+  SoftmaxState partial(const QueryTile& tile, int part) const {
+    const int64_t head = int64_t(part) * p_.heads + tile.h;
+    const int64_t row =
+        first_partial_row_[tile.b] + head * batch_[tile.b].q_extent + tile.rows.begin;
+    Real* stats = partial_.data() + partial_rows_ * pitch;
+    return {stats + row, stats + partial_rows_ + row, partial_.data() + row * pitch};
+  }
+
+  void finish(const QueryTile& tile, const SoftmaxState& rows) const {
     const Sequence& s = batch_[tile.b];
     const int valid = length(tile.rows), owned = length(tile.owned);
     Real top[kQueryTile], sum[kQueryTile], factor[kQueryTile];
@@ -87,9 +99,9 @@ class Output {
       Vec total = load(sum + i), kept = splat(Real(p_.keep_scale));
       if (p_.sinks) {
         const Vec sink = splat(*p_.sinks.at<Real>(0, tile.h, 0)), old_top = load(top + i);
-        const Vec new_top = max(sink, old_top), shrink = exp(old_top - finite_max(new_top));
-        total = fma(total, shrink, exp(sink - finite_max(new_top)));
-        kept = kept * shrink;
+        const Vec new_top = max(sink, old_top), rescale = exp(old_top - finite_max(new_top));
+        total = fma(total, rescale, exp(sink - finite_max(new_top)));
+        kept = kept * rescale;
         store(top + i, new_top);
       }
       // Only an empty row has a sum below 1.
@@ -109,8 +121,8 @@ class Output {
   const Call& call_;
   const Batch& batch_;
   const Problem& p_;
-  int parts_;
-  int64_t rows_;
+  Buffer<int64_t> first_partial_row_;  // of each sequence
+  int64_t partial_rows_;
   Buffer<Real> partial_;
 };
 

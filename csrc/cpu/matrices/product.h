@@ -101,14 +101,13 @@ inline Lines<const Real> read_lines(const Matrix& lines, int widest, Real* room,
   return {room, pitch};
 }
 
-// result = result * row_factors + left * right, or where the result is `fresh`, left * right *
-// scale.
+// result = result * row_factors + left * right, or with `overwrite`, left * right * scale.
 struct Product {
   Left left;
   Lines<const Real> right;
   Lines<Real> result;
   int rows, columns, depth;
-  bool fresh = false;
+  bool overwrite = false;
   Real scale = 1;
   const Real* row_factors = nullptr;  // none means ones
 };
@@ -140,7 +139,7 @@ FASTATTN_INLINE void multiply_block(const Product& p, int row, int column) {
 
   const int64_t result_pitch = p.result.pitch;
   Real* result = p.result.data + row * result_pitch + column;
-  if (p.fresh) {
+  if (p.overwrite) {
     const Vec scale = splat(p.scale);
     FASTATTN_UNROLL
     for (int r = 0; r < kRows; ++r, result += result_pitch) {
@@ -160,12 +159,13 @@ FASTATTN_INLINE void multiply_block(const Product& p, int row, int column) {
   }
 }
 
-// How many of those `left` to take, so that the last block is not too small to fill the pipelines.
+// The size of the next block when `left` remain. It avoids a last block too small to fill the
+// pipelines.
 constexpr int next_block(int left, int most) {
   return left <= most ? left : left < most + most / 2 ? (left + 1) / 2 : most;
 }
 
-// A panel of one vector needs more rows for that.
+// A panel that is one vector wide needs more rows to fill the pipelines.
 constexpr int most_rows(int vectors) { return vectors == 1 ? 8 : kBlockRows; }
 
 // Does blocks of kRows for as long as that is the size to take, and hands on the rest.

@@ -52,6 +52,7 @@ struct Scratch {
 };
 
 thread_local Scratch scratch;
+std::atomic<int64_t> job_count{0};
 
 template <class F>
 void on_each_thread([[maybe_unused]] int threads, [[maybe_unused]] int useful, const F& work) {
@@ -98,7 +99,16 @@ void* take_scratch(size_t bytes) {
   return memory;
 }
 
+void keep_denormals() {
+#if defined(__x86_64__) || defined(_M_X64)
+  _mm_setcsr(_mm_getcsr() & ~_MM_FLUSH_ZERO_ON);
+#endif
+}
+
+int64_t jobs_run() { return job_count; }
+
 void run_jobs(int threads, int64_t count, Job job, const void* closure) {
+  job_count.fetch_add(count, std::memory_order_relaxed);
   struct alignas(2 * kCacheLine) Run {
     std::atomic<int64_t> next;
     int64_t end;

@@ -17,6 +17,12 @@ void release(void* memory);
 // Memory of the calling thread that lasts until its job ends.
 void* take_scratch(size_t bytes);
 
+// Jobs flush denormal results to zero. This turns that off for the thread's remaining jobs.
+void keep_denormals();
+
+// How many jobs this process has run, which tests compare with the work.
+int64_t jobs_run();
+
 using Job = void (*)(const void* closure, int64_t index, int thread);
 
 // Each thread starts on its own run of neighbouring jobs, and then helps with the others' runs.

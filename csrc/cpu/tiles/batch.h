@@ -1,9 +1,15 @@
 // The sequences of a call: where their rows lie, and how much work they are.
 #pragma once
 
+#include "cpu/api.h"
 #include "cpu/matrices/product.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
+
+constexpr int kQueryPitch = pitch_for(kQueryTile);
+constexpr int kKeyPitch = pitch_for(kKeyTile);
+// Holds a tile either way round.
+constexpr int kTileSize = greater(kKeyTile * kQueryPitch, kQueryTile* kKeyPitch);
 
 // Up to kQueryTile queries of one head.
 struct QueryTile {
@@ -146,6 +152,12 @@ class Batch {
     bool tiled = cu_seqlens[0] == 0 && cu_seqlens[p.batch] == total;
     for (int b = 0; b < p.batch; ++b) tiled &= sequences_[b].valid;
     return !tiled;
+  }
+
+  // Kernels flush denormals to zero. An extreme scale would bring some back into range.
+  void keep_denormals_if_scaled() const {
+    const double size = ::fabs(p.scale);
+    if (size > 0x1p30 || (size < 0x1p-30 && size > 0)) keep_denormals();
   }
 
   // Into how many parts to cut `units` equal pieces of work, so that few threads stand idle.

@@ -7,7 +7,7 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// More than this fill enough of a vector's lanes.
+// With more queries than this, it is faster to put the queries on the lanes.
 constexpr int kFewQueries = greater(kLanes * 3 / 4, 3);
 constexpr int kAccumulators = 4 * kBlockVectors;
 
@@ -195,7 +195,7 @@ class FewQueries {
     return kRealDType;
   }
 
-  // The processor's own prefetcher keeps up with a plain walk over what its caches can hold.
+  // The processor's own prefetcher keeps up with a sequential walk over what its caches can hold.
   static bool gains_from_prefetching(const Batch& batch) {
     const Problem& p = batch.p;
     if (p.max_k <= kKeyTile) return false;

@@ -1,14 +1,15 @@
-// Reads a dense mask or bias once, to learn which of its tiles are empty, plain or partial.
+// Reads a dense mask or bias once, to learn which of its tiles are empty, full or partial.
 #pragma once
 
 #include <float.h>
 
+#include "cpu/api.h"
 #include "cpu/matrices/copies.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 // A bias below this is probably meant as a mask. Only speed depends on the choice.
-constexpr Real kFaint = -5000;
+constexpr Real kSoftMaskLevel = -5000;
 // Keys scanned together: long runs of each row keep the processor's prefetcher ahead.
 constexpr int kScanKeys = 48 * kKeyTile;
 
@@ -51,28 +52,33 @@ inline void scan_mask(const Matrix mask, TileScan* tiles) {
     TileScan tile{};
     if (seen) trim(count, tile.begin, tile.end, [&](int j) { return any[first + j] != 0; });
     for (int j = tile.begin; j < tile.end; ++j) least = lesser(least, all[first + j]);
-    *tiles++ = {tile.begin, tile.end, tile.begin, tile.end, least != 0, -INFINITY, {}};
+    tile.live_begin = tile.begin;
+    tile.live_end = tile.end;
+    tile.is_full = least != 0;
+    tile.soft_mask_max = -INFINITY;
+    *tiles++ = tile;
   }
 }
 
-// From each key's largest bias and the sum of its magnitudes, which keeps a NaN.
+// Classifies a tile from each key's largest bias and the sum of its biases' magnitudes, which is
+// NaN if any of them is.
 inline TileScan summarise_bias(const Real* largest, const Real* size, int count) {
   TileScan tile{};
   const auto above = [&](Real level) {
     return [=](int j) { return largest[j] > level || size[j] != size[j]; };
   };
   trim(count, tile.begin, tile.end, above(-kInfinity));
-  trim(count, tile.strong_begin, tile.strong_end, above(kFaint));
-  Real faint = -kInfinity;
-  tile.plain = true;
+  trim(count, tile.live_begin, tile.live_end, above(kSoftMaskLevel));
+  Real soft_mask_max = -kInfinity;
+  tile.is_full = true;
   for (int j = tile.begin; j < tile.end; ++j) {
-    if (tile.strong_begin <= j && j < tile.strong_end) {
-      tile.plain &= size[j] == 0;
+    if (tile.live_begin <= j && j < tile.live_end) {
+      tile.is_full &= size[j] == 0;
     } else {
-      faint = greater(faint, greater(largest[j], Real(-FLT_MAX)));
+      soft_mask_max = greater(soft_mask_max, greater(largest[j], Real(-FLT_MAX)));
     }
   }
-  tile.faint = float(faint);
+  tile.soft_mask_max = float(soft_mask_max);
   return tile;
 }
 
@@ -115,12 +121,12 @@ inline bool scan_bias(const Matrix& bias, TileScan* tiles, Real* room) {
     for (int key = 0; key < bias.lanes; key += kKeyTile) {
       const int count = lesser(kKeyTile, bias.lanes - key);
       const TileScan tile = summarise_bias(largest + key, size + key, count);
-      settled &= !tile.plain && tile.strong_end - tile.strong_begin == count;
+      settled &= !tile.is_full && tile.live_end - tile.live_begin == count;
       tiles[key / kKeyTile] = tile;
     }
     return settled;
   };
-  // One row settles a bias that is no mask.
+  // For a bias that masks nothing, the first row already shows that every tile must be read.
   if (scan_rows(0, 1)) return true;
   if (bias.lines > 1) scan_rows(1, bias.lines);
   return false;
@@ -136,17 +142,17 @@ inline void scan_tiles(const Matrix& part, TileScan* tiles, Real* room) {
   const bool is_no_mask = scan(part, tiles);
   for (int key = 0; key < part.lanes; key += kKeyTile) {
     TileScan& tile = *tiles++;
-    for (auto& strip : tile.strips) strip = {tile.strong_begin, tile.strong_end};
-    if (is_no_mask || tile.plain || part.lines <= kStrip) continue;
+    for (auto& strip : tile.strips) strip = {tile.live_begin, tile.live_end};
+    if (is_no_mask || tile.is_full || part.lines <= kStrip) continue;
     for (int row = 0; row < part.lines; row += kStrip) {
       TileScan strip;
       scan({part.at(row, key), part.dtype, lesser(kStrip, part.lines - row),
             lesser(kKeyTile, part.lanes - key), part.line_step, part.lane_step},
            &strip);
-      // Over one tile of keys, bounding the faint ones would cost more than visiting them.
+      // Over one tile of keys, bounding the soft-masked ones would cost more than visiting them.
       if (part.lanes > kKeyTile) {
-        tile.strips[row / kStrip] = {strip.strong_begin, strip.strong_end};
-        tile.faint = greater(tile.faint, strip.faint);
+        tile.strips[row / kStrip] = {strip.live_begin, strip.live_end};
+        tile.soft_mask_max = greater(tile.soft_mask_max, strip.soft_mask_max);
       } else {
         tile.strips[row / kStrip] = {strip.begin, strip.end};
       }
@@ -169,10 +175,10 @@ class TileMap {
                   (columns_ > 1 ? key_tile : 0)];
   }
 
-  bool has_faint_tiles() const {
+  bool has_soft_masked_keys() const {
     const int64_t count = scanned_tiles(view_);
     for (int64_t i = 0; i < count; ++i) {
-      if (tiles_[i].faint > -INFINITY) return true;
+      if (tiles_[i].soft_mask_max > -INFINITY) return true;
     }
     return false;
   }

@@ -73,9 +73,10 @@ FASTATTN_NOINLINE void hide_where_zero(const ScoreTile& tile, const Real* flags,
 inline void soft_cap(const ScoreTile& tile, Real cap, Real* slopes) {
   const int pitch = tile.pitch();
   tile.update([=](Vec x, int line, int lane) {
-    const Vec t = tanh(x / splat(cap));
+    const Vec ratio = x / splat(cap), t = tanh(ratio);
     if (slopes) store(slopes + line * pitch + lane, fma(zero() - t, t, splat(1)));
-    return t * splat(cap);
+    // Here tanh is the identity to within rounding, and the ratio may have underflowed.
+    return where_less(abs(ratio), splat(kIsFloat ? 0x1p-13 : 0x1p-28), x, t * splat(cap));
   });
 }
 

@@ -1,7 +1,7 @@
 // Which keys a tile of queries must visit.
 //
-// Keys are faint where a huge but finite bias covers them. They are left out only when a bound on
-// their scores shows that each of their probabilities would come out as exactly 0.
+// Keys are soft-masked where a huge but finite bias covers them. They are left out only when a
+// bound on their scores shows that each of their probabilities would come out as exactly 0.
 #pragma once
 
 #include "cpu/tiles/batch.h"
@@ -40,8 +40,8 @@ class Visibility {
       mask_.scan(call.threads);
       bias_.scan(call.threads);
     }
-    has_faint_keys_ = bound_scores && bias_.has_faint_tiles();
-    if (has_faint_keys_) bound_keys();
+    has_soft_masked_keys_ = bound_scores && bias_.has_soft_masked_keys();
+    if (has_soft_masked_keys_) bound_keys();
   }
 
   // The key tiles that the queries see by position.
@@ -51,18 +51,18 @@ class Visibility {
     return {keys.begin / kKeyTile, ceil_div(keys.end, kKeyTile)};
   }
 
-  Span span(const QueryTile& tile, int key_tile, bool with_faint) const {
+  Span span(const QueryTile& tile, int key_tile, bool with_soft_masked) const {
     const int first = key_tile * kKeyTile;
     Range keys = batch_[tile.b].keys_seen_by_any(tile.rows.begin, tile.rows.end);
     keys = intersection(keys, {first, first + kKeyTile});
     if (keys.empty()) return {keys, false, false};
     const auto narrow = [&](const TileMap& map) {
       const TileScan& scan = map.at(tile.b, tile.h, tile.index, key_tile);
-      const bool widened = with_faint && scan.faint > -INFINITY;
+      const bool widened = with_soft_masked && scan.soft_mask_max > -INFINITY;
       const Range kept =
-          widened ? Range{scan.begin, scan.end} : Range{scan.strong_begin, scan.strong_end};
+          widened ? Range{scan.begin, scan.end} : Range{scan.live_begin, scan.live_end};
       keys = intersection(keys, {first + kept.begin, first + kept.end});
-      return widened || !scan.plain;
+      return widened || !scan.is_full;
     };
     const bool masked = p_.mask && narrow(mask_), biased = p_.bias && narrow(bias_);
     return {keys, masked, biased};
@@ -71,7 +71,7 @@ class Visibility {
   // Calls f(first lane, queries, span) for the whole tile, or, where the edge of what is visible
   // runs through it, for strips of its queries with their own keys. These may be none.
   template <class F>
-  FASTATTN_INLINE void in_strips(const QueryTile& tile, const Span& span, bool with_faint,
+  FASTATTN_INLINE void in_strips(const QueryTile& tile, const Span& span, bool with_soft_masked,
                                  F f) const {
     constexpr int kHeight = greater(kStrip, 2 * kLanes);
     const int queries = length(tile.rows);
@@ -79,7 +79,7 @@ class Visibility {
     int scores = 0;
     for (int lane = 0; lane < queries; lane += kHeight) {
       const int end = lesser(lane + kHeight, queries);
-      keys[lane / kHeight] = keys_of_strip(tile, span, with_faint, {lane, end});
+      keys[lane / kHeight] = keys_of_strip(tile, span, with_soft_masked, {lane, end});
       scores += (end - lane) * length(keys[lane / kHeight]);
     }
     // Smaller products run a little slower.
@@ -98,24 +98,26 @@ class Visibility {
     for (int tile = key_tiles.begin; tile < key_tiles.end && visit.keys.empty(); tile += stride) {
       visit.key_tile = tile;
       for (int t = 0; t < count; ++t) {
-        visit.spans[t] = span(items[t].tile, tile, items[t].with_faint);
+        visit.spans[t] = span(items[t].tile, tile, items[t].with_soft_masked);
         visit.keys = hull(visit.keys, visit.spans[t].keys);
       }
     }
     return visit;
   }
 
-  // Whether the faint keys can matter, given a lower bound on each row's largest score.
-  bool needs_faint_keys(const QueryTile& tile, const Real* row_max) const {
-    if (!has_faint_keys_) return false;
-    double faint = -INFINITY;
+  // Whether the soft-masked keys can matter, given a lower bound on each row's largest score.
+  bool needs_soft_masked_keys(const QueryTile& tile, const Real* row_max) const {
+    if (!has_soft_masked_keys_) return false;
+    double soft_mask_max = -INFINITY;
     const Range tiles = key_tiles(tile);
     for (int key_tile = tiles.begin; key_tile < tiles.end; ++key_tile) {
-      faint = greater<double>(faint, bias_.at(tile.b, tile.h, tile.index, key_tile).faint);
+      soft_mask_max = greater<double>(soft_mask_max,
+                                      bias_.at(tile.b, tile.h, tile.index, key_tile).soft_mask_max);
     }
-    if (faint == -INFINITY) return false;
+    if (soft_mask_max == -INFINITY) return false;
     // The factors leave room for rounding.
-    const double ceiling = 0.999 * faint + 1.001 * (product_bound(tile) + position_bound(tile));
+    const double ceiling =
+        0.999 * soft_mask_max + 1.001 * (product_bound(tile) + position_bound(tile));
     for (int i = 0; i < length(tile.rows); ++i) {
       if (!(ceiling - row_max[i] < kUnderflow - 1)) return true;
     }
@@ -123,7 +125,8 @@ class Visibility {
   }
 
  private:
-  Range keys_of_strip(const QueryTile& tile, const Span& span, bool with_faint, Range lanes) const {
+  Range keys_of_strip(const QueryTile& tile, const Span& span, bool with_soft_masked,
+                      Range lanes) const {
     const int row = tile.rows.begin, key_tile = span.keys.begin / kKeyTile;
     Range keys = batch_[tile.b].keys_seen_by_any(row + lanes.begin, row + lanes.end);
     const auto narrow = [&](const TileMap& map) {
@@ -136,7 +139,7 @@ class Visibility {
       keys = intersection(keys, {first + kept.begin, first + kept.end});
     };
     if (span.masked) narrow(mask_);
-    if (span.biased && !with_faint) narrow(bias_);
+    if (span.biased && !with_soft_masked) narrow(bias_);
     return intersection(keys, span.keys);
   }
 
@@ -207,7 +210,7 @@ class Visibility {
   Buffer<TileScan> own_tiles_;
   TileMap mask_, bias_;
   Buffer<Real> key_bounds_;
-  bool has_faint_keys_;
+  bool has_soft_masked_keys_;
 };
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

@@ -9,7 +9,6 @@
 #include <cstring>
 
 #include "common/sequence.h"
-#include "cpu/api.h"
 #include "cpu/runtime/runtime.h"
 
 #if defined(FASTATTN_AVX512)
@@ -50,11 +49,6 @@ constexpr int pitch_for(int lanes) {
   constexpr int per_line = kCacheLine / sizeof(Real);
   return (ceil_div(lanes, per_line) | 1) * per_line;
 }
-
-constexpr int kQueryPitch = pitch_for(kQueryTile);
-constexpr int kKeyPitch = pitch_for(kKeyTile);
-// Holds a tile either way round.
-constexpr int kTileSize = greater(kKeyTile * kQueryPitch, kQueryTile* kKeyPitch);
 
 FASTATTN_INLINE int length(Range range) { return greater(range.end - range.begin, 0); }
 
@@ -136,8 +130,7 @@ T* scratch(int count) {
   return static_cast<T*>(take_scratch(count * sizeof(T)));
 }
 
-// Uninitialised memory that lasts for a call. A little stays inside, to spare a small call the
-// heap.
+// Uninitialised memory that lasts for a call. A small one is stored inline, with no allocation.
 template <class T>
 class Buffer {
  public:
