@@ -41,7 +41,7 @@ setup(
     # transformers imports any package named `kernels`, so that folder itself must not be one.
     packages=[*find_packages(include=["fastattn*"]), "fastattn.kernels"],
     package_dir={"fastattn.kernels": "kernels/triton"},
-    package_data={"fastattn": ["py.typed"]},
+    package_data={"fastattn": ["py.typed", "backends/tuned/*.json"]},
     ext_modules=[Extension(name, [], language="c++") for name in RECIPES],
     cmdclass={"build_ext": BuildWithNinja},
 )

@@ -1,8 +1,12 @@
 """Every private name of torch that fastattn uses, with the feature that needs it."""
 
 import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fastattn._private import PrivateNames
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 NAMES = PrivateNames()
 _find = NAMES.find
@@ -12,6 +16,13 @@ _find = NAMES.find
 current_raw_stream = _find("torch._C:_cuda_getCurrentRawStream", "the cuda back end")
 
 # Converted models
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would load the compiler at import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
 
 # Unpadding
 

@@ -44,7 +44,8 @@ def explain(
     gpus = [q.device] if isinstance(q, Tensor) and q.is_cuda else []
     with torch.random.fork_rng(devices=gpus):
         problem = build_problem(q, k, v, **options)
-    name, why = choice.choose(problem, backend)
+    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    name, why = choice.choose(problem, backend, with_stats=return_lse or is_trained)
     if problem.is_empty:
         return Explanation(name, "none", 0.0, "there are no scores to compute")
     kernel, skipped, detail = backends.load(name).describe(problem)

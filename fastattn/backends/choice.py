@@ -1,16 +1,23 @@
 """Chooses a problem's back end and runs a pass on it, outside autograd."""
 
-from typing import Any, cast
+import functools
 
-import torch
 from torch import Tensor
 
 from fastattn import backends
+from fastattn.backends import cards, tuning, verdicts
+from fastattn.backends.cards import Card
+from fastattn.backends.variants import Variant, variant_of
 from fastattn.core.problem import Gradients, Problem, Result, Wanted
+
+Candidate = tuple[str, str]  # a back end, and why it would be chosen
+
+_MEANS_THE_CPU = (None, "cpu")
+_MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q"}
 
 
 def forward(problem: Problem, backend: str | None, with_stats: bool) -> Result:
-    return _backend_for(problem, backend).forward(problem, with_stats)
+    return _backend_for(problem, backend, with_stats, None).forward(problem, with_stats)
 
 
 def backward(
@@ -21,35 +28,82 @@ def backward(
     d_lse: Tensor | None,
     wanted: Wanted,
 ) -> Gradients:
-    return _backend_for(problem, backend).backward(problem, result, d_out, d_lse, wanted)
+    chosen = _backend_for(problem, backend, True, wanted)
+    is_open = result.tiles is not None and not problem.q.is_cpu
+    if is_open and chosen is not _backend_for(problem, backend, True, None):
+        result = result._replace(tiles=None)  # the forward pass's scan is in another's format
+    return chosen.backward(problem, result, d_out, d_lse, wanted)
 
 
-def choose(problem: Problem, name: str | None) -> tuple[str, str]:
-    """The back end for `problem` and why. Raises when `name`, or every candidate, cannot run it."""
+def choose(
+    problem: Problem, name: str | None, with_stats: bool = False, wanted: Wanted | None = None
+) -> Candidate:
+    """The back end for a pass, and why. It raises when `name` cannot run it."""
+    q = problem.q
+    card = cards.at(q.device)
+    variant = card and variant_of(problem, with_stats, wanted)
+    if name:
+        candidates: tuple[Candidate, ...] = ((name, "it was named"),)
+    elif card and variant:
+        candidates = gpu_candidates(card, variant)
+    elif q.is_cpu:
+        candidates = (("cpu", "the tensors are on the CPU"),)
+    else:
+        return "reference", f"there is no fused kernel for {q.dtype} on {q.device.type}"
     refusals: list[str] = []
-    for candidate, why in [(name, "it was named")] if name else _candidates(problem):
+    for candidate, why in candidates:
         refusal = backends.load(candidate).unsupported(problem)
+        if not refusal and card and variant and candidate in tuning.GPU_BACKENDS:
+            refusal = None if problem.is_empty else verdicts.refusal(candidate, card, variant)
         if refusal is None:
             return candidate, "; ".join([why, *refusals])
         refusals.append(backends.cannot_run(candidate, refusal))
-    raise RuntimeError("; ".join(refusals))
+    if name or not card:
+        raise RuntimeError("; ".join(refusals))
+    return "reference", "; ".join(["no fused kernel takes it", *refusals])
 
 
-def _candidates(problem: Problem) -> list[tuple[str, str]]:
-    q = problem.q
-    if q.is_cpu:
-        return [("cpu", "the tensors are on the CPU")]
-    if not q.is_cuda or q.dtype == torch.float64:
-        return [("reference", f"there is no fused kernel for {q.dtype} on {q.device.type}")]
-    triton = ("triton", "the tensors are on a GPU")
-    advantage = cast(Any, backends.load("cuda")).advantage(problem)
-    return [("cuda", advantage), triton] if advantage else [triton, ("cuda", triton[1])]
+def gpu_candidates(card: Card, variant: Variant) -> tuple[Candidate, ...]:
+    """Our fused back ends, best first."""
+    return _ranked(card, tuning.for_card(card), variant)
 
 
-def _backend_for(problem: Problem, backend: str | None) -> backends.Backend:
-    if problem.q.is_cpu and backend in (None, "cpu"):
+@functools.cache
+def _ranked(card: Card, tuned: tuning.Tuning | None, variant: Variant) -> tuple[Candidate, ...]:
+    reasons = {}
+    if tuned:
+        width = max(variant.head_dim, variant.value_dim)
+        kind = tuning.kind_of(
+            _work(variant), variant.dtype, width, variant.few_queries, variant.with_stats
+        )
+        reasons = dict.fromkeys(tuned.ranking(kind), "fastattn tune measured it on this card")
+    if card.architecture == "sm_75":
+        reasons.setdefault("cuda", "Triton has no tensor-core path on sm_75")
+    elif card.architecture in ("sm_80", "sm_86", "sm_87", "sm_89") and variant.dtype.itemsize == 2:
+        reasons.setdefault("cuda", "its main loops are leaner than Triton's on sm_8x")
+    for name in tuning.GPU_BACKENDS:
+        reasons.setdefault(name, "the tensors are on a GPU")
+    return tuple(reasons.items())
+
+
+def _work(variant: Variant) -> tuning.Work:
+    options = set(variant.options)
+    if options & {"softcap", "sinks"}:
+        return "unfused"
+    varies_by_head = variant.bias and variant.bias[0]  # an additive mask is shared by the heads
+    if varies_by_head or options & {"relative_bias", "alibi_slopes"}:
+        return "bias"
+    if variant.mask or variant.bias or options & _MAY_SKIP_TILES:
+        return "masked"
+    return "causal" if "right" in options else "dense"
+
+
+def _backend_for(
+    problem: Problem, name: str | None, with_stats: bool, wanted: Wanted | None
+) -> backends.Backend:
+    if problem.q.is_cpu and name in _MEANS_THE_CPU:
         chosen = backends.working("cpu")  # it runs every call, so there is nothing to weigh
     else:
-        chosen = backends.load(choose(problem, backend)[0])
+        chosen = backends.load(choose(problem, name, with_stats, wanted)[0])
     # With no scores there is nothing to fuse, and the formula knows what sinks then give.
     return backends.load("reference") if problem.is_empty else chosen

@@ -62,15 +62,6 @@ def unsupported(problem: Problem) -> str | None:
     return _refusal(q.get_device(), q.dtype)
 
 
-def advantage(problem: Problem) -> str | None:
-    """Why automatic choice should try this back end before Triton, if it should."""
-    if unsupported(problem):
-        return None
-    if _capability(problem.q.get_device()) < (8, 0):
-        return "Triton has no tensor-core path on sm_75"
-    return None
-
-
 def describe(problem: Problem) -> Description:
     p, kernels = _readable_inputs(problem), extension()
     with torch.cuda.device(p.q.get_device()):
@@ -285,8 +276,3 @@ def _architecture(device: int) -> int:
 @functools.cache
 def _decode_capacity(device: int, head_dim: int) -> int:
     return extension().decode_capacity(device, head_dim)
-
-
-@functools.cache
-def _capability(device: int) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)

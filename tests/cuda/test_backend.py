@@ -60,15 +60,6 @@ def test_a_card_that_the_build_does_not_cover_is_refused():
     assert "TORCH_CUDA_ARCH_LIST" in reason
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "preferred"),
-    [((7, 5), torch.float16, True), ((7, 5), torch.float32, False), ((8, 6), torch.float16, False)],
-)
-def test_it_is_preferred_where_triton_has_no_tensor_cores(capability, dtype, preferred):
-    with emulate(), mock.patch.object(cuda, "_capability", return_value=capability):
-        assert bool(cuda.advantage(build_problem(*inputs(4, 4, dtype=dtype)))) == preferred
-
-
 def diagonal_blocks(length, device="cpu"):
     block = torch.arange(length, device=device) // 64
     return (block[:, None] == block)[None, None]

@@ -1,0 +1,174 @@
+"""Reads and writes what `fastattn tune` measured on a card, and draws conclusions from it."""
+
+import functools
+import importlib
+import importlib.metadata
+import json
+import math
+import statistics
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import torch
+
+from fastattn import backends, files
+from fastattn.backends import cards
+from fastattn.backends.cards import Card
+
+FORMAT = 1
+GPU_BACKENDS = ("triton", "cuda")
+# Figures that come with the package. The user's own take their place.
+SHIPPED = Path(__file__).with_name("tuned")
+
+# What a call asks beyond q, k and v. "masked" may have tiles to skip: a mask, a window, lengths or
+# packing. "bias" adds to every score. "unfused" is what no kernel of torch's has: softcap, sinks.
+Work = Literal["dense", "causal", "masked", "bias", "unfused"]
+
+
+class Kind(NamedTuple):
+    """The calls that one set of timings stands for."""
+
+    work: Work
+    element_size: int
+    width: int  # the power of two, from 64, that holds both head dims
+    decoding: bool
+    training: bool
+
+
+def kind_of(work: Work, dtype: torch.dtype, head_dim: int, decoding: bool, training: bool) -> Kind:
+    work = "dense" if decoding and work == "causal" else work
+    return Kind(work, dtype.itemsize, max(64, 1 << (head_dim - 1).bit_length()), decoding, training)
+
+
+class Timing(NamedTuple):
+    kind: Kind
+    scores: int  # batch x heads x queries x keys
+    seconds: dict[str, float]  # for "torch", and each of our back ends that ran and was right
+
+
+class MeasuredTiles(NamedTuple):
+    """The fields of the Triton kernels' `Slot`, then those of their `Tiles`."""
+
+    arch: str
+    element_size: int
+    width: int
+    kernel: str
+    with_options: bool
+    held: int
+    streamed: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning:
+    card: Card
+    versions: dict[str, str]
+    tiles: list[MeasuredTiles]
+    timings: list[Timing]
+
+    def ranking(self, kind: Kind) -> list[str]:
+        """Our back ends that ran every size of this kind, fastest first."""
+        rows = [timing.seconds for timing in self.timings if timing.kind == kind]
+        names = [name for name in GPU_BACKENDS if rows and all(name in row for row in rows)]
+        return sorted(names, key=lambda name: statistics.geometric_mean(row[name] for row in rows))
+
+    def least_scores(self, kind: Kind) -> float | None:
+        """The size from which we beat torch at every size measured. None if none was."""
+        rows = sorted((t for t in self.timings if t.kind == kind), key=lambda t: -t.scores)
+        if not rows:
+            return None
+        ranking, least = self.ranking(kind), math.inf
+        for _, scores, seconds in rows:
+            if not ranking or seconds[ranking[0]] >= seconds.get("torch", math.inf):
+                return least
+            least = scores
+        return 0
+
+    def save(self, path: Path) -> None:
+        content = {
+            "format": FORMAT,
+            "card": self.card._asdict(),
+            "versions": self.versions,
+            "tiles": [entry._asdict() for entry in self.tiles],
+            "timings": [
+                timing._asdict() | {"kind": timing.kind._asdict()} for timing in self.timings
+            ],
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_whole(path, json.dumps(content, indent=1).encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Tuning":
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] != FORMAT:
+                raise ValueError(f"it has format {content['format']!r}, and we read {FORMAT}")
+            tiles = [MeasuredTiles(**entry) for entry in content["tiles"]]
+            timings = [Timing(**row | {"kind": Kind(**row["kind"])}) for row in content["timings"]]
+            if not all(map(_is_sound, timings)):
+                raise ValueError("it holds a timing that is not a positive time of a known work")
+            hash(tuple(tiles))  # a list or an object in place of a number
+            return cls(Card(**content["card"]), dict(content["versions"]), tiles, timings)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{path} is not a result of fastattn tune: {error!r}") from error
+
+
+def _is_sound(timing: Timing) -> bool:
+    numbers = (timing.scores, *timing.seconds.values())
+    return timing.kind.work in get_args(Work) and all(0 < number < math.inf for number in numbers)
+
+
+_in_use: dict[Card, Tuning | None] = {}
+
+
+def path_for(card: Card) -> Path:
+    return cards.folder(card) / "tuning.json"
+
+
+def for_card(card: Card) -> Tuning | None:
+    if card not in _in_use:
+        use(card, _find(card))
+    return _in_use[card]
+
+
+def use(card: Card, tuning: Tuning | None) -> None:
+    """Follow `tuning` on this card for the rest of the process."""
+    before, _in_use[card] = _in_use.get(card), tuning
+    if any(each and each.tiles for each in (before, tuning)):
+        _follow_tiles()
+
+
+def _find(card: Card) -> Tuning | None:
+    for path in (path_for(card), SHIPPED / f"{card.file_name}.json"):
+        try:
+            return Tuning.load(path)
+        except OSError:
+            continue
+        except ValueError as error:
+            warnings.warn(f"{error}. It is ignored: run fastattn tune again", stacklevel=2)
+    return None
+
+
+def _follow_tiles() -> None:
+    if backends.load("triton").unavailable():
+        return
+    tiles: Any = importlib.import_module("fastattn.kernels.tiles")
+    entries = [entry for tuning in _in_use.values() if tuning for entry in tuning.tiles]
+    measured = {tiles.Slot(*entry[:5]): entry[5:] for entry in entries}
+    # Tiles that another release measured may not suit this one's kernels.
+    tiles.follow({slot: x for slot, x in measured.items() if x in tiles.candidates(slot)})
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {"torch": str(torch.__version__)}
+    try:
+        found["fastattn"] = importlib.metadata.version("fastattn")
+    except importlib.metadata.PackageNotFoundError:
+        found["fastattn"] = "a checkout"
+    if not backends.load("triton").unavailable():
+        found["triton"] = importlib.import_module("triton").__version__
+    return found

@@ -1,0 +1,130 @@
+"""Checks each kernel variant at its first use on a card, and remembers how that went."""
+
+import contextlib
+import hashlib
+import importlib.util
+import json
+import threading
+import warnings
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastattn import backends, files
+from fastattn.backends import cards, selfcheck, tuning
+from fastattn.backends.cards import Card
+from fastattn.backends.variants import Variant
+
+_CODE = {"triton": "fastattn.kernels", "cuda": "fastattn._cuda"}
+
+_refusals: dict[tuple[str, Variant], str | None] = {}
+_warned: set[tuple[str, Card]] = set()
+_lock = threading.Lock()
+
+
+def refusal(backend: str, card: Card, variant: Variant) -> str | None:
+    """Why this GPU back end must not run the variant, or None."""
+    key = backend, variant
+    try:
+        return _refusals[key]
+    except KeyError:
+        pass
+    with _lock:
+        if key not in _refusals:
+            try:
+                fault = _stored_or_new_fault(backend, card, variant)
+            except selfcheck.Declined as declined:
+                _refusals[key] = str(declined)
+            except _Capturing:
+                warnings.warn(
+                    f"fastattn cannot check its {backend} kernel ({variant}) while a CUDA graph "
+                    "is being captured, so it runs unchecked. Make the call once before capture",
+                    stacklevel=2,
+                )
+                return None
+            else:
+                _refusals[key] = fault and f"its kernel ({variant}) failed its check: {fault}"
+                if fault and (backend, card) not in _warned:
+                    _warned.add((backend, card))
+                    warnings.warn(
+                        f"fastattn will not use its {backend} back end for some calls on the "
+                        f"{card.name}, since {_refusals[key]}. fastattn.explain names the others",
+                        stacklevel=2,
+                    )
+    return _refusals[key]
+
+
+class _Capturing(Exception):
+    """A check waits for the device, which would end a graph capture."""
+
+
+def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | None:
+    if reason := backends.load(backend).unavailable():
+        raise selfcheck.Declined(reason)
+    subject = _subject(backend, card, variant)
+    digest = hashlib.sha256(json.dumps(subject).encode()).hexdigest()
+    path = cards.folder(card) / "verdicts" / f"{backend}-{digest[:24]}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return json.loads(path.read_bytes())["fault"]
+    if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise _Capturing
+    fault, is_lasting = _in_new_thread(_check, backend, variant)
+    if is_lasting:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.write_whole(path, json.dumps(subject | {"fault": fault}, indent=1).encode())
+    return fault
+
+
+def _check(backend: str, variant: Variant) -> tuple[str | None, bool]:
+    """The fault, and whether it is the kernel's own and will be there in the next process too."""
+    _wait_for(variant.device)  # an error of the caller's earlier work is not the kernel's
+    try:
+        return selfcheck.find_fault(backend, variant), True
+    except (selfcheck.Declined, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        fault = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+    try:
+        _wait_for(variant.device)
+    except RuntimeError:
+        return f"it left the GPU unusable until the program restarts ({fault})", True
+    return fault, False  # such as a compiler that is missing, or a full disk
+
+
+def _wait_for(device: torch.device) -> None:
+    torch.ones(1, device=device).item()
+
+
+def _in_new_thread(function: Any, *args: Any) -> Any:
+    """The caller's modes, transforms, autocast, checkpoint hooks and profiler stay behind."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function(*args))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="fastattn self-check")
+    thread.start()
+    thread.join()
+    return outcome.result()
+
+
+def _subject(backend: str, card: Card, variant: Variant) -> dict[str, Any]:
+    """All that a verdict depends on. The kernels' files tell builds of one version apart."""
+    spec = importlib.util.find_spec(_CODE[backend])
+    code = Path(spec.origin) if spec and spec.origin else None
+    paths = [] if code is None else code.parent.glob("*.py") if code.suffix == ".py" else [code]
+    tuned = tuning.for_card(card)
+    return {
+        "card": card._asdict(),
+        "backend": backend,
+        "versions": tuning.versions(),
+        "code": sorted(f"{p.name} {p.stat().st_size} {p.stat().st_mtime_ns}" for p in paths),
+        "tiles": tuned.tiles if tuned and backend == "triton" else [],
+        "variant": {name: str(x) for name, x in variant._asdict().items() if name != "device"},
+    }
