@@ -39,6 +39,10 @@ def module_hooks(module: object = None) -> list[object]:
 
 # Modules
 
+# The formula
+
+count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", "reading sequences' lengths")
+
 # The encoder-decoder
 
 foreach_add_ = _find("torch:_foreach_add_", "the Muon optimiser")

@@ -1,15 +1,14 @@
-"""The formula over chunks of queries: any device, in bounded memory, and not fast."""
+"""The formula over small blocks of a problem: any device, in linear memory, and not fast."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastattn.core import buffers
 from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
-from fastattn.reference import densify, formula
-from fastattn.reference.chunked import attend, chunks, without_autocast
+from fastattn.reference import blocks, derivatives, formula
+from fastattn.reference.closed_forms import Forward
 
 
 def unavailable() -> str | None:
@@ -21,52 +20,39 @@ def unsupported(problem: Problem) -> str | None:
 
 
 def describe(problem: Problem) -> Description:
-    return Description(
-        "formula", 0.0, f"tensor operations over {len(chunks(problem))} chunks of queries"
-    )
+    return Description("formula", 0.0, f"tensor operations over {blocks.count(problem)} blocks")
 
 
+@torch.no_grad()
 def forward(problem: Problem, with_stats: bool) -> Result:
-    with torch.no_grad():
-        out, stats = attend(problem, problem.score_dtype)
+    out, stats = derivatives.attend(problem)
     return Result(buffers.new_output(problem).copy_(out), stats.contiguous())
 
 
+@torch.no_grad()
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
+    """The softmax comes from `result`, which may be merged over more keys than `problem` has."""
     assert result.stats is not None
-    p, dtype = problem, problem.score_dtype
-    d_out = densify.pad(d_out.to(dtype), p.cu_seqlens_q, p.max_q)
-    delta = (d_out * densify.pad(result.out, p.cu_seqlens_q, p.max_q)).sum(-1, keepdim=True)
-    if p.q_lengths is not None:
-        i = torch.arange(p.max_q, device=delta.device)[:, None]
-        delta = torch.where(i < p.q_lengths[:, None, None, None], delta, 0)
-    if d_lse is not None:
-        delta = delta - densify.pad(d_lse[..., None], p.cu_seqlens_q, p.max_q)
-    stats = densify.pad_stats(p, result.stats)
-    row_max, log_sum = stats[..., None]
-    row_max = torch.where(row_max == -math.inf, 0, row_max)
+    stats = result.stats.movedim(0, -1)
+    names = [name for name in Wanted._fields if getattr(wanted, name)]
 
-    names = [name for name in Wanted._fields[:5] if getattr(wanted, name)]
-    inputs = {name: getattr(p, name).to(dtype) for name in names}
+    def compute(block: blocks.Block) -> blocks.Tensors:
+        forward = Forward(block)
+        row_max, log_sum = block.take("stats", stats).split(1, -1)
+        row_max = torch.where(row_max == -math.inf, 0, row_max)
+        logits = formula.with_sink_column(block.problem, forward.logits())
+        forward.normalise(torch.exp(logits - row_max - log_sum))
+        delta = block.take("d_out", d_out) * block.take("out", result.out)
+        delta = formula.without_padded_rows(block.problem, delta.sum(-1, keepdim=True))
+        if d_lse is not None:
+            delta = delta - block.take("d_lse", d_lse[..., None])
+        return forward.gradients(forward.backward({"d_out": d_out}, delta), names)
 
-    def surrogate(inputs: dict[str, Any], rows: slice) -> Tensor:
-        # With the stats held fixed, this has the gradient that attention has.
-        dense = densify.to_dense(p._replace(**inputs))
-        logits = formula.scores(dense, dtype, rows)
-        weights = torch.exp(logits - row_max[:, :, rows] - log_sum[:, :, rows])
-        out = formula.weigh_values(dense, weights, rows)
-        return (out * d_out[:, :, rows]).sum() - (weights * delta[:, :, rows]).sum()
-
-    totals = {name: torch.zeros_like(tensor) for name, tensor in inputs.items()}
-    with without_autocast(p.q.device):
-        for rows in chunks(p) if inputs else ():
-            for name, part in torch.func.grad(surrogate)(inputs, rows).items():
-                totals[name] += part
-    found = {name: _laid_out(p, name, total) for name, total in totals.items()}
-    if wanted.sinks and p.sinks is not None:
-        found["sinks"] = buffers.sink_gradient(stats, p.sinks, delta[..., 0])
+    shapes = {name: getattr(problem, name).shape for name in names}
+    totals = blocks.sum_over(problem, shapes, compute)
+    found = {name: _laid_out(problem, name, total) for name, total in totals.items()}
     return Gradients(*(found.get(name) for name in Gradients._fields))
 
 

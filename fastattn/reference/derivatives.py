@@ -1,69 +1,103 @@
-"""The derivatives that have no kernel. They differentiate the formula over chunks of queries."""
+"""The derivatives that have no kernel, in linear memory: closed forms, summed over blocks.
 
-from collections.abc import Callable
-from functools import partial
+They are plain tensor operations, so torch can differentiate them again and map them.
+"""
 
 import torch
 from torch import Tensor
 
 from fastattn.core.problem import Problem, Wanted
-from fastattn.reference import chunked, densify, formula
+from fastattn.reference import blocks, formula
+from fastattn.reference.blocks import Block, Tensors
+from fastattn.reference.closed_forms import Forward
 
-# By name: the problem's differentiable tensors, "d_out" and "d_lse", or gradients of these.
-Tensors = dict[str, Tensor]
+
+def attend(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The output and the stats, both in the scores' dtype."""
+
+    def compute(block: Block) -> Tensors:
+        forward = Forward(block)
+        weights, row_max, log_sum = formula.softmax(block.problem, forward.logits())
+        out = forward.normalise(weights).output()
+        return {"out": out, "stats": torch.stack([row_max, log_sum], -1)}
+
+    rows = problem.q.shape[:3]
+    found = blocks.sum_over(problem, {"out": _out_shape(problem), "stats": (*rows, 2)}, compute)
+    return found["out"], found["stats"].movedim(-1, 0)
 
 
 def with_tangents(problem: Problem, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
     """The kernels' results, carrying the formula's derivatives in both modes."""
-    slow_out, (_, log_sum) = chunked.attend(problem, problem.score_dtype)
+    slow_out, (_, log_sum) = attend(problem)
     return (
         out + (slow_out - slow_out.detach()).to(out.dtype),
         lse + (log_sum - log_sum.detach()),
     )
 
 
+def tangents(problem: Problem, given: Tensors) -> tuple[Tensor, Tensor]:
+    """The tangents of the output and the log-sum-exp, given those of some inputs, by name."""
+
+    def compute(block: Block) -> Tensors:
+        forward = Forward(block).normalise()
+        t = forward.tangents(given)
+        return _present({"out": forward.output_tangent(t), "lse": t.lse})
+
+    shapes = {"out": _out_shape(problem), "lse": (*problem.q.shape[:3], 1)}
+    found = blocks.sum_over(problem, shapes, compute)
+    return found["out"].to(problem.q.dtype), found["lse"][..., 0]
+
+
 def first(problem: Problem, upstream: Tensors, names: list[str]) -> Tensors:
-    """What a backward pass gives for `names`, in operations that forward mode can follow."""
-    return _gradients(partial(_loss, problem), problem, upstream, names)
+    """What a backward pass gives for `names`. `upstream` holds "d_out", and maybe "d_lse"."""
+    given = _with_column_axis(upstream)
+
+    def compute(block: Block) -> Tensors:
+        forward = Forward(block).normalise()
+        return forward.gradients(forward.backward(given), names)
+
+    return _like_sources(problem, upstream, names, compute)
 
 
 def second(problem: Problem, upstream: Tensors, cotangents: Tensors, names: list[str]) -> Tensors:
-    """The gradients for `names` of a backward pass, given the cotangents of its results."""
+    """The gradients for `names` of a backward pass, given the cotangents of its results.
 
-    def projection(rows: slice, fixed: Tensors, varied: Tensors) -> Tensor:
-        tensors = fixed | varied
-        inputs = {name: tensors[name] for name in cotangents}
-        found = torch.func.grad(partial(_loss, problem, rows, tensors))(inputs)
-        return torch.stack([(found[name] * cotangents[name]).sum() for name in found]).sum()
+    A backward pass is Jᵀ d_out, and second derivatives commute. So the gradient for "d_out" is the
+    output's tangent along the cotangents, and those for the inputs are the backward pass's own.
+    """
+    given, inputs = _with_column_axis(upstream), [name for name in names if name in Wanted._fields]
 
-    return _gradients(projection, problem, upstream, names)
+    def compute(block: Block) -> Tensors:
+        forward = Forward(block).normalise()
+        t = forward.tangents(cotangents)
+        found = forward.gradient_tangents(forward.backward(given), t, inputs) if inputs else {}
+        t_out = forward.output_tangent(t) if "d_out" in names else None
+        return found | _present({"d_out": t_out, "d_lse": t.lse})
+
+    return _like_sources(problem, upstream, names, compute)
 
 
-def _gradients(
-    scalar: Callable[[slice, Tensors, Tensors], Tensor],
-    problem: Problem,
-    upstream: Tensors,
-    names: list[str],
+def _like_sources(
+    problem: Problem, upstream: Tensors, names: list[str], compute: blocks.Compute
 ) -> Tensors:
-    given = {name: getattr(problem, name) for name in Wanted._fields} | upstream
-    tensors = {name: t.to(problem.score_dtype) for name, t in given.items() if t is not None}
-    varied = {name: tensors[name] for name in names}
-    totals: Tensors = {}
-    with chunked.without_autocast(problem.q.device):
-        for rows in chunked.chunks(problem):
-            for name, part in torch.func.grad(partial(scalar, rows, tensors))(varied).items():
-                totals[name] = totals[name] + part if name in totals else part
-    return {name: total.to(given[name].dtype) for name, total in totals.items()}
+    """The sums of `compute`, each with the shape and dtype of the tensor that it is named after."""
+    sources = {
+        name: upstream[name] if name in upstream else getattr(problem, name) for name in names
+    }
+    shapes = {name: tuple(source.shape) for name, source in _with_column_axis(sources).items()}
+    found = blocks.sum_over(problem, shapes, compute)
+    if "d_lse" in found:
+        found["d_lse"] = found["d_lse"][..., 0]
+    return {name: found[name].to(source.dtype) for name, source in sources.items()}
 
 
-def _loss(problem: Problem, rows: slice, fixed: Tensors, varied: Tensors) -> Tensor:
-    """The scalar whose gradient is the share of these rows in a backward pass."""
-    tensors = fixed | varied
-    d_out, d_lse = tensors.pop("d_out"), tensors.pop("d_lse", None)
-    dense = densify.to_dense(problem._replace(**tensors))  # type: ignore[arg-type]
-    out, (_, log_sum) = formula.attend(dense, problem.score_dtype, rows)
-    padded = partial(densify.pad, cu_seqlens=problem.cu_seqlens_q, longest=problem.max_q)
-    loss = (out * padded(d_out)[:, :, rows]).sum()
-    if d_lse is None:
-        return loss
-    return loss + (log_sum[..., None] * padded(d_lse[..., None])[:, :, rows]).sum()
+def _with_column_axis(tensors: Tensors) -> Tensors:
+    return tensors | {"d_lse": tensors["d_lse"][..., None]} if "d_lse" in tensors else tensors
+
+
+def _out_shape(problem: Problem) -> tuple[int, ...]:
+    return *problem.q.shape[:3], problem.v.shape[3]
+
+
+def _present(terms: dict[str, Tensor | None]) -> Tensors:
+    return {name: term for name, term in terms.items() if term is not None}

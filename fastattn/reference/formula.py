@@ -1,5 +1,6 @@
 """The naive O(n²) formula in differentiable tensor operations. In fp64 it is the specification."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -22,46 +23,54 @@ class Softmax(NamedTuple):
 def attend(problem: Problem, dtype: torch.dtype, rows: slice = ALL_ROWS) -> tuple[Tensor, Tensor]:
     """The output and stats of some queries of a dense problem, with every step in `dtype`."""
     weights, row_max, log_sum = softmax(problem, scores(problem, dtype, rows))
-    return weigh_values(problem, weights, rows), torch.stack([row_max, log_sum])
+    v = without_padded_keys(problem, problem.v.to(dtype))
+    out = grouped_product(drop(problem, weights, rows), v)
+    return without_padded_rows(problem, out, rows), torch.stack([row_max, log_sum])
 
 
 def scores(problem: Problem, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
     """The (B,H,rows,S) logits, -inf where a key is hidden."""
     p = problem
-    _, h, i, j = _indices(p, rows)
-    q = _without_padded_rows(p, p.q[:, :, rows].to(dtype), rows)
-    s = _grouped_product(q, _without_padded_keys(p, p.k.to(dtype)).mT) * p.scale
-    if p.softcap:
-        s = p.softcap * torch.tanh(s / p.softcap)
+    q = without_padded_rows(p, p.q[:, :, rows].to(dtype), rows)
+    products = grouped_product(q, without_padded_keys(p, p.k.to(dtype)).mT) * p.scale
+    return logits(p, soft_cap(p, products), rows)
+
+
+def soft_cap(p: Problem, products: Tensor) -> Tensor:
+    return p.softcap * torch.tanh(products / p.softcap) if p.softcap else products
+
+
+def logits(p: Problem, capped: Tensor, rows: slice = ALL_ROWS) -> Tensor:
+    """Adds the three biases to the capped scores, and hides the keys that are not visible."""
+    s, dtype = capped, capped.dtype
+    distance = functools.cache(lambda: distances(p, rows))
     if p.bias is not None:
         s = s + _rows_of(p.bias, rows).to(dtype)
-    distance = j - (i + _offset(p))
     if p.alibi_slopes is not None:
-        s = s - (p.alibi_slopes[:, :, None, None] * distance.abs()).to(dtype)
+        s = s - (p.alibi_slopes[:, :, None, None] * distance().abs()).to(dtype)
     if p.relative_bias is not None:
-        radius = p.relative_bias.shape[1] // 2
-        s = s + p.relative_bias[h, distance.clamp(-radius, radius) + radius].to(dtype)
+        s = s + look_up(p.relative_bias, distance()).to(dtype)
 
-    visible = distance >= -p.left if p.left < UNBOUNDED else j >= 0
+    conditions = []
+    if p.left < UNBOUNDED:
+        conditions.append(distance() >= -p.left)
     if p.right < UNBOUNDED:
-        visible = visible & (distance <= p.right)
+        conditions.append(distance() <= p.right)
     if p.q_lengths is not None:
-        visible = visible & (i < _by_batch(p.q_lengths))
+        conditions.append(_query_numbers(p, rows) < _by_batch(p.q_lengths))
     if p.kv_lengths is not None:
-        visible = visible & (j < _by_batch(p.kv_lengths))
+        conditions.append(_key_numbers(p) < _by_batch(p.kv_lengths))
     if p.mask is not None:
-        visible = visible & _rows_of(p.mask, rows)
-    return torch.where(visible, s, -math.inf)
+        conditions.append(_rows_of(p.mask, rows))
+    if not conditions:
+        return s
+    return torch.where(functools.reduce(torch.logical_and, conditions), s, -math.inf)
 
 
 def softmax(problem: Problem, logits: Tensor) -> Softmax:
     """Softmax with the sinks in its denominator, and zeros on a row with nothing visible."""
     keys = logits.shape[-1]
-    if problem.sinks is not None:
-        sinks = problem.sinks.to(logits.dtype)[:, None, None]
-        logits = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], -1)
-    elif keys == 0:
-        logits = torch.nn.functional.pad(logits, (0, 1), value=-math.inf)
+    logits = with_sink_column(problem, logits)
     row_max = logits.detach().amax(-1, keepdim=True)
     empty = row_max == -math.inf
     logits = torch.where(empty, 0, logits)
@@ -70,57 +79,88 @@ def softmax(problem: Problem, logits: Tensor) -> Softmax:
     return Softmax(weights[..., :keys], row_max[..., 0], torch.where(empty, 0, log_sum)[..., 0])
 
 
+def with_sink_column(problem: Problem, logits: Tensor) -> Tensor:
+    """All that the denominator sums over. It has at least one column."""
+    if problem.sinks is not None:
+        sinks = problem.sinks.to(logits.dtype)[:, None, None]
+        return torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], -1)
+    if logits.shape[-1] == 0:
+        return torch.nn.functional.pad(logits, (0, 1), value=-math.inf)
+    return logits
+
+
 def drop(problem: Problem, weights: Tensor, rows: slice = ALL_ROWS) -> Tensor:
-    p = problem
-    if p.seed is None:
+    if problem.seed is None:
         return weights
-    b, h, i, j = _indices(p, rows)
-    i, j = i + p.dropout_q_origin, j + p.dropout_k_origin
-    keep = keep_mask(p.seed, p.dropout_p, b, h, i, j)
-    return weights * keep * keep_scale(p.dropout_p)
+    b, h = (torch.arange(n, device=weights.device) for n in (problem.batch, problem.heads))
+    return weights * survivors(problem, b, h, rows) * keep_scale(problem.dropout_p)
 
 
-def weigh_values(problem: Problem, weights: Tensor, rows: slice = ALL_ROWS) -> Tensor:
-    """Dropout, then the product with V."""
-    v = _without_padded_keys(problem, problem.v.to(weights.dtype))
-    return _without_padded_rows(problem, _grouped_product(drop(problem, weights, rows), v), rows)
+def survivors(p: Problem, b: Tensor, h: Tensor, rows: slice = ALL_ROWS) -> Tensor:
+    """The weights that dropout keeps. `b` and `h` number the sequences and heads in its counter."""
+    assert p.seed is not None
+    i, j = _query_numbers(p, rows) + p.dropout_q_origin, _key_numbers(p) + p.dropout_k_origin
+    return keep_mask(p.seed, p.dropout_p, _by_batch(b), h[:, None, None], i, j)
 
 
-def _grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+def distances(p: Problem, rows: slice = ALL_ROWS) -> Tensor:
+    """How far each key lies after each query's position, as (B or 1,1,rows,S)."""
+    offset = offsets(p)
+    offset = _by_batch(offset) if isinstance(offset, Tensor) else offset
+    return _key_numbers(p) - (_query_numbers(p, rows)[None, None] + offset)
+
+
+def offsets(p: Problem) -> Tensor | int:
+    """The position of the first query, in every sequence or in each."""
+    if p.q_offsets is not None:
+        return p.q_offsets
+    if p.q_offset is not None:
+        return p.q_offset
+    keys = p.max_k if p.kv_lengths is None else p.kv_lengths
+    return keys - (p.max_q if p.q_lengths is None else p.q_lengths)
+
+
+def table_columns(table: Tensor, distance: Tensor) -> Tensor:
+    radius = table.shape[1] // 2
+    return distance.clamp(-radius, radius) + radius
+
+
+def look_up(table: Tensor, distance: Tensor) -> Tensor:
+    """The bias that a (H,2R+1) table gives to each score."""
+    return table[:, table_columns(table, distance)[:, 0]].transpose(0, 1)
+
+
+def grouped_product(by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+    """The product of each query head's matrix with its key head's, which is not repeated."""
     batch, heads, rows, inner = by_head.shape
     kv_heads = by_kv_head.shape[1]
+    if heads == kv_heads:
+        return by_head @ by_kv_head
     stacked = by_head.reshape(batch, kv_heads, heads // max(kv_heads, 1) * rows, inner)
     return (stacked @ by_kv_head).reshape(batch, heads, rows, by_kv_head.shape[3])
 
 
-def _without_padded_rows(p: Problem, tensor: Tensor, rows: slice) -> Tensor:
+def without_padded_rows(p: Problem, tensor: Tensor, rows: slice = ALL_ROWS) -> Tensor:
     if p.q_lengths is None:
         return tensor
-    return torch.where(_indices(p, rows)[2] < _by_batch(p.q_lengths), tensor, 0)
+    return torch.where(_query_numbers(p, rows) < _by_batch(p.q_lengths), tensor, 0)
 
 
-def _without_padded_keys(p: Problem, tensor: Tensor) -> Tensor:
+def without_padded_keys(p: Problem, tensor: Tensor) -> Tensor:
     # A weight of zero is not enough: padding may hold NaN.
     if p.kv_lengths is not None:
-        j = torch.arange(p.max_k, device=tensor.device)[:, None]
-        tensor = torch.where(j < _by_batch(p.kv_lengths), tensor, 0)
+        tensor = torch.where(_key_numbers(p)[:, None] < _by_batch(p.kv_lengths), tensor, 0)
     if p.mask is not None and p.has_key_mask:
         tensor = torch.where(p.mask.mT, tensor, 0)
     return tensor
 
 
-def _indices(p: Problem, rows: slice) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    b, h, i, j = (torch.arange(n, device=p.q.device) for n in (p.batch, p.heads, p.max_q, p.max_k))
-    return _by_batch(b), h[:, None, None], i[rows, None], j
+def _query_numbers(p: Problem, rows: slice) -> Tensor:
+    return torch.arange(p.max_q, device=p.q.device)[rows, None]
 
 
-def _offset(p: Problem) -> Tensor | int:
-    if p.q_offsets is not None:
-        return _by_batch(p.q_offsets)
-    if p.q_offset is not None:
-        return p.q_offset
-    keys = p.max_k if p.kv_lengths is None else _by_batch(p.kv_lengths)
-    return keys - (p.max_q if p.q_lengths is None else _by_batch(p.q_lengths))
+def _key_numbers(p: Problem) -> Tensor:
+    return torch.arange(p.max_k, device=p.q.device)
 
 
 def _by_batch(values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastattn
 from fastattn import attention
-from fastattn.reference import chunked
+from fastattn.reference import blocks
 from tests.dropin.support import naive, passes, qkv, randn, with_gradients
 
 
@@ -34,7 +34,7 @@ def everything():
 
 @pytest.fixture
 def small_chunks():
-    with mock.patch.object(chunked, "SCORES_PER_CHUNK", 200):
+    with mock.patch.multiple(blocks, ELEMENTS_PER_THREAD=50, FEWEST_ROWS=4):
         yield
 
 

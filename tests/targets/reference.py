@@ -5,14 +5,14 @@ import torch
 
 from fastattn.backends import reference
 from fastattn.conformance import Limits
-from fastattn.reference import chunked
+from fastattn.reference import blocks
 from tests.targets import Target
 
 
 @contextlib.contextmanager
 def activate():
     with (
-        mock.patch.object(chunked, "SCORES_PER_CHUNK", 2**16),
+        mock.patch.multiple(blocks, ELEMENTS_PER_THREAD=2**16, FEWEST_ROWS=50),
         mock.patch.object(reference, "forward", wraps=reference.forward) as forward,
     ):
         yield lambda: forward.call_count

@@ -1,0 +1,241 @@
+"""Cuts a problem of any layout into small dense ones, and sums their results.
+
+A block holds whole rows of scores, so each has a softmax of its own. Time and memory follow the
+real tokens: sequences are grouped by length, and a block leaves out the keys beyond its window.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastattn.core.dropout import keep_scale
+from fastattn.core.problem import UNBOUNDED, Problem, ceil_div
+from fastattn.reference import chunked, formula
+from fastattn.reference.sequences import Group, Sequences
+
+# A block's scores, queries and keys. On a CPU they should stay in each thread's cache.
+ELEMENTS_PER_THREAD = 2**18
+ELEMENTS_ON_AN_ACCELERATOR = 2**23
+# With fewer rows, adding to the keys' gradients would cost more than the scores do.
+FEWEST_ROWS = 128
+
+# The leading axes of each tensor that a block reads or writes: batch, query heads, key heads,
+# queries (i) and keys (j). Per-row numbers such as "lse" have a last axis of size 1.
+_AXES = {
+    **dict.fromkeys(("q", "out", "d_out", "lse", "d_lse", "stats"), "bhi"),
+    **dict.fromkeys(("k", "v"), "bgj"),
+    **dict.fromkeys(("bias", "mask", "weights"), "bhij"),
+    **dict.fromkeys(("relative_bias", "sinks"), "h"),
+    "alibi_slopes": "bh",
+}
+_BROADCAST = ("bias", "mask", "alibi_slopes")
+
+Tensors = dict[str, Tensor]
+
+
+class Block:
+    """Some heads, queries and keys of a group of sequences. `problem` is that part alone."""
+
+    def __init__(
+        self, sequences: Sequences, group: Group, kv_heads: range, rows: range, keys: range
+    ) -> None:
+        p = self._whole = sequences.problem
+        self._sequences, members = sequences, group.members
+        share = p.heads // p.kv_heads
+        heads = range(kv_heads.start * share, kv_heads.stop * share)
+        self._ranges = {"h": heads, "g": kv_heads, "i": rows, "j": keys}
+        self._members: Tensor | None = None
+        if isinstance(members, range):
+            self._ranges["b"] = members
+        else:
+            self._members = torch.tensor(members, device=p.q.device)
+
+        shift = rows.start - keys.start
+        offset = None
+        if group.offsets is not None and group.offsets[0] == group.offsets[1]:
+            offset = group.offsets[0] + shift
+        fields: dict[str, Any] = {
+            name: self.take(name, tensor)
+            for name in _AXES
+            if (tensor := getattr(p, name, None)) is not None
+        }
+        self.problem = p._replace(
+            **fields,
+            q_lengths=self._own(sequences.q_lengths, -rows.start, group.has_padded_queries),
+            kv_lengths=self._own(sequences.kv_lengths, -keys.start, group.has_padded_keys),
+            q_offsets=self._own(sequences.offsets, shift, offset is None),
+            q_offset=offset,
+            cu_seqlens_q=None,
+            cu_seqlens_k=None,
+            page_table=None,
+            batch=len(members),
+            max_q=len(rows),
+            max_k=len(keys),
+            dropout_q_origin=p.dropout_q_origin + rows.start,
+            dropout_k_origin=p.dropout_k_origin + keys.start,
+        )
+
+    def take(self, name: str, tensor: Tensor) -> Tensor:
+        """This block's part of a tensor shaped like `name`. Floats get the scores' dtype."""
+        if self._is_scattered(name):
+            pages, slots, inside = self._tokens(_AXES[name][2])
+            heads = self._ranges[_AXES[name][1]]
+            gathered = tensor[:, heads.start : heads.stop].transpose(1, 2)[pages, slots]
+            part = torch.where(inside, gathered.transpose(1, 2), 0)
+        else:
+            part = self._view(name, tensor)
+            if self._has_listed_members(name, tensor):
+                part = part[self._members]
+        dtype = self._whole.score_dtype
+        return part if part.dtype in (dtype, torch.bool) else part.to(dtype)
+
+    def add(self, name: str, total: Tensor, part: Tensor) -> None:
+        """The transpose of `take`."""
+        if self._is_scattered(name):
+            _, slots, inside = self._tokens(_AXES[name][2])
+            heads = self._ranges[_AXES[name][1]]
+            part = torch.where(inside, part, 0).transpose(0, 1).flatten(1, 2)
+            total[0, heads.start : heads.stop].index_add_(1, slots.flatten(), part)
+        elif self._members is not None and self._has_listed_members(name, total):
+            self._view(name, total).index_add_(0, self._members, part)
+        else:
+            self._view(name, total).add_(part)
+
+    def covers(self, name: str, shape: tuple[int, ...], part: Tensor) -> bool:
+        """Whether `part` is all of a tensor, in the tensor's own order."""
+        return part.shape == shape and not self._is_scattered(name)
+
+    def dropout_factors(self) -> Tensor | None:
+        p = self.problem
+        if p.seed is None:
+            return None
+        b = self._numbers("b") if self._members is None else self._members
+        return formula.survivors(p, b, self._numbers("h")).to(p.q.dtype) * keep_scale(p.dropout_p)
+
+    def _view(self, name: str, tensor: Tensor) -> Tensor:
+        for axis, letter in enumerate(_AXES[name]):
+            part, size = self._ranges.get(letter), tensor.shape[axis]
+            if part is not None and len(part) != size and not (size == 1 and name in _BROADCAST):
+                tensor = tensor.narrow(axis, part.start, len(part))
+        return tensor
+
+    def _has_listed_members(self, name: str, tensor: Tensor) -> bool:
+        return self._members is not None and _AXES[name][0] == "b" and tensor.shape[0] > 1
+
+    def _is_scattered(self, name: str) -> bool:
+        axes, p = _AXES[name], self._whole
+        return (axes == "bhi" and p.is_packed) or (axes == "bgj" and (p.is_packed or p.is_paged))
+
+    def _tokens(self, letter: str) -> tuple[Tensor | int, Tensor, Tensor]:
+        """The page and the row in it of each query or key, and whether its sequence has it."""
+        p, sequences, numbers = self._whole, self._sequences, self._numbers(letter)
+        counts = self._of_members(sequences.q_extents if letter == "i" else sequences.kv_lengths)
+        inside = numbers < counts[:, None]
+        pages: Tensor | int = 0
+        if p.page_table is not None:
+            pages = self._of_members(p.page_table)[:, numbers // p.k.shape[2]] * inside
+            slots = numbers % p.k.shape[2]
+        else:
+            edges = p.cu_seqlens_q if letter == "i" else p.cu_seqlens_k
+            slots = (self._of_members(edges)[:, None] + numbers) * inside
+        return pages, slots, inside[:, None, :, None]
+
+    def _numbers(self, letter: str) -> Tensor:
+        part = self._ranges[letter]
+        return torch.arange(part.start, part.stop, device=self._whole.q.device)
+
+    def _of_members(self, values: Any) -> Tensor:
+        if self._members is not None:
+            return values[self._members]
+        return values[self._ranges["b"].start : self._ranges["b"].stop]
+
+    def _own(self, values: Any, shift: int, needed: bool) -> Tensor | None:
+        return self._of_members(values) + shift if needed else None
+
+
+Compute = Callable[[Block], Tensors]
+
+
+def sum_over(problem: Problem, shapes: dict[str, tuple[int, ...]], compute: Compute) -> Tensors:
+    """The results of `compute`, summed into tensors of `shapes`, in the scores' dtype.
+
+    Every transform of torch can follow this.
+    """
+    sequences = Sequences(problem)
+    totals: Tensors = {}
+    with chunked.without_autocast(problem.q.device):
+        blocks = _blocks(sequences)
+        block = next(blocks, None)
+        while block is not None:
+            parts, following = compute(block), next(blocks, None)
+            for name, shape in shapes.items():
+                if name not in parts:
+                    continue
+                part = parts[name]
+                if name not in totals:
+                    if following is None and block.covers(name, shape, part):
+                        totals[name] = part
+                        continue
+                    totals[name] = part.new_zeros(shape)  # under vmap, batched as the part is
+                block.add(name, totals[name], part)
+            block = following
+    edges = {"bhi": problem.cu_seqlens_q, "bgj": problem.cu_seqlens_k}
+    for name, shape in shapes.items():
+        if name not in totals:
+            totals[name] = problem.q.new_zeros(shape, dtype=problem.score_dtype)
+        if _AXES[name] in edges or name == "weights":
+            totals[name] = sequences.poison(totals[name], edges.get(_AXES[name]))
+    return totals
+
+
+def count(problem: Problem) -> int:
+    return sum(1 for _ in _cuts(Sequences(problem)))
+
+
+def _blocks(sequences: Sequences) -> Iterator[Block]:
+    return (Block(sequences, *cut) for cut in _cuts(sequences))
+
+
+def _cuts(sequences: Sequences) -> Iterator[tuple[Group, range, range, range]]:
+    p = sequences.problem
+    if not p.heads:
+        return
+    budget = ELEMENTS_ON_AN_ACCELERATOR
+    if p.q.is_cpu:
+        budget = ELEMENTS_PER_THREAD * torch.get_num_threads()
+    share, width = p.heads // p.kv_heads, max(p.q.shape[3], p.v.shape[3])
+    fewest_rows = ceil_div(FEWEST_ROWS, share)
+    has_window = min(p.left, p.right) < UNBOUNDED
+
+    def elements(rows: int, keys: int) -> int:
+        """Those of one key head of one sequence."""
+        return max(1, share * rows * (keys + width) + keys * width)
+
+    @functools.cache
+    def most_members(queries: int, keys: int) -> int:
+        return max(1, budget // (p.kv_heads * elements(queries, keys)))
+
+    for group in sequences.groups(most_members):
+        most_rows = fewest_rows  # the fewer the rows, the more keys lie outside their window
+        if not has_window or group.keys <= FEWEST_ROWS:
+            most_rows = max(fewest_rows, budget // (share * (group.keys + width)))
+        for rows in _even_parts(group.queries, most_rows):
+            keys = _keys_in_window(p, group, rows)
+            most_heads = budget // (len(group.members) * elements(len(rows), len(keys)))
+            for kv_heads in _even_parts(p.kv_heads, max(1, most_heads)):
+                yield group, kv_heads, rows, keys
+
+
+def _keys_in_window(p: Problem, group: Group, rows: range) -> range:
+    if group.offsets is None:
+        return range(group.keys)
+    start = min(max(rows.start + group.offsets[0] - p.left, 0), group.keys)
+    return range(start, min(max(rows.stop + group.offsets[1] + p.right, start), group.keys))
+
+
+def _even_parts(length: int, most: int) -> list[range]:
+    size = ceil_div(length, ceil_div(length, most)) if length else 1
+    return [range(start, min(start + size, length)) for start in range(0, length, size)]

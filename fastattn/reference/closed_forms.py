@@ -1,0 +1,249 @@
+"""One block's forward pass, with its first and second derivatives written out.
+
+With z = scale q kᵀ, s = softcap(z) + biases, P = softmax(s) and dropout's factors M, the weights
+are W = P∘M and the output is W v. A name that starts with `d_` is a gradient, and one that starts
+with `t_` is a tangent. A term that is None is zero, and costs nothing.
+"""
+
+import functools
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastattn.core.problem import UNBOUNDED
+from fastattn.reference import formula
+from fastattn.reference.blocks import Block, Tensors
+
+
+class Tangents(NamedTuple):
+    inputs: Tensors  # those of the problem's tensors; q's is scaled, as `Forward.q` is
+    products: Tensor | None  # of z
+    probabilities: Tensor | None
+    sink_share: Tensor | None
+    lse: Tensor | None
+
+
+class Backward(NamedTuple):
+    d_out: Tensor | None
+    delta: Tensor  # each row's sum(P∘dP) - d_lse
+    centred: Tensor  # dP - delta
+    d_logits: Tensor  # P∘(dP - delta)
+
+
+class Forward:
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        p = self.problem = block.problem
+        self.q, self.k = self._operand("q", p.q), self._operand("k", p.k)
+        self._capped = formula.soft_cap(p, formula.grouped_product(self.q, self.k.mT))
+        self._dropout = block.dropout_factors()
+
+    @functools.cached_property
+    def v(self) -> Tensor:
+        return self._operand("v", self.problem.v)
+
+    def logits(self) -> Tensor:
+        return formula.logits(self.problem, self._capped)
+
+    def normalise(self, probabilities: Tensor | None = None) -> "Forward":
+        """Takes the softmax, unless its result is given, with or without the sinks' column."""
+        p, self.sink_share = self.problem, None
+        if probabilities is None:
+            logits = formula.with_sink_column(p, self.logits())
+            if self._may_have_empty_rows():
+                seen = logits.detach().amax(-1, keepdim=True) != -math.inf
+                probabilities = torch.softmax(torch.where(seen, logits, 0), -1) * seen
+            else:
+                probabilities = torch.softmax(logits, -1)
+        if probabilities.shape[-1] > p.max_k:
+            probabilities, self.sink_share = probabilities.split([p.max_k, 1], -1)
+        self.probabilities = probabilities
+        return self
+
+    @functools.cached_property
+    def weights(self) -> Tensor:
+        return self._dropped(self.probabilities)
+
+    def output(self) -> Tensor:
+        return self._valid_rows(formula.grouped_product(self.weights, self.v))
+
+    def tangents(self, given: Tensors) -> Tangents:
+        """Carries tangents of the whole problem's tensors as far as the probabilities."""
+        t = {name: self._operand(name, self.block.take(name, x)) for name, x in given.items()}
+        t_products = _sum(
+            _by_rows(t.get("q"), self.k.mT), _by_rows(self.q, _transposed(t.get("k")))
+        )
+        t_table = t.get("relative_bias")
+        t_logits = _sum(
+            self._through_cap(t_products),
+            t.get("bias"),
+            None if t_table is None else formula.look_up(t_table, self._distances),
+        )
+        weighted = _times(self.probabilities, t_logits)
+        t_sink = t["sinks"][:, None, None] if "sinks" in t else None
+        t_lse = _sum(_row_sums(weighted), _times(self.sink_share, t_sink))
+        if t_lse is None:
+            return Tangents(t, None, None, None, None)
+        t_sink_share = None
+        if self.problem.sinks is not None:
+            t_sink_share = _times(self.sink_share, _sum(t_sink, -t_lse))
+        t_probabilities = _add_product(weighted, self.probabilities, -t_lse)
+        return Tangents(t, t_products, t_probabilities, t_sink_share, t_lse)
+
+    def output_tangent(self, t: Tangents) -> Tensor | None:
+        t_weights = None if t.probabilities is None else self._dropped(t.probabilities)
+        t_out = _sum(_by_rows(t_weights, self.v), _by_rows(self.weights, t.inputs.get("v")))
+        return None if t_out is None else self._valid_rows(t_out)
+
+    def backward(self, upstream: Tensors, delta: Tensor | None = None) -> Backward:
+        """Carries "d_out", "d_lse" and the gradient of "weights" back as far as the logits."""
+        given = {name: self.block.take(name, x) for name, x in upstream.items()}
+        d_out = self._valid_rows(given["d_out"]).contiguous() if "d_out" in given else None
+        d_weights = _sum(
+            None if d_out is None else _by_rows(d_out, self.v.mT), given.get("weights")
+        )
+        assert d_weights is not None
+        d_probabilities = self._dropped(d_weights)
+        if delta is None:
+            delta = (self.probabilities * d_probabilities).sum(-1, keepdim=True)
+            delta = delta - given["d_lse"] if "d_lse" in given else delta
+        centred = d_probabilities - delta
+        return Backward(d_out, delta, centred, self.probabilities * centred)
+
+    def gradients(self, back: Backward, names: Collection[str]) -> Tensors:
+        d_products = self._through_cap(back.d_logits)
+        terms = {
+            "q": lambda: self._scaled(_by_rows(d_products, self.k)),
+            "k": lambda: self._by_keys(d_products, self.q),
+            "v": lambda: self._by_keys(self.weights, back.d_out),
+            "bias": lambda: self._to_bias(back.d_logits),
+            "relative_bias": lambda: self._to_table(back.d_logits),
+            "sinks": lambda: _to_sinks(_times(self.sink_share, back.delta)),
+        }
+        return {name: term for name in names if (term := terms[name]()) is not None}
+
+    def gradient_tangents(self, back: Backward, t: Tangents, names: Collection[str]) -> Tensors:
+        """How `gradients` change along `t`, with what came from upstream held fixed."""
+        t_d_weights = _by_rows(back.d_out, _transposed(t.inputs.get("v")))
+        t_d_logits = _times(t.probabilities, back.centred)
+        if t_d_weights is not None:
+            t_d_logits = _add_product(t_d_logits, self.weights, t_d_weights)
+        if t_d_logits is None:
+            return {}
+        # A row's probabilities and its sink's share sum to 1, so their tangents sum to 0.
+        through_sink = _times(t.sink_share, back.delta)
+        t_delta = t_d_logits.sum(-1, keepdim=True)
+        t_delta = t_delta if through_sink is None else t_delta - through_sink
+        t_d_logits = _add_product(t_d_logits, self.probabilities, -t_delta)
+
+        d_products, t_d_products = self._through_cap(back.d_logits), self._through_cap(t_d_logits)
+        if self.problem.softcap and t.products is not None:
+            # The slope of the cap is 1 - tanh², and its derivative is -2 tanh slope / softcap.
+            bend = self._capped * t.products * (-2 / self.problem.softcap / self.problem.softcap)
+            t_d_products = _sum(t_d_products, _times(d_products, bend))
+        t_q, t_k = t.inputs.get("q"), t.inputs.get("k")
+        terms = {
+            "q": lambda: self._scaled(
+                _sum(_by_rows(t_d_products, self.k), _by_rows(d_products, t_k))
+            ),
+            "k": lambda: _sum(self._by_keys(t_d_products, self.q), self._by_keys(d_products, t_q)),
+            "v": lambda: self._by_keys(
+                None if t.probabilities is None else self._dropped(t.probabilities), back.d_out
+            ),
+            "bias": lambda: self._to_bias(t_d_logits),
+            "relative_bias": lambda: self._to_table(t_d_logits),
+            "sinks": lambda: _to_sinks(_sum(through_sink, _times(self.sink_share, t_delta))),
+        }
+        return {name: term for name in names if (term := terms[name]()) is not None}
+
+    def _operand(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor or its tangent, ready for a product: padding is zero, and q is scaled."""
+        if name == "q":
+            return (self._valid_rows(tensor) * self.problem.scale).contiguous()
+        if name in ("k", "v"):
+            return formula.without_padded_keys(self.problem, tensor).contiguous()
+        return tensor
+
+    def _valid_rows(self, tensor: Tensor) -> Tensor:
+        return formula.without_padded_rows(self.problem, tensor)
+
+    def _may_have_empty_rows(self) -> bool:
+        p = self.problem
+        hiders = (p.mask, p.bias, p.relative_bias, p.alibi_slopes, p.q_lengths, p.kv_lengths)
+        if any(tensor is not None for tensor in hiders) or not p.max_k:
+            return True
+        if p.q_offset is None:
+            return min(p.left, p.right) < UNBOUNDED
+        return p.q_offset + p.right < 0 or p.q_offset + p.max_q - p.left > p.max_k
+
+    def _dropped(self, tensor: Tensor) -> Tensor:
+        return tensor if self._dropout is None else tensor * self._dropout
+
+    def _scaled(self, d_q: Tensor | None) -> Tensor | None:
+        return None if d_q is None else self._valid_rows(d_q * self.problem.scale)
+
+    def _through_cap(self, tensor: Tensor | None) -> Tensor | None:
+        return _times(tensor, self._cap_slopes) if self.problem.softcap else tensor
+
+    @functools.cached_property
+    def _cap_slopes(self) -> Tensor:
+        return 1 - (self._capped / self.problem.softcap).square()
+
+    @functools.cached_property
+    def _distances(self) -> Tensor:
+        return formula.distances(self.problem)
+
+    def _by_keys(self, scores: Tensor | None, rows: Tensor | None) -> Tensor | None:
+        """scoresᵀ rows, summed over the query heads that share a key head."""
+        if scores is None or rows is None:
+            return None
+        p = self.problem
+        if p.heads != p.kv_heads:
+            stacked = (p.batch, p.kv_heads, p.heads // p.kv_heads * p.max_q)
+            scores, rows = (x.reshape(*stacked, x.shape[3]) for x in (scores, rows))
+        return formula.without_padded_keys(p, scores.mT @ rows)
+
+    def _to_bias(self, d_logits: Tensor) -> Tensor:
+        assert self.problem.bias is not None
+        return d_logits.sum_to_size(self.problem.bias.shape)
+
+    def _to_table(self, d_logits: Tensor) -> Tensor:
+        table = self.problem.relative_bias
+        assert table is not None
+        columns = formula.table_columns(table, self._distances)
+        terms = d_logits.sum_to_size(columns.shape[0], *d_logits.shape[1:]).transpose(0, 1)
+        return terms.new_zeros(table.shape).index_add(1, columns.flatten(), terms.flatten(1))
+
+
+def _to_sinks(by_row: Tensor | None) -> Tensor | None:
+    return None if by_row is None else -by_row.sum((0, 2, 3))
+
+
+def _by_rows(by_head: Tensor | None, by_kv_head: Tensor | None) -> Tensor | None:
+    if by_head is None or by_kv_head is None:
+        return None
+    return formula.grouped_product(by_head, by_kv_head)
+
+
+def _sum(*terms: Tensor | None) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return functools.reduce(torch.add, present) if present else None
+
+
+def _times(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return None if first is None or second is None else first * second
+
+
+def _add_product(total: Tensor | None, first: Tensor, second: Tensor) -> Tensor:
+    return first * second if total is None else torch.addcmul(total, first, second)
+
+
+def _row_sums(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.sum(-1, keepdim=True)
+
+
+def _transposed(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.mT
