@@ -9,10 +9,27 @@ from collections.abc import Iterator, Sequence
 
 import fastattn
 from fastattn import files
-from fastattn.cli import bench, check, info, model_commands
+from fastattn.cli import bench, check, generate, info, plot, score, train
 
 # What a wrong argument, a bad file or a missing package raises. Anything else is a fault of ours.
 _USER_ERRORS = (ValueError, OSError, ImportError, RuntimeError, MemoryError)
+# The arguments that each command's help shows.
+_EXAMPLES = {
+    "info": [""],
+    "bench": ["dense decode --dtype bf16", "--json results.json --plot growth.png"],
+    "check": ["", "--device cuda:1 --backend cuda --full"],
+    "train": [
+        "--source train.en --target train.de --out en-de --minutes 15",
+        '--pairs articles.tsv --from google-t5/t5-small --prefix "summarize: " --out tuned',
+    ],
+    "generate": [
+        'google-t5/t5-small "Two dogs play in the snow." --task translation_en_to_de',
+        "google-t5/t5-small --task summarization --document --input article.txt",
+        "en-de --input test.en --output guess.de",
+    ],
+    "score": ["guess.de test.de", "summaries.txt references.txt --metric rouge"],
+    "plot": ['en-de "Two dogs play in the snow." --layers 2 --out attention.png'],
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,9 +75,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=fastattn.__version__)
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (info, bench, check):
+    for command in (info, bench, check, train, generate, score, plot):
         command.add_parser(subparsers)
-    model_commands.add_parsers(subparsers)
+    for name, command_parser in subparsers.choices.items():
+        command_parser.formatter_class = argparse.RawDescriptionHelpFormatter
+        lines = (f"  fastattn {name} {example}".rstrip() for example in _EXAMPLES.get(name, [""]))
+        command_parser.epilog = "\n".join(["examples:", *lines])
     return parser
 
 

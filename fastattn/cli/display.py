@@ -1,6 +1,10 @@
-"""Tables and progress on the terminal. Nothing that passes through here is read as markup."""
+"""Tables, progress and warnings on the terminal. No text that passes through is read as markup."""
 
+import contextlib
 import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -10,7 +14,7 @@ from rich.table import Table as RichTable
 from fastattn.bench.tables import Table
 
 
-def progress() -> Progress:
+def progress(hidden: bool = False) -> Progress:
     console = Console(stderr=True)
     return Progress(
         TextColumn("{task.description}", markup=False),
@@ -19,7 +23,7 @@ def progress() -> Progress:
         TimeElapsedColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=hidden or not console.is_terminal,
         refresh_per_second=1,  # drawing shares the cores with what is being timed
     )
 
@@ -36,3 +40,13 @@ def show(table: Table) -> None:
     Console(file=sys.stdout, width=1000, markup=False, emoji=False, highlight=False).print(drawn)
     for note in table.notes:
         print(f"  {note}")
+
+
+@contextlib.contextmanager
+def one_line_warnings() -> Iterator[None]:
+    def show(message: Warning | str, *where: Any, **more: Any) -> None:
+        print(f"fastattn: warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield

@@ -4,10 +4,13 @@ import argparse
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+
+from fastattn.text import is_unicode
 
 _MODEL_DESCRIPTIONS = ("checkpoint.json", "config.json")  # ours and transformers'
 _MODEL_FILES = re.compile(
@@ -20,6 +23,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
+
+
+def text(argument: str) -> str:
+    """As a line of a file is read: UTF-8, with each accent joined to its letter."""
+    if not is_unicode(argument):
+        raise argparse.ArgumentTypeError("it holds bytes that are not UTF-8")
+    return unicodedata.normalize("NFC", argument)
 
 
 def seconds(text: str) -> float:

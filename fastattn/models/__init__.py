@@ -3,12 +3,20 @@
 import sys
 
 from fastattn.models.architecture import layers, linear, stacks
+from fastattn.models.architecture.linear import fixed_weights
 from fastattn.models.architecture.stacks import Encoder
 from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.model import Transformer
 from fastattn.models.text_model import TextModel
 
-__all__ = ["Encoder", "GenerationConfig", "TextModel", "Transformer", "TransformerConfig"]
+__all__ = [
+    "Encoder",
+    "GenerationConfig",
+    "TextModel",
+    "Transformer",
+    "TransformerConfig",
+    "fixed_weights",
+]
 
 # A model saved whole by torch.save names the modules of its classes, and these three have moved.
 sys.modules[f"{__name__}.layers"] = layers

@@ -11,11 +11,36 @@ from typing import Any
 
 from fastattn.core import checks
 from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH
+from fastattn.text import is_unicode
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 NORMS = ("layer", "rms")
 POSITIONS = ("sinusoidal", "learned", "relative", "sinusoidal+relative", "learned+relative")
 MAX_BEAMS = 1024
+MAX_LAYERS = 4096
+MAX_RELATIVE_DISTANCE = 2**20  # each call makes a table of biases with a row for every distance
+# The generation settings that mean the same in transformers, by their names there.
+TRANSFORMERS_NAMES = {
+    "max_new_tokens": "max_new_tokens",
+    "min_new_tokens": "min_new_tokens",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "repetition_penalty": "repetition_penalty",
+    "renormalize_logits": "renormalize_logits",
+    "forced_bos_token_id": "first_id",
+    "num_beams": "beams",
+    "length_penalty": "length_penalty",
+    "do_sample": "sample",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
+_NEAREST_OF_OURS = TRANSFORMERS_NAMES | {
+    "max_length": "max_new_tokens",
+    "min_length": "min_new_tokens",
+    "forced_eos_token_id": "force_end or last_id",
+    "num_return_sequences": "the method n_best",
+    "streamer": "the method stream",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +88,7 @@ class TransformerConfig:
         for name in ("vocab_size", "width", "heads", "feed_forward", "max_length"):
             checks.integer(name, getattr(self, name), 1, MAX_LENGTH)
         for name in ("encoder_layers", "decoder_layers"):
-            checks.integer(name, getattr(self, name), 1, 4096)
+            checks.integer(name, getattr(self, name), 1, MAX_LAYERS)
         for name in ("dropout", "attention_dropout", "activation_dropout", "norm_eps"):
             checks.number(name, getattr(self, name), 0, 1)
         check_choice("activation", self.activation, ACTIVATIONS)
@@ -81,7 +106,9 @@ class TransformerConfig:
         if self.attention_scale is not None:
             checks.number("attention_scale", self.attention_scale)
         exact = checks.integer("relative_buckets", self.relative_buckets, 4) // 2
-        checks.integer("relative_max_distance", self.relative_max_distance, exact + 1, MAX_LENGTH)
+        checks.integer(
+            "relative_max_distance", self.relative_max_distance, exact + 1, MAX_RELATIVE_DISTANCE
+        )
 
     @property
     def logits(self) -> int:
@@ -103,13 +130,16 @@ class GenerationConfig:
     max_new_tokens: int | None = None  # None: twice the source's tokens, plus 64
     min_new_tokens: int = 0  # the end token is held back until there are so many
     no_repeat_ngram: int = 0
+    repetition_penalty: float = 1.0  # above 1, lowers the scores of the tokens produced so far
     first_id: int | None = None  # forced as the first token
     force_end: bool = False  # the end token is forced as the last that the limit allows
+    last_id: int | None = None  # forced there in the end token's place
     prefix: str = ""  # TextModel puts it before each line
 
     beams: int = 1
     length_penalty: float = 1.0  # a finished beam scores log-probability / length ** this
     early_stopping: bool = False  # stop once `beams` beams have finished, whatever their scores
+    renormalize_logits: bool = False  # beams are scored by a softmax after the bans and penalties
 
     sample: bool = False
     temperature: float = 1.0
@@ -119,22 +149,29 @@ class GenerationConfig:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        for name, low in (("max_new_tokens", 1), ("first_id", 0), ("seed", 0)):
+        for name, low in (("max_new_tokens", 1), ("first_id", 0), ("last_id", 0), ("seed", 0)):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), low)
         for name in ("min_new_tokens", "no_repeat_ngram", "top_k"):
             checks.integer(name, getattr(self, name), 0)
         checks.integer("beams", self.beams, 1, MAX_BEAMS)
         checks.number("length_penalty", self.length_penalty, -10, 10)
+        checks.number("repetition_penalty", self.repetition_penalty, 1e-4, 1e4)
         checks.number("temperature", self.temperature, 1e-4)
         checks.number("top_p", self.top_p, 0, 1)
         if not isinstance(self.prefix, str):
             raise TypeError(f"prefix must be text, not {self.prefix!r}")
+        if not is_unicode(self.prefix):
+            raise ValueError("prefix holds bytes that are not UTF-8")
         if self.sample and self.beams > 1:
             raise ValueError("sampling and beams cannot be combined: choose one")
 
     def updated(self, **options: Any) -> "GenerationConfig":
         """With `options` in force. One that belongs to a method of search chooses that method."""
+        ours = [field.name for field in dataclasses.fields(self)]
+        for name in sorted(options.keys() - set(ours)):
+            hint = _NEAREST_OF_OURS.get(name) or f"one of task, {', '.join(ours)}"
+            raise TypeError(f"generation has no setting {name}: use {hint}")
         if options.keys() & {"temperature", "top_k", "top_p"}:
             options.setdefault("sample", True)
         if options.get("sample"):

@@ -1,15 +1,17 @@
 """The public model: the network, with generation and files."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastattn.core import checks
 from fastattn.models.architecture.network import EncoderDecoder
-from fastattn.models.config import GenerationConfig, TransformerConfig
+from fastattn.models.config import MAX_BEAMS, GenerationConfig, TransformerConfig, check_choice
 from fastattn.models.generation import scheduler
+from fastattn.models.generation.search import Scored
 from fastattn.models.io.stored import Stored
 
 
@@ -18,6 +20,10 @@ class Transformer(EncoderDecoder):
 
     The modules that handle files are imported on use, since they need the `models` extra.
     """
+
+    # Named settings that the checkpoint stores, such as T5's "summarization". The class holds the
+    # default, since a model pickled by the first release has none of its own.
+    tasks: Mapping[str, GenerationConfig] = {}
 
     def __init__(self, config: TransformerConfig | None = None) -> None:
         super().__init__(config)
@@ -34,10 +40,75 @@ class Transformer(EncoderDecoder):
         """The tokens that follow the start token, up to and with the end token, for each source.
 
         `sources` are lists of ids without padding. `options` are fields of `GenerationConfig`,
-        and override `self.generation_config`. `progress` is told how many have just finished.
+        and override `self.generation_config`, or the settings of a `task`. `progress` is told how
+        many sources have just finished.
         """
-        settings = self.generation_config.updated(**options)
-        return scheduler.generate(self, sources, settings, batch_size, progress)
+        found = scheduler.generate(
+            self,
+            sources,
+            self.generation_settings(**options),
+            batch_size=batch_size,
+            progress=progress,
+            places=range(len(sources)),
+        )
+        return [outputs[0].output for outputs in found]
+
+    def n_best(
+        self,
+        sources: Sequence[Sequence[int]],
+        n: int,
+        *,
+        batch_size: int = scheduler.BATCH_SIZE,
+        progress: Callable[[int], object] | None = None,
+        **options: Any,
+    ) -> list[list[Scored[list[int]]]]:
+        """Each source's `n` best outputs by beam search, with their scores, the best first."""
+        found = scheduler.generate(
+            self,
+            sources,
+            self.n_best_settings(n, **options),
+            batch_size=batch_size,
+            progress=progress,
+            places=range(len(sources)),
+            scored=True,
+        )
+        return [outputs[:n] for outputs in found]
+
+    def stream(self, source: Sequence[int], **options: Any) -> Iterator[int]:
+        """One source's tokens, each as soon as greedy search or sampling has chosen it."""
+        return scheduler.stream(self, source, self.stream_settings(**options), place=0)
+
+    def generation_settings(self, task: str | None = None, **options: Any) -> GenerationConfig:
+        """What `generate` would use. A task's own prefix chooses that task."""
+        if task is None and isinstance(prefix := options.get("prefix"), str) and prefix.strip():
+            named = (name for name, t in self.tasks.items() if t.prefix.strip() == prefix.strip())
+            task = next(named, None)
+        if task is None:
+            return self.generation_config.updated(**options)
+        if not self.tasks:
+            raise ValueError(f"this model stores no tasks, so it has none called {task!r}")
+        check_choice("task", task, self.tasks)
+        return self.tasks[task].updated(**options)
+
+    def n_best_settings(self, n: int, **options: Any) -> GenerationConfig:
+        """What `n_best` would use: the stored beams, or `n` if that is more."""
+        checks.integer("the number of best outputs", n, 1, MAX_BEAMS)
+        beams = max(n, self.generation_settings(**options).beams)
+        if options.get("sample") or options.keys() & {"temperature", "top_k", "top_p"}:
+            raise ValueError("the best outputs come from beam search, which does not sample")
+        if options.get("beams", n) < n:
+            raise ValueError(f"the {n} best outputs need at least {n} beams")
+        # A single beam that stops at its first end token is greedy search.
+        greedy: dict[str, Any] = {"early_stopping": True} if beams == 1 else {}
+        options |= greedy | {"beams": beams}
+        return self.generation_settings(**options)
+
+    def stream_settings(self, **options: Any) -> GenerationConfig:
+        """What `stream` would use: a stored beam search gives way to greedy search."""
+        settings = self.generation_settings(**options)
+        if options.get("beams", 1) > 1:
+            raise ValueError("beam search cannot stream, since a later step may change any token")
+        return settings.updated(beams=1) if settings.beams > 1 else settings
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a checkpoint. `TextModel.save` writes one with a vocabulary."""
@@ -47,7 +118,9 @@ class Transformer(EncoderDecoder):
 
     def to_stored(self) -> Stored:
         weights: dict[str, Tensor] = dict(self.named_parameters())
-        return Stored(config=self.config, generation=self.generation_config, weights=weights)
+        return Stored(
+            config=self.config, generation=self.generation_config, tasks=self.tasks, weights=weights
+        )
 
     @classmethod
     def from_pretrained(
@@ -66,14 +139,27 @@ class Transformer(EncoderDecoder):
     def from_stored(
         cls, stored: Stored, device: torch.device | str, dtype: torch.dtype
     ) -> "Transformer":
+        _check_sizes(stored)
         with torch.device("meta"):
             model = cls(stored.config)
-        model.generation_config = stored.generation
+        model.generation_config, model.tasks = stored.generation, stored.tasks
         _check_shapes(dict(model.named_parameters()), stored.weights, stored.origin)
         # Copies, since the stored tensors are views of a file that may be replaced.
         weights = {name: t.to(device, dtype, copy=True) for name, t in stored.weights.items()}
         model.load_state_dict(weights, strict=False, assign=True)
         return model.eval()
+
+
+def _check_sizes(stored: Stored) -> None:
+    """Refuses sizes that cannot fit the weights, before the cost of building such a model."""
+    config, largest = stored.config, max((t.numel() for t in stored.weights.values()), default=0)
+    bounds = dict.fromkeys(["encoder_layers", "decoder_layers"], len(stored.weights))
+    bounds |= dict.fromkeys(["vocab_size", "width", "heads", "feed_forward"], largest)
+    for name, bound in bounds.items():
+        if getattr(config, name) > bound:
+            raise ValueError(
+                f"{stored.origin} does not fit its weights: {name} is {getattr(config, name)}"
+            )
 
 
 def _check_shapes(expected: Mapping[str, Tensor], found: Mapping[str, Tensor], origin: str) -> None:

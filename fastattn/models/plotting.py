@@ -1,5 +1,6 @@
 """Heat maps of a model's attention, by layer and head."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,8 +37,11 @@ def attention_maps(
     """The attention while the model produces its output for `text`, with generation's `options`."""
     check_choice("kind", kind, KINDS)
     model = text_model.model
-    prefix = model.generation_config.updated(**options).prefix
-    source = text_model.encode([text], "the text", prefix).get(0)
+    prefix = model.generation_settings(**options).prefix
+    encoded = text_model.encode([text], "the text", prefix)
+    if message := text_model.unknown_characters([text], encoded, "the text", prefix):
+        warnings.warn(message, stacklevel=2)
+    source = encoded.get(0)
     if source is None:
         raise ValueError("the text is blank")
     _check_size("the text", source)

@@ -1,5 +1,6 @@
 """Subword vocabularies: text to ids and back."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -41,6 +42,20 @@ class Vocabulary:
             chunk = list(lines[start : start + _LINES_AT_ONCE])
             yield from (encoding.ids for encoding in self._tokenizer.encode_batch_fast(chunk))
 
+    def unknown_characters(self, text: str, ids: Sequence[int]) -> list[str]:
+        """Those characters of `text` that became the unknown token in `ids`, its encoding."""
+        if self._unknown_id not in ids:
+            return []
+        characters = list(dict.fromkeys(text))
+        alone = zip(characters, self.encode(characters), strict=True)
+        return [character for character, its_ids in alone if self._unknown_id in its_ids]
+
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        model = json.loads(self.description)["model"]
+        token = model.get("unk_token")
+        return self._tokenizer.token_to_id(token) if token else model.get("unk_id")
+
     def decode(self, ids: Sequence[int]) -> str:
         """Always a single line."""
         return _LINE_BREAKS.sub(" ", self._tokenizer.decode(list(ids))).strip()
@@ -68,7 +83,7 @@ def learn(sources: Sequence[str], targets: Sequence[str], size: int) -> tuple[st
     learned = json.loads(learner.to_str())["model"]
     ids = learned["vocab"]
     used = set(chain.from_iterable(Vocabulary(learner.to_str()).encode(targets)))
-    # START and END are plain entries that no merge reaches, so text that spells one stays text.
+    # START and END are ordinary entries that no merge reaches, so text that spells one stays text.
     order = [START, END, *sorted(ids, key=lambda token: (ids[token] not in used, ids[token]))]
     merges = [tuple(pair) for pair in learned["merges"]]
     tokenizer = _tokenizer(BPE({token: i for i, token in enumerate(order)}, merges))

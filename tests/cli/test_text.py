@@ -1,10 +1,29 @@
+import io
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastattn.text import decode_lines, read_lines
+from fastattn.text import arriving_lines, read_lines
 
 LINE = st.text("a ß\t\x0c\x1a\x85\u2028漢😀")
+
+
+class Trickle(io.BytesIO):
+    """Gives a few bytes a read, as a slow pipe does."""
+
+    def __init__(self, data, size):
+        super().__init__(data)
+        self.size = size
+
+    def read1(self, most):
+        return super().read1(self.size)
+
+
+def decode_lines(data, size=100, **limit):
+    return [
+        line for lines in arriving_lines(Trickle(data, size), "text", **limit) for line in lines
+    ]
 
 
 @given(
@@ -12,30 +31,32 @@ LINE = st.text("a ß\t\x0c\x1a\x85\u2028漢😀")
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(["utf-8", "utf-8-sig"]),
     st.booleans(),
+    st.integers(1, 9),
 )
-def test_lines_come_back_however_they_were_saved(lines, end, encoding, last_is_ended):
+def test_lines_come_back_however_they_were_saved(lines, end, encoding, last_is_ended, size):
     text = end.join(lines) + (end if last_is_ended or not lines[-1] else "")
-    assert decode_lines(text.encode(encoding), "text") == lines
+    assert decode_lines(text.encode(encoding), size) == lines
 
 
 def test_only_a_line_end_ends_a_line():
     line = "a\x0bb\x0cc\x1cd\x85e\u2028f\u2029g"
-    assert decode_lines(f"{line}\n\nh".encode(), "text") == [line, "", "h"]
+    assert decode_lines(f"{line}\n\nh".encode()) == [line, "", "h"]
 
 
 def test_accents_are_composed():
-    assert decode_lines("Ma\u0308nner".encode(), "text") == ["Männer"]
+    assert decode_lines("Ma\u0308nner".encode()) == ["Männer"]
 
 
 @pytest.mark.parametrize("data", [b"", b"\xef\xbb\xbf"])
 def test_an_empty_file_has_no_lines(data):
-    assert decode_lines(data, "text") == []
+    assert decode_lines(data) == []
 
 
 @pytest.mark.parametrize(
     ("text", "encoding", "cause"),
     [
         ("one\nGrüße\n", "cp1252", "line 2"),
+        ("one\rtwo\rß", "cp1252", "line 3"),
         ("plain\n", "utf-16", "line 1"),
         ("plain\n", "utf-16-le", "UTF-16"),
     ],
@@ -45,3 +66,12 @@ def test_another_encoding_names_the_file(tmp_path, text, encoding, cause):
     path.write_bytes(text.encode(encoding))
     with pytest.raises(ValueError, match=rf"saved\.txt is not UTF-8.*{cause}"):
         read_lines(path)
+
+
+def test_a_line_is_given_before_the_next_is_read_and_a_long_one_is_never_read_whole():
+    file = Trickle(b"one\n" + b"x" * 1000, 4)
+    batches = arriving_lines(file, "text", max_line=10)
+    assert (next(batches), file.tell()) == (["one"], 4)
+    with pytest.raises(ValueError, match="line 2 of text is too long"):
+        next(batches)
+    assert file.tell() == 16

@@ -141,6 +141,10 @@ def test_a_damaged_file_is_named(stored, role, damage):
         (lambda m: m.pop("files"), "'files' is missing"),
         (lambda m: m["config"].update(width="wide"), "width must be an integer"),
         (lambda m: m["config"].update(encoder_layers=2), "does not fit its weights"),
+        (lambda m: m["config"].update(encoder_layers=4096), "encoder_layers is 4096"),
+        (lambda m: m["config"].update(width=2**27, head_dim=8), "width is 134217728"),
+        (lambda m: m["config"].update(relative_max_distance=2**30), "must be from 9 to 1048576"),
+        (lambda m: m["config"].update(dropout=10**400), "too large"),
         (lambda m: m["files"]["weights"].update(name="../other"), "not the name of a checkpoint's"),
     ],
 )
@@ -151,3 +155,46 @@ def test_a_wrong_manifest_is_named(stored, change, message):
     path.write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=rf"checkpoint\.json.*{message}"):
         Transformer.from_pretrained(stored, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t["position"].update(batch=99), "batch must be from 0 to"),
+        (lambda t: t["position"].update(epoch=-1), "epoch must be from 0"),
+        (lambda t: t["position"].update(seconds="long"), "seconds must be a number"),
+        (lambda t: t["settings"].update(optimizer="adamw"), "not that of the optimiser"),
+        (lambda t: t.update(validations=3), "not iterable"),
+    ],
+)
+def test_a_wrong_training_state_is_named(stored, change, message):
+    path = stored / checkpoint.MANIFEST
+    manifest = json.loads(path.read_text())
+    change(manifest["training"])
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match=rf"checkpoint\.json.*{message}"):
+        runs.train(made_up_text(2000), made_up_text(10), stored, resume=True, steps=10**6)
+
+
+def test_a_first_save_cut_off_at_any_point_can_be_loaded_or_made_again(tmp_path, monkeypatch):
+    model, replace, moments = tiny_model(), Path.replace, []
+
+    def with_snapshots(path, target):
+        moments.append(shutil.copytree(tmp_path / "run", tmp_path / f"{len(moments)}"))
+        replace(path, target)
+        moments.append(shutil.copytree(tmp_path / "run", tmp_path / f"{len(moments)}"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", with_snapshots)
+        tiny_model(gated=True).save(tmp_path / "run")
+    assert Transformer.from_pretrained(moments.pop()).config.gated
+    for folder in moments:
+        model.save(folder)
+        assert same_weights(Transformer.from_pretrained(folder), model)
+        assert len({path.name for path in folder.iterdir()} - {".lock"}) == 2
+
+
+def test_the_parts_of_a_model_that_lost_its_manifest_are_kept(stored):
+    (stored / checkpoint.MANIFEST).unlink()
+    with pytest.raises(FileExistsError, match=r"checkpoint\.json is missing"):
+        tiny_model().save(stored)

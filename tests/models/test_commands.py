@@ -1,10 +1,16 @@
 import io
+import os
+import queue
 import sys
+import threading
 
 import pytest
 
+from fastattn import text
 from fastattn.cli import main
-from tests.models.toys import VERSION_1, train_command, write_lines
+from fastattn.models import TextModel
+from tests.cli.test_files import disk_full_after
+from tests.models.toys import VERSION_1, made_up_text, train_command, write_lines
 
 GENERATE = ["generate", str(VERSION_1), "--device", "cpu"]
 
@@ -44,7 +50,7 @@ def test_generate_names_the_outputs_that_it_cut(run):
     ("content", "message"),
     [
         (b"cat\n" + b"dog " * 5000, "line 2 of {} has 5001 tokens, but the model takes 4096"),
-        (b"x" * 10**7, "line 1 of {} has 10000000 characters"),
+        (b"x" * 10**7, "line 1 of {} is too long: over 262144 characters"),
         ("cat".encode("utf-16"), "{} is not UTF-8"),
         ("grün".encode("latin-1"), "{} is not UTF-8"),
     ],
@@ -117,3 +123,107 @@ def test_a_missing_package_says_what_to_install(run, tmp_path, monkeypatch):
     path = write_lines(tmp_path / "lines", ["a"])
     shown = run("score", path, path, status=1)
     assert "sacrebleu is not installed: run pip install sacrebleu" in shown.err
+
+
+def test_generate_takes_a_text_before_or_after_its_options(run):
+    assert run(*GENERATE, "red\ncat").out == "miko rölo\n"
+    assert run("generate", VERSION_1, "red cat", "--stream").out == "miko rölo\n"
+    assert "not both" in run(*GENERATE, "cat", "--input", "file", status=1).err
+
+
+@pytest.mark.parametrize("command", [GENERATE, [*GENERATE, "--prefix"], ["plot", "m", "--out=a"]])
+def test_an_undecodable_argument_is_named(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command, "caf\udce9"])
+    assert "bytes that are not UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("more", "pieces"), [([], ["miko rölo\n"]), (["--stream"], ["miko", " rölo", "\n"])]
+)
+def test_each_line_of_a_pipe_is_answered_as_it_comes(monkeypatch, more, pieces):
+    answers, (reader, writer) = queue.Queue(), os.pipe()
+
+    class Screen(io.BytesIO):
+        def write(self, content):
+            answers.put(content.decode())
+
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(Screen()))
+    with open(reader) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        command = threading.Thread(target=main, args=([*GENERATE, *more],))
+        command.start()
+        try:
+            for _ in range(2):
+                os.write(writer, b"red cat\n")
+                assert [answers.get(timeout=60) for _ in pieces] == pieces
+        finally:
+            os.close(writer)
+            command.join()
+
+
+def test_a_file_is_worked_in_parts_that_change_no_answer_or_line_number(run, monkeypatch):
+    lines, sizes, generate = b"cat\n\nred dog\n" * 9, [], TextModel.generate
+    command = [*GENERATE, "--temperature", 3, "--seed", 1, "--max-new-tokens", 4]
+    whole = run(*command, stdin=lines)
+    monkeypatch.setattr(text, "_BYTES_AT_ONCE", 16)
+    monkeypatch.setattr(
+        TextModel, "generate", lambda m, x, **o: sizes.append(len(x)) or generate(m, x, **o)
+    )
+    assert run(*command, stdin=lines).out == run(*command, "--stream", stdin=lines).out == whole.out
+    assert 0 < max(sizes) < 6
+    shown = run(*command, stdin=lines + b"dog " * 5000, status=1)
+    assert (shown.out, "line 28 of standard input has 5001" in shown.err) == ("", True)
+
+
+def test_a_document_is_one_text_and_is_never_cut(run):
+    assert run(*GENERATE, "--document", stdin=b"red\r\ncat\n\nsees\n").out == "okul miko rölo\n"
+    for count, message in ((5000, "has 5001 tokens"), (10**5, "has over 262144 characters")):
+        assert message in run(*GENERATE, "--document", stdin=b"dog\n" * count, status=1).err
+
+
+def test_the_best_outputs_are_rows_of_line_score_and_text(run):
+    shown = run(*GENERATE, "--n-best", 2, stdin=b"cat\n\nred dog\n")
+    numbers, scores, texts = zip(*(row.split("\t") for row in shown.out.splitlines()), strict=True)
+    assert (numbers, texts[::2]) == (("1", "1", "3", "3"), ("miko", "wufa rölo"))
+    assert 0 > float(scores[0]) > float(scores[1])
+    assert "at least 3 beams" in run(*GENERATE, "--n-best", 3, "--beams", 2, status=1).err
+
+
+@pytest.mark.parametrize("command", [[*GENERATE, "--output"], ["plot", VERSION_1, "--out"]])
+def test_a_full_disk_keeps_the_old_output(run, tmp_path, command):
+    (path := tmp_path / "out.svg").write_text("precious")
+    with disk_full_after(3):
+        shown = run(*command, path, "red cat", status=1)
+    assert (path.read_text(), shown.err) == ("precious", f"fastattn: {path}: File too large\n")
+
+
+def test_generate_does_not_append_to_its_input(tmp_path, monkeypatch, capsys):
+    with open(write_lines(tmp_path / "in", ["cat"]), "a") as appended:
+        monkeypatch.setattr(sys, "stdout", appended)
+        assert main([*GENERATE, "--input", appended.name]) == 1
+    assert "standard output is the input file" in capsys.readouterr().err
+
+
+def test_train_takes_one_file_holds_out_pairs_reports_at_once_and_logs(run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    made_up = made_up_text(100)
+    pairs = write_lines(tmp_path / "pairs", map("{}\t{}".format, made_up.sources, made_up.targets))
+    command = ["train", "--pairs", pairs, "--out", tmp_path / "run", "--preset", "tiny"]
+    command += ["--tensorboard", tmp_path / "logs", "--device", "cpu"]
+    first, second = run(*command, "--steps", 3).err, run(*command, "--resume", "--steps", 4).err
+    assert "that are held out" in first.splitlines()[1] == second.splitlines()[1]
+    assert "step 1  loss" in first.splitlines()[2]
+    logs = EventAccumulator(str(tmp_path / "logs")).Reload()
+    assert [event.step for event in logs.Scalars("loss/training")] == [1, 2, 3, 4]
+    assert f"validation loss {logs.Scalars('loss/validation')[-1].value:.3f}" in second
+
+
+def test_train_names_what_is_missing_from_its_text(run, tmp_path):
+    command = ["train", "--out", tmp_path / "run"]
+    assert "or --pairs" in run(*command, status=1).err
+    assert "both --source and --target" in run(*command, "--source", "a", status=1).err
+    for line, columns in (("b c", "1 column"), ("b\tc\td", "3 columns")):
+        path = write_lines(tmp_path / "pairs", ["a\tb\t", "", line])
+        assert f"line 3 of {path} has {columns}:" in run(*command, "--pairs", path, status=1).err

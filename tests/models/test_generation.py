@@ -7,10 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastattn import _torch
 from fastattn.models import GenerationConfig
 from fastattn.models.architecture import linear
-from fastattn.models.generation import tokens
-from fastattn.models.generation.decoding import Decoding, Path
+from fastattn.models.generation import selection
+from fastattn.models.generation.decoding import Hypothesis, IncrementalDecoder
 from tests.models.toys import model_options, source_lists, tiny_model
 
 
@@ -21,19 +22,27 @@ def uncached(model, source, history):
 @given(model_options, source_lists, st.data())
 @torch.no_grad()
 def test_cached_decoding_equals_uncached(options, sources, data):
-    """Between the steps, paths are repeated, swapped and dropped, and new sentences begin."""
+    """Between the steps, hypotheses are repeated, swapped and dropped, and new sentences begin."""
     model = tiny_model(**options).double()
-    decoding, paths, waiting = Decoding(model, sources, 2, 5, 6), [], list(range(len(sources)))
+    decoding, hypotheses, waiting = (
+        IncrementalDecoder(model, sources, batch_size=4, beams=5, max_steps=6),
+        [],
+        list(range(len(sources))),
+    )
     for _ in range(6):
-        if waiting and (not paths or data.draw(st.booleans())):
-            paths.append(Path(waiting.pop(0), [0]))
-        for path, logits in zip(paths, decoding.step(paths), strict=True):
-            expected = uncached(model, sources[path.sentence], path.history)[-1]
+        if waiting and (not hypotheses or data.draw(st.booleans())):
+            hypotheses.append(Hypothesis(waiting.pop(0), [0]))
+        for hypothesis, logits in zip(hypotheses, decoding.step(hypotheses), strict=True):
+            expected = uncached(model, sources[hypothesis.sentence], hypothesis.history)[-1]
             torch.testing.assert_close(logits, expected.float())
-        rows = data.draw(st.lists(st.integers(0, len(paths) - 1), min_size=1, max_size=4))
-        paths = [
-            Path(paths[row].sentence, [*paths[row].history, data.draw(st.integers(0, 22))], row)
-            for row in sorted(rows, key=lambda row: paths[row].sentence)
+        rows = data.draw(st.lists(st.integers(0, len(hypotheses) - 1), min_size=1, max_size=4))
+        hypotheses = [
+            Hypothesis(
+                hypotheses[row].sentence,
+                [*hypotheses[row].history, data.draw(st.integers(0, 22))],
+                row,
+            )
+            for row in sorted(rows, key=lambda row: hypotheses[row].sentence)
         ]
 
 
@@ -98,7 +107,7 @@ def test_constraints_hold(search, size):
 def test_sampling_follows_the_distribution(options, weights):
     logits = torch.tensor([1.0, 0, 4, 2, 3]).log().expand(1000, -1)
     evenly = [i / 1000 for i in range(1000)]
-    counts = Counter(tokens.sample(logits, evenly, GenerationConfig(**options))[:, 0].tolist())
+    counts = Counter(selection.sample(logits, evenly, GenerationConfig(**options))[:, 0].tolist())
     for token, weight in enumerate(weights):
         assert counts[token] == pytest.approx(1000 * weight / sum(weights), abs=2 * bool(weight))
 
@@ -120,17 +129,18 @@ def test_a_seed_repeats_samples_and_leaves_torchs_generator_alone():
 def test_best_is_topk(columns, count):
     scores = torch.randn(3, columns)
     scores[0, -1], scores[1, : columns // 2] = 9, -math.inf
-    values, places = tokens.best(scores, count)
+    values, places = selection.best(scores, count)
     assert torch.equal(values, scores.topk(min(count, columns)).values)
     assert torch.equal(scores.gather(1, places), values)
 
 
-def test_laid_out_weights_give_the_same_and_never_go_stale():
+def test_packed_weights_give_the_same_and_never_go_stale():
     layer, x = linear.Linear(256, 256).requires_grad_(False), torch.randn(5, 256)
     for _ in range(2):
-        with linear.fixed_weights():
-            found = layer(x)
-        torch.testing.assert_close(found, layer(x))
+        for pack in (False, True):
+            with linear.onednn_products(pack):
+                found = layer(x)
+            torch.testing.assert_close(found, layer(x))
         layer.weight.data.neg_()
 
 
@@ -170,3 +180,64 @@ def test_logits_of_nan_are_an_error(beams):
 def test_bad_sources_are_refused(sources, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tiny_model().generate(sources)
+
+
+def test_fixed_weights_are_packed_once_and_keep_their_gradients(monkeypatch):
+    model, packed = tiny_model(width=256, feed_forward=8, decoder_layers=1), []
+    expected, pack = model.generate([[4, 5]], max_new_tokens=3), _torch.onednn_pack_weight
+    monkeypatch.setattr(_torch, "onednn_pack_weight", lambda *a: packed.append(a[0]) or pack(*a))
+    with linear.fixed_weights():
+        assert model.generate([[4, 5]], max_new_tokens=3) == expected
+        assert list(model.stream([4, 5], max_new_tokens=3)) == expected[0]
+        uncached(model, [4], [0]).sum().backward()
+    assert 0 < len(packed) == len(set(map(id, packed)))
+    assert all(weight.grad is not None for weight in packed)
+
+
+@given(source_lists, st.sampled_from([{}, {"temperature": 2.0, "seed": 3}]))
+def test_a_stream_gives_generates_tokens_and_leaves_no_mode_in_force(sources, options):
+    model, found = tiny_model(tie_embeddings=False, target_vocab_size=6, dropout=0.5).train(), []
+    for token in model.stream(sources[0], max_new_tokens=6, **options):
+        assert torch.is_grad_enabled()
+        assert all(module.training for module in model.modules())
+        found.append(token)
+    assert [found] == model.generate(sources[:1], max_new_tokens=6, **options)
+
+
+def test_a_stream_computes_one_step_for_each_token():
+    model, steps = tiny_model(), []
+    model.generation_config = GenerationConfig(beams=3, min_new_tokens=9)
+    model.decoder.layers[0].register_forward_hook(lambda *_: steps.append(1))
+    assert len(list(itertools.islice(model.stream([4]), 2))) == len(steps) == 2
+    with pytest.raises(ValueError, match="cannot stream"):
+        model.stream([4], beams=2)
+
+
+@given(source_lists, st.integers(1, 4))
+def test_the_best_outputs_come_in_order_with_their_log_probabilities(sources, n):
+    model = tiny_model(tie_embeddings=False, target_vocab_size=6).double()
+    ranked = model.n_best(sources, n, max_new_tokens=5)
+    assert [best[0].output for best in ranked] == model.generate(sources, beams=n, max_new_tokens=5)
+    for source, best in zip(sources, ranked, strict=True):
+        assert len({tuple(each.output) for each in best}) == n
+        assert best == sorted(best, key=lambda each: -each.score)
+        for each in best:
+            logits = uncached(model, source, [0, *each.output[:-1]])
+            loss = torch.nn.functional.cross_entropy(logits, torch.tensor(each.output))
+            assert each.score == pytest.approx(-loss.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_beams": 2}, "no setting num_beams: use beams$"),
+        ({"max_length": 2}, "use max_new_tokens$"),
+        ({"bems": 2}, "use one of task, max_new_tokens, .*beams"),
+        ({"task": "summarization"}, "stores no tasks"),
+        ({"last_id": 23}, "last_id must be from 0 to 22"),
+        ({"prefix": "caf\udce9"}, "not UTF-8"),
+    ],
+)
+def test_a_wrong_keyword_is_told_ours(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tiny_model().generate([[4]], **options)

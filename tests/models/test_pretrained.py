@@ -1,5 +1,7 @@
 import json
+import warnings
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -68,6 +70,9 @@ def test_logits_are_transformers_at_every_distance(tmp_path, name):
         {"num_beams": 4, "length_penalty": 0.3, "no_repeat_ngram_size": 2},
         {"num_beams": 2, "length_penalty": 2.0, "early_stopping": True, "min_length": 5}
         | {"no_repeat_ngram_size": 3, "forced_bos_token_id": 4},
+        {"repetition_penalty": 1.7, "forced_eos_token_id": 5, "min_length": 14},
+        {"num_beams": 3, "repetition_penalty": 1.4, "forced_eos_token_id": [5]},
+        {"num_beams": 4, "renormalize_logits": True, "min_length": 8, "no_repeat_ngram_size": 2},
     ],
 )
 def test_stored_generation_settings_give_transformers_tokens(tmp_path, name, generation):
@@ -82,10 +87,57 @@ def test_published_models_give_transformers_logits_and_tokens(name):
     assert_same_model(name, LINES, searches)
 
 
-def test_a_setting_that_we_lack_is_named(tmp_path):
-    saved(tmp_path, "t5", repetition_penalty=1.3)
-    with pytest.warns(UserWarning, match="will not apply repetition_penalty"):
+def test_the_best_outputs_and_their_scores_are_transformers(tmp_path):
+    theirs = saved(tmp_path, "bart", max_length=9, num_beams=4, repetition_penalty=1.2)
+    source, _ = padded([7])
+    more = {"num_return_sequences": 3, "return_dict_in_generate": True, "output_scores": True}
+    expected = theirs.generate(source, attention_mask=torch.ones_like(source), **more)
+    (found,) = Transformer.from_pretrained(tmp_path).n_best(source.tolist(), 3)
+    assert [each.score for each in found] == pytest.approx(expected.sequences_scores, abs=1e-4)
+    for each, ids in zip(found, expected.sequences.tolist(), strict=True):
+        assert each.output == ids[1 : 1 + len(each.output)]
+
+
+def test_a_task_or_its_prefix_applies_the_stored_settings_and_survives_a_save(tmp_path):
+    saved(tmp_path, "t5", repetition_penalty=1.5)
+    task = {"prefix": "sum: ", "num_beams": 4, "min_length": 30, "max_length": 200}
+    edit(tmp_path / "config.json", task_specific_params={"summarization": task, "bare": {}})
+    Transformer.from_pretrained(tmp_path).save(tmp_path / "ours")
+    settings = Transformer.from_pretrained(tmp_path / "ours").generation_settings
+    expected = settings().updated(prefix="sum: ", beams=4, min_new_tokens=29, max_new_tokens=199)
+    assert settings(task="summarization") == settings(prefix="sum: ") == expected
+    assert (expected.repetition_penalty, settings(task="summarization", beams=2).beams) == (1.5, 2)
+    assert settings(prefix="other: ").beams == settings(prefix="").beams == 1
+    with pytest.raises(ValueError, match="one of summarization, bare, not 'summary'"):
+        settings(task="summary")
+
+
+def test_every_stored_setting_is_applied_or_named(tmp_path):
+    saved(tmp_path, "t5")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        defaults = {"num_return_sequences": 1, "suppress_tokens": [], "diversity_penalty": 0.0}
+        edit(tmp_path / "generation_config.json", typical_p=1.0, min_p=None, **defaults)
         Transformer.from_pretrained(tmp_path)
+    lacking = {"typical_p": 0.5, "of_the_future": 3, "forced_eos_token_id": [4, 5]}
+    edit(tmp_path / "generation_config.json", **lacking)
+    edit(tmp_path / "config.json", task_specific_params={"a": {"min_p": 0.1}}, stop_strings=["."])
+    with pytest.warns(UserWarning, match=rf"apply {', '.join(lacking)}, min_p \(of the task a\)$"):
+        Transformer.from_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    with pytest.warns(UserWarning, match="will not apply stop_strings, min_p"):
+        Transformer.from_pretrained(tmp_path)
+
+
+def test_a_mistyped_folder_gets_one_line(tmp_path, monkeypatch):
+    def offline(*args, **options):
+        raise huggingface_hub.errors.LocalEntryNotFoundError("a page\n" * 20)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "en-de").mkdir()
+    with pytest.raises(FileNotFoundError, match=r"^en-ed is not a folder.*did you mean en-de\?$"):
+        Transformer.from_pretrained("en-ed")
 
 
 @pytest.mark.parametrize(

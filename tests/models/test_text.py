@@ -1,6 +1,7 @@
 """Vocabularies, batches, scores and plots."""
 
 import json
+import re
 import unicodedata
 
 import numpy as np
@@ -9,9 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
+from tokenizers import Tokenizer, models
 
 from fastattn.models import TextModel, plotting, scoring, vocabulary
-from fastattn.models.training.data import Pairs
+from fastattn.models.generation import scheduler
+from fastattn.models.training.data import Pairs, hold_out
 from tests.models.toys import VERSION_1, made_up_text
 
 
@@ -109,3 +112,58 @@ def test_labels_are_never_read_as_mathtext(tmp_path):
     assert [axes.get_title() for axes in figure.axes[:2]] == ["layer 2, head 1", "layer 2, head 2"]
     assert np.array_equal(figure.axes[1].images[0].get_array(), maps.weights[1, 1])
     assert figure.axes[0].get_yticklabels()[0].get_text() == r"$\bad{$"
+
+
+def test_rouge_takes_long_lines_up_to_its_limit():
+    words = [f"w{i % 700}" for i in range(15_000)]
+    found = scoring.score([" ".join(words[::2])], [" ".join(words)], "rouge")
+    assert found.values["ROUGE-L"] == pytest.approx(200 / 3)
+    with pytest.raises(ValueError, match="line 2 has over 50000 words"):
+        scoring.score(["a", "a " * 50_001], ["a", "a"], "rouge")
+
+
+@pytest.mark.parametrize(
+    ("line", "tokenizer"),
+    [
+        ("两只狗在 Central Park 的雪地里玩耍。", "zh"),
+        ("二匹の犬が雪の中で遊んでいる。", "(char|ja-mecab)"),
+        ("สุนัขสองตัวเล่นในหิมะ", "char"),
+        ("The sign on the door says 出口.", "13a"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the tokeniser ja-mecab needs")
+def test_bleu_takes_the_tokeniser_of_the_script(line, tokenizer):
+    found = scoring.score([line], [line])
+    assert found.values["BLEU"] == pytest.approx(100)
+    assert re.search(f"tok:{tokenizer}", found.method)
+    assert "tok:intl" in scoring.score([line], [line], tokenize="intl").method
+
+
+@given(st.integers(5, 300))
+def test_held_out_pairs_keep_their_lines_and_are_never_trained_on(count):
+    text = made_up_text(count)
+    rest, held = hold_out(text)
+    assert set(rest.sources) & set(held.sources) == {""}
+    assert 0 < len(set(held.sources) - {""}) <= max(1, count / 20)
+    assert list(map(str.__add__, rest.sources, held.sources)) == text.sources
+    assert list(map(str.__add__, rest.targets, held.targets)) == text.targets
+
+
+def test_characters_that_the_vocabulary_lacks_are_named_with_their_lines(model):
+    letters = Tokenizer(models.Unigram([(piece, -1.0) for piece in ["?", "!", *"abc "]], unk_id=0))
+    poor = TextModel(model.model, vocabulary.Vocabulary(letters.to_str()))
+    with pytest.warns(UserWarning, match=r"cannot hold: 'ř' \(line 3\), 'ž' \(line 4\)$"):
+        poor.generate(["a b", "", "ař", "řž"], first_id=1)
+    text = made_up_text(1)._replace(sources=["a", "b"], targets=["c", "ců"])
+    with pytest.raises(ValueError, match=r"targets .*'ů' \(line 2\).*--allow-unknown-characters"):
+        Pairs(text, poor, allow_unknown=False)
+    with pytest.warns(UserWarning, match="'ů'"):
+        assert len(Pairs(text, poor, allow_unknown=True)) == 2
+
+
+@given(st.text("a 漢😀\n\ufffd"))
+def test_streamed_pieces_hold_whole_characters_and_add_up_to_the_line(model, output):
+    (ids,) = model.vocabulary.encode([output])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "stream", lambda *args, **options: iter(ids))
+        assert "".join(model.stream("cat")) == model.decode(ids)

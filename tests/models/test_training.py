@@ -207,3 +207,13 @@ def test_training_and_generation_on_a_gpu(tmp_path, bf16):
     assert share_right(tmp_path, device="cpu") >= 0.9
     on_gpu = TextModel.from_pretrained(tmp_path, device="cuda", dtype=dtype)
     assert on_gpu.generate(["cat"], beams=1) == on_gpu.generate(["cat"], top_k=1) == ["miko"]
+
+
+@pytest.mark.hub
+@pytest.mark.full
+def test_targets_that_the_vocabulary_cannot_hold_need_a_flag(tmp_path):
+    options = {"text": made_up_text(2)._replace(targets=["a", "kůň"]), "steps": 1}
+    with pytest.raises(ValueError, match=r"'ů' \(line 2\)"):
+        train(tmp_path, start_from="google-t5/t5-small", **options)
+    with pytest.warns(UserWarning, match="cannot hold"):
+        train(tmp_path, start_from="google-t5/t5-small", allow_unknown_characters=True, **options)

@@ -55,9 +55,12 @@ class EncoderDecoder(nn.Module):
         return self.decoder.packed(target, source, self.encoder.packed(source, kernel), kernel)
 
     def output_layer(self) -> tuple[Tensor, Tensor | None]:
-        weight = self.encoder.embedding.weight if self.output_weight is None else self.output_weight
         rows = self.config.logits
-        return weight[:rows], None if self.output_bias is None else self.output_bias[:rows]
+        bias = None if self.output_bias is None else self.output_bias[:rows]
+        return self._output_table()[:rows], bias
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, *self.output_layer())
+        return linear(hidden, self._output_table(), self.output_bias, self.config.logits)
+
+    def _output_table(self) -> Tensor:
+        return self.encoder.embedding.weight if self.output_weight is None else self.output_weight

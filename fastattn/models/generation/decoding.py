@@ -15,63 +15,63 @@ from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.architecture.packing import pack
 
 
-class Path(NamedTuple):
+class Hypothesis(NamedTuple):
     """One output in the making. Beam search has several for a sentence."""
 
     sentence: int
     history: list[int]  # begins with the start token
-    parent: int | None = None  # which of the last step's paths it continues
-    score: float = 0.0
+    parent: int | None = None  # which of the last step's hypotheses it continues
+    log_probability: float = 0.0
 
 
-class Decoding:
+class IncrementalDecoder:
     """The keys and values of the sentences in hand.
 
-    In cross-attention a sentence's paths stand as its queries, so they share the source's keys,
-    and a sentence that is finished or has not begun just has no queries. In self-attention each
-    path has a slot of the cache, and keeps its parent's where it can, so that little is copied.
+    In cross-attention a sentence's hypotheses stand as its queries, so they share the source's
+    keys. In self-attention each has a slot of the cache, and keeps its parent's where it can.
     """
 
     def __init__(
         self,
         model: EncoderDecoder,
         sources: Sequence[Sequence[int]],
+        *,
         batch_size: int,
-        most_paths: int,
-        most_steps: int,
+        beams: int,
+        max_steps: int,
     ) -> None:
         self._model, self._sources, self._batch_size = model, sources, batch_size
         self._self_options = model.decoder.self_attention_options()
-        self._slots: list[int] = []  # of the last step's paths
+        self._slots: list[int] = []  # of the last step's hypotheses
         self._encoded: list[int] = []  # the sentences that the source keys belong to
         self._source_keys: list[Tensor] = []  # (2 * key heads, tokens, head dim) for each layer
         self._encode_more(set())
-        shape = (most_paths, model.config.key_heads, most_steps, model.config.head_width)
+        shape = (batch_size * beams, model.config.key_heads, max_steps, model.config.head_width)
         self._caches = [
             KVCache(*shape, dtype=keys.dtype, device=keys.device) for keys in self._source_keys
         ]
 
-    def step(self, paths: Sequence[Path]) -> Tensor:
-        """The fp32 logits of each path's next token.
+    def step(self, hypotheses: Sequence[Hypothesis]) -> Tensor:
+        """The fp32 logits of each hypothesis's next token.
 
-        The paths are in the order of their sentences, and sentences begin in that order too.
+        The hypotheses are in the order of their sentences, and sentences begin in that order too.
         """
-        while paths[-1].sentence > self._encoded[-1]:
-            self._encode_more({path.sentence for path in paths})
-        by_slot = self._take_slots(paths)
-        ids, positions, to_slots, to_paths = self._tensor(
+        while hypotheses[-1].sentence > self._encoded[-1]:
+            self._encode_more({hypothesis.sentence for hypothesis in hypotheses})
+        by_slot = self._take_slots(hypotheses)
+        ids, positions, to_slots, to_hypotheses = self._tensor(
             [
-                [paths[i].history[-1] for i in by_slot],
-                [len(paths[i].history) - 1 for i in by_slot],
+                [hypotheses[i].history[-1] for i in by_slot],
+                [len(hypotheses[i].history) - 1 for i in by_slot],
                 by_slot,
                 self._slots,
             ]
         )
-        options = self._cross_options(paths)
+        options = self._cross_options(hypotheses)
 
         def attend_source(keys: Tensor, q: Tensor) -> Tensor:
             k, v = keys.transpose(0, 1).chunk(2, 1)
-            out: Any = varlen_attention(q.index_select(0, to_paths), k, v, **options)
+            out: Any = varlen_attention(q.index_select(0, to_hypotheses), k, v, **options)
             return out.index_select(0, to_slots)
 
         decoder = self._model.decoder
@@ -79,19 +79,26 @@ class Decoding:
         for layer, cache, keys in zip(decoder.layers, self._caches, self._source_keys, strict=True):
             attend_self = functools.partial(self._attend_self, cache)
             x = layer(x, attend_self, functools.partial(attend_source, keys))
-        return self._model.logits(decoder.finish(x.index_select(0, to_paths))).float()
+        return self._model.logits(decoder.finish(x.index_select(0, to_hypotheses))).float()
 
     def _attend_self(self, cache: KVCache, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         cache.append(k.unsqueeze(2), v.unsqueeze(2))
         return cache.attend(q.unsqueeze(2), **self._self_options).squeeze(2)
 
-    def _take_slots(self, paths: Sequence[Path]) -> list[int]:
-        """Give each path a slot that holds its past. Returns the path in each slot."""
-        pasts = [None if path.parent is None else self._slots[path.parent] for path in paths]
-        heirs = {past: i for i, past in enumerate(pasts) if past is not None and past < len(paths)}
-        others = iter(sorted(set(range(len(paths))).difference(heirs.values())))
-        by_slot = [heirs[slot] if slot in heirs else next(others) for slot in range(len(paths))]
-        self._slots = sorted(range(len(paths)), key=by_slot.__getitem__)
+    def _take_slots(self, hypotheses: Sequence[Hypothesis]) -> list[int]:
+        """Give each hypothesis a slot that holds its past. Returns the hypothesis in each slot."""
+        pasts = [
+            None if hypothesis.parent is None else self._slots[hypothesis.parent]
+            for hypothesis in hypotheses
+        ]
+        heirs = {
+            past: i for i, past in enumerate(pasts) if past is not None and past < len(hypotheses)
+        }
+        others = iter(sorted(set(range(len(hypotheses))).difference(heirs.values())))
+        by_slot = [
+            heirs[slot] if slot in heirs else next(others) for slot in range(len(hypotheses))
+        ]
+        self._slots = sorted(range(len(hypotheses)), key=by_slot.__getitem__)
 
         held = self._caches[0].batch
         # A new sentence takes whatever its slot holds, and truncates it to nothing.
@@ -100,7 +107,7 @@ class Decoding:
             for slot, i in enumerate(by_slot)
         ]
         origins, lengths = torch.tensor(
-            [order, [len(paths[i].history) - 1 for i in by_slot]], device="cpu"
+            [order, [len(hypotheses[i].history) - 1 for i in by_slot]], device="cpu"
         )
         moves, begins = order != list(range(held)), None in pasts
         for cache in self._caches:
@@ -125,8 +132,8 @@ class Decoding:
             self._source_keys.append(torch.cat(parts, 1))
         self._encoded = [*(s for s in self._encoded if s in unfinished), *added]
 
-    def _cross_options(self, paths: Sequence[Path]) -> dict[str, Any]:
-        counts = Counter(path.sentence for path in paths)
+    def _cross_options(self, hypotheses: Sequence[Hypothesis]) -> dict[str, Any]:
+        counts = Counter(hypothesis.sentence for hypothesis in hypotheses)
         queries = [counts[s] for s in self._encoded]
         keys = [len(self._sources[s]) for s in self._encoded]
         edges = self._tensor([list(accumulate(side, initial=0)) for side in (queries, keys)])

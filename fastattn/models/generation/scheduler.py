@@ -1,7 +1,8 @@
 """Generation for many sources: checks and sorts them, and keeps a batch of them going.
 
-When a sentence finishes, the next one takes its place. A step costs a pass over the weights however
-few its rows are, so a batch that dwindled to its longest sentence would waste many.
+When a sentence finishes, the next one takes its place (continuous batching). A step costs a pass
+over the weights however few its rows are, so a batch that dwindled to its longest sentence would
+waste many.
 """
 
 import contextlib
@@ -16,48 +17,134 @@ from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.architecture.packing import check_tokens
 from fastattn.models.config import GenerationConfig
 from fastattn.models.generation import search
-from fastattn.models.generation.decoding import Decoding, Path
+from fastattn.models.generation.decoding import Hypothesis, IncrementalDecoder
 
 BATCH_SIZE = 32
 # Bounds the memory of a batch of long sources.
 _SOURCE_TOKENS_A_SENTENCE = 256
 # Sources up to this length are all alike for the sizing of caches.
 _SHORT = 64
-# With fewer rows than this in all, laying the weights out costs more than it saves.
-_ROWS_WORTH_A_LAYOUT = 4
+# With fewer decoding steps than about this, packing the weights costs more than it saves.
+_STEPS_WORTH_PACKING = 64
 
 
 def generate(
     model: EncoderDecoder,
     sources: Sequence[Sequence[int]],
     settings: GenerationConfig,
+    *,
     batch_size: int,
     progress: Callable[[int], object] | None,
-) -> list[list[int]]:
+    places: Sequence[int],
+    scored: bool = False,
+) -> list[list[search.Scored[list[int]]]]:
+    """Each source's finished outputs, the best first. Only beam search gives scores.
+
+    `places` are the sources' positions in the whole input, which seed their samples. `scored`
+    asks for beam search even with one beam.
+    """
     _check(model, sources, settings, batch_size)
-    if settings.sample and settings.seed is None:
-        settings = settings.updated(seed=int(torch.randint(2**62, (), device="cpu")))
-    many_rows = len(sources) * settings.beams >= _ROWS_WORTH_A_LAYOUT
-    weights = linear.fixed_weights() if many_rows else contextlib.nullcontext()
-    outputs: dict[int, list[int]] = {}
-    with evaluating(model), weights:
+    settings = _seeded(settings)
+    steps = sum(map(len, sources)) / max(1, min(batch_size, len(sources)))
+    outputs: dict[int, list[search.Scored[list[int]]]] = {}
+    with evaluating(model), linear.onednn_products(pack=steps >= _STEPS_WORTH_PACKING):
         for group in _groups([len(source) for source in sources]):
-            found = _run(model, [sources[i] for i in group], group, settings, batch_size, progress)
-            outputs |= {group[sentence]: output for sentence, output in found.items()}
+            batch = _Batch(
+                model,
+                [sources[i] for i in group],
+                settings,
+                batch_size=batch_size,
+                places=[places[i] for i in group],
+                scored=scored,
+            )
+            while not batch.is_done():
+                finished = batch.step()
+                if progress is not None:
+                    progress(finished)
+            outputs |= {group[sentence]: found for sentence, found in batch.outputs.items()}
     return [outputs[i] for i in range(len(sources))]
 
 
-@contextlib.contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
+def stream(
+    model: EncoderDecoder, source: Sequence[int], settings: GenerationConfig, place: int
+) -> Iterator[int]:
+    """The tokens of one output, each as soon as it is chosen. Arguments are checked at once."""
+    _check(model, [source], settings, 1)
+    return _tokens(model, source, _seeded(settings), place)
+
+
+def _tokens(
+    model: EncoderDecoder, source: Sequence[int], settings: GenerationConfig, place: int
+) -> Iterator[int]:
+    # The caller runs between two tokens, so no mode may stay in force across a yield.
+    modules = list(model.modules())
+    with evaluating(model), linear.onednn_products(pack=False):
+        batch = _Batch(model, [source], settings, batch_size=1, places=[place], scored=False)
+    while not batch.is_done():
+        with _evaluating(modules), linear.onednn_products(pack=False):
+            batch.step()
+        yield batch.running[0].history[-1] if batch.running else batch.outputs[0][0].output[-1]
+
+
+def evaluating(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
     """Without dropout or gradients, and afterwards as it was."""
-    training = [module for module in model.modules() if module.training]
-    model.eval()
+    return _evaluating(list(model.modules()))
+
+
+@contextlib.contextmanager
+def _evaluating(modules: list[torch.nn.Module]) -> Iterator[None]:
+    training = [module for module in modules if module.training]
+    for module in training:
+        module.training = False
     try:
         with torch.inference_mode():
             yield
     finally:
         for module in training:
             module.training = True
+
+
+class _Batch:
+    """The search for sources of like length, the longest first, of which some run at a time."""
+
+    def __init__(
+        self,
+        model: EncoderDecoder,
+        sources: Sequence[Sequence[int]],
+        settings: GenerationConfig,
+        *,
+        batch_size: int,
+        places: list[int],
+        scored: bool,
+    ) -> None:
+        config = model.config
+        limits = [settings.token_limit(len(source), config) for source in sources]
+        if settings.sample:
+            self._search: search.Search = search.Sampling(settings, config.end_id, limits, places)
+        elif settings.beams > 1 or scored:
+            self._search = search.BeamSearch(settings, config.end_id, limits)
+        else:
+            self._search = search.Greedy(settings, config.end_id, limits)
+        affordable = max(1, batch_size * _SOURCE_TOKENS_A_SENTENCE // len(sources[0]))
+        self._size = min(batch_size, affordable, len(sources))
+        self._decoder = IncrementalDecoder(
+            model, sources, batch_size=self._size, beams=settings.beams, max_steps=max(limits)
+        )
+        self._start_id, self._count, self._begun = config.start_id, len(sources), 0
+        self.running: list[Hypothesis] = []
+        self.outputs = self._search.outputs
+
+    def is_done(self) -> bool:
+        return len(self.outputs) == self._count
+
+    def step(self) -> int:
+        """Fill the batch, and add a token to each hypothesis. Returns how many sentences ended."""
+        done = len(self.outputs)
+        new = range(self._begun, min(done + self._size, self._count))
+        self._begun += len(new)
+        running = self.running + [Hypothesis(sentence, [self._start_id]) for sentence in new]
+        self.running = self._search.advance(running, self._decoder.step(running))
+        return len(self.outputs) - done
 
 
 def _groups(lengths: list[int]) -> Iterator[list[int]]:
@@ -67,35 +154,10 @@ def _groups(lengths: list[int]) -> Iterator[list[int]]:
         yield list(group)
 
 
-def _run(
-    model: EncoderDecoder,
-    sources: Sequence[Sequence[int]],
-    places: list[int],
-    settings: GenerationConfig,
-    batch_size: int,
-    progress: Callable[[int], object] | None,
-) -> dict[int, list[int]]:
-    config = model.config
-    limits = [settings.token_limit(len(source), config) for source in sources]
-    if settings.sample:
-        method: search.Search = search.Sampling(settings, config.end_id, limits, places)
-    elif settings.beams > 1:
-        method = search.BeamSearch(settings, config.end_id, limits)
-    else:
-        method = search.Greedy(settings, config.end_id, limits)
-    affordable = max(1, batch_size * _SOURCE_TOKENS_A_SENTENCE // len(sources[0]))
-    size = min(batch_size, affordable, len(sources))
-    decoding = Decoding(model, sources, size, size * settings.beams, max(limits))
-    paths: list[Path] = []
-    begun = 0
-    while (done := len(method.outputs)) < len(sources):
-        new = range(begun, min(done + size, len(sources)))
-        paths += [Path(sentence, [config.start_id]) for sentence in new]
-        begun += len(new)
-        paths = method.advance(paths, decoding.step(paths))
-        if progress is not None:
-            progress(len(method.outputs) - done)
-    return method.outputs
+def _seeded(settings: GenerationConfig) -> GenerationConfig:
+    if settings.sample and settings.seed is None:
+        return settings.updated(seed=int(torch.randint(2**62, (), device="cpu")))
+    return settings
 
 
 def _check(
@@ -105,8 +167,8 @@ def _check(
     batch_size: int,
 ) -> None:
     checks.integer("batch_size", batch_size, 1)
-    if settings.first_id is not None:
-        checks.integer("first_id", settings.first_id, 0, model.config.logits - 1)
+    for name in ("first_id", "last_id"):
+        checks.integer(name, getattr(settings, name) or 0, 0, model.config.logits - 1)
     for i, source in enumerate(sources):
         if not isinstance(source, (list, tuple)):
             raise TypeError(

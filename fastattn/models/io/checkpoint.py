@@ -29,6 +29,19 @@ MANIFEST = "checkpoint.json"
 FORMAT = "fastattn"
 VERSION = 1
 _PART = re.compile(r"(weights|optimizer|tokenizer)-[0-9a-f]{16}\.(safetensors|json)")
+# Stands in the folder until it has a manifest. It tells the parts of a first save that was cut
+# off, which may be replaced, from those of a model that has lost its manifest.
+_FIRST_SAVE = ".first-save"
+_MAX_JSON_BYTES = 2**28
+_PARSING_ERRORS = (
+    ArithmeticError,
+    AttributeError,
+    IndexError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    safetensors.SafetensorError,
+)
 
 
 def save(folder: str | os.PathLike[str], stored: Stored, overwrite: bool) -> None:
@@ -51,13 +64,22 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def check_unused(folder: Path, advice: str) -> None:
-    for path in sorted(folder.iterdir()) if folder.exists() else []:
-        if path.name in (MANIFEST, "config.json") or _PART.fullmatch(path.name):
-            raise FileExistsError(f"{folder} already holds a model ({path.name}): {advice}")
+    names = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    for name in names:
+        if name in (MANIFEST, "config.json"):
+            raise FileExistsError(f"{folder} already holds a model ({name}): {advice}")
+    for name in names if _FIRST_SAVE not in names else []:
+        if _PART.fullmatch(name):
+            raise FileExistsError(
+                f"{folder} holds {name}, a part of a checkpoint whose {MANIFEST} is missing: "
+                "remove such parts, or choose another folder"
+            )
 
 
 def write(folder: Path, stored: Stored) -> None:
     """The caller holds the folder's lock."""
+    if not (folder / MANIFEST).exists():
+        write_whole(folder / _FIRST_SAVE, b"")
     files = {"weights": _add_tensors(folder, "weights", stored.weights)}
     if stored.optimizer is not None:
         files["optimizer"] = _add_tensors(folder, "optimizer", stored.optimizer)
@@ -68,6 +90,7 @@ def write(folder: Path, stored: Stored) -> None:
         "version": VERSION,
         "config": dataclasses.asdict(stored.config),
         "generation": dataclasses.asdict(stored.generation),
+        "tasks": {name: dataclasses.asdict(task) for name, task in stored.tasks.items()},
         "files": files,
         "training": stored.training,
     }
@@ -94,6 +117,8 @@ def read(folder: Path, with_optimizer: bool = False) -> Stored:
 
 def read_json(path: Path) -> dict[str, Any]:
     with naming_errors(path):
+        if path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError(f"it has over {_MAX_JSON_BYTES} bytes")
         content = json.loads(path.read_bytes())
         if not isinstance(content, dict):
             raise TypeError("it holds no JSON object")
@@ -113,7 +138,7 @@ def naming_errors(path: Path | str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise DamagedError(f"cannot load {path}: {error} is missing from it") from error
-    except (ValueError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+    except _PARSING_ERRORS as error:
         raise DamagedError(f"cannot load {path}: {error}") from error
 
 
@@ -143,6 +168,7 @@ def _read(folder: Path, manifest: dict[str, Any], with_optimizer: bool) -> Store
     return Stored(
         config=config,
         generation=generation,
+        tasks={name: GenerationConfig(**task) for name, task in manifest.get("tasks", {}).items()},
         weights=part("weights", safetensors.torch.load),
         tokenizer=part("tokenizer", bytes.decode) if "tokenizer" in files else None,
         training=manifest["training"],
@@ -164,6 +190,8 @@ def _add(folder: Path, role: str, suffix: str, content: bytes) -> dict[str, str]
 
 
 def _is_ours(path: Path) -> bool:
-    """Whether a save wrote it: a part, or the temporary file of a save that was killed."""
-    name = path.name[1:].rsplit(".", 2)[0] if path.match(PARTIAL_FILES) else path.name
-    return _PART.fullmatch(name) is not None or (name == MANIFEST and name != path.name)
+    """Whether a save wrote it and may remove it. A save that is killed leaves a temporary file."""
+    if path.match(PARTIAL_FILES):
+        name = path.name[1:].rsplit(".", 2)[0]
+        return name in (MANIFEST, _FIRST_SAVE) or _PART.fullmatch(name) is not None
+    return path.name == _FIRST_SAVE or _PART.fullmatch(path.name) is not None

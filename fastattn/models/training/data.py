@@ -1,8 +1,9 @@
-"""Parallel text: reading it, and dealing it into batches."""
+"""Parallel text: reading it, holding some out, and cutting it into batches."""
 
 import hashlib
 import json
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,10 @@ from fastattn.core.problem import ceil_div
 from fastattn.models.architecture.packing import Packed, pack
 from fastattn.models.text_model import TextModel
 from fastattn.text import read_lines
+
+_MOST_HELD_OUT, _SHARE_HELD_OUT = 1000, 0.05
+# How a spreadsheet saves a cell that holds a quotation mark.
+_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)+"')
 
 
 class ParallelText(NamedTuple):
@@ -42,6 +47,49 @@ def read_parallel(source: str | os.PathLike[str], target: str | os.PathLike[str]
     return ParallelText(os.fspath(source), os.fspath(target), sources[:count], targets[:count])
 
 
+def read_tab_separated(path: str | os.PathLike[str]) -> ParallelText:
+    """Each line holds a source, a tab and a target. There is no header, and no quoting."""
+    sources, targets, quoted = [], [], []
+    for number, line in enumerate(read_lines(path), 1):
+        source, target, *more = [*line.split("\t"), ""]
+        if line.strip() and ("\t" not in line or "".join(more).strip()):
+            columns = line.count("\t") + 1
+            raise ValueError(
+                f"line {number} of {path} has {columns} column{'s' * (columns > 1)}: "
+                "each line needs a source, one tab and a target"
+            )
+        quoted += [number] * any(map(_QUOTED_CELL.fullmatch, (source, target)))
+        sources.append(source)
+        targets.append(target)
+    if quoted:
+        message = f"line {quoted[0]} of {path} looks quoted by a spreadsheet, but quotes are text"
+        warnings.warn(message, stacklevel=2)
+    count = max(_through_last_text(sources), _through_last_text(targets))
+    if count == 0:
+        raise ValueError(f"{path} is empty")
+    return ParallelText(f"{path} (sources)", f"{path} (targets)", sources[:count], targets[:count])
+
+
+def hold_out(text: ParallelText) -> tuple[ParallelText, ParallelText]:
+    """The training part and the validation part. Blank lines keep the numbering of both.
+
+    The choice depends on the text alone, so a resumed run makes the same. All copies of a source
+    go to the same part, so that validation measures text that training never saw.
+    """
+    pairs = [(s.strip(), t.strip()) for s, t in zip(text.sources, text.targets, strict=True)]
+    distinct = {source for source, target in pairs if source and target}
+    if len(distinct) < 2:
+        raise ValueError(f"{text.source_name} has too few distinct lines to hold any out")
+    count = min(_MOST_HELD_OUT, max(1, int(_SHARE_HELD_OUT * len(distinct))))
+    held = set(sorted(distinct, key=lambda s: hashlib.sha256(s.encode()).digest())[:count])
+
+    def part(is_held: bool) -> ParallelText:
+        kept = [pair if (pair[0] in held) == is_held else ("", "") for pair in pairs]
+        return text._replace(sources=[s for s, _ in kept], targets=[t for _, t in kept])
+
+    return part(False), part(True)
+
+
 def _through_last_text(lines: list[str]) -> int:
     return next((count for count in range(len(lines), 0, -1) if lines[count - 1].strip()), 0)
 
@@ -55,10 +103,20 @@ class Batch(NamedTuple):
 class Pairs:
     """A parallel text as token ids."""
 
-    def __init__(self, text: ParallelText, model: TextModel) -> None:
+    def __init__(self, text: ParallelText, model: TextModel, allow_unknown: bool = True) -> None:
+        """Without `allow_unknown`, a target's character that the vocabulary lacks is an error."""
         prefix = model.model.generation_config.prefix
         sources = model.encode(text.sources, text.source_name, prefix)
         targets = model.encode(text.targets, text.target_name)
+        if message := model.unknown_characters(text.sources, sources, text.source_name, prefix):
+            warnings.warn(message, stacklevel=2)
+        if message := model.unknown_characters(text.targets, targets, text.target_name):
+            if not allow_unknown:
+                raise ValueError(
+                    f"{message}. The model could never write them: choose another, or pass "
+                    "--allow-unknown-characters"
+                )
+            warnings.warn(message, stacklevel=2)
         whole = [i for i in sources if i in targets]
         names = f"{text.source_name} and {text.target_name}"
         if not whole:
@@ -80,7 +138,7 @@ class Pairs:
         return len(self.sources)
 
     def shuffled_batches(self, tokens: int, seed: Sequence[int]) -> list[np.ndarray]:
-        """Each pair once, shuffled, in batches of about `tokens` that are all of a size.
+        """Each pair once, shuffled, in batches of about `tokens` each.
 
         Batches have no padding, so there is nothing to gain by grouping like lengths.
         """

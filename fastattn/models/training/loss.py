@@ -47,10 +47,10 @@ class _SmoothedLoss(torch.autograd.Function):
         for rows in _chunks(hidden, weight):
             x, label = hidden[rows], labels[rows, None]
             logits = functional.linear(x, weight, bias)
-            log_chances = logits.log_softmax(1, dtype=weight.dtype)
-            total -= (1 - smoothing) * log_chances.gather(1, label).sum()
-            total -= smoothing * log_chances.sum() / len(weight)
-            d_logits = log_chances.exp_().sub_(smoothing / len(weight))
+            log_probabilities = logits.log_softmax(1, dtype=weight.dtype)
+            total -= (1 - smoothing) * log_probabilities.gather(1, label).sum()
+            total -= smoothing * log_probabilities.sum() / len(weight)
+            d_logits = log_probabilities.exp_().sub_(smoothing / len(weight))
             d_logits.scatter_add_(1, label, d_logits.new_full(label.shape, smoothing - 1))
             if d_bias is not None:
                 d_bias += d_logits.sum(0)

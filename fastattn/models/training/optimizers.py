@@ -108,6 +108,10 @@ class Optimizers:
         for key, tensor in state.items():
             name, kind = key.split("/")
             parameter = self._parameters[name]
+            if (kind == "momentum") != isinstance(owners[parameter], Muon):
+                raise ValueError(f"the state {key} is not that of the optimiser in its settings")
+            if tensor.shape != (() if kind == "step" else parameter.shape):
+                raise ValueError(f"the optimiser's state {key} has the wrong shape")
             owners[parameter].state[parameter][kind] = tensor.to(parameter.device, copy=True)
 
 

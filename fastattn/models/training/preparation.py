@@ -8,7 +8,7 @@ from fastattn.models import vocabulary
 from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.io import pretrained
 from fastattn.models.model import Transformer
-from fastattn.models.text_model import TextModel, check_characters
+from fastattn.models.text_model import TextModel, check_lines
 from fastattn.models.training.data import ParallelText
 from fastattn.models.training.processes import Processes
 from fastattn.models.training.settings import PRESETS, TrainingSettings
@@ -23,9 +23,9 @@ def initial_model(
         stored = pretrained.read(settings.start_from)
         # The new targets may hold tokens that the old ones did not.
         config = dataclasses.replace(_with_dropout(stored.config, settings), target_vocab_size=None)
-        found = TextModel.from_stored(
-            stored._replace(config=config), processes.device, torch.float32
-        )
+        # The stored tasks' lengths and searches suit the text that it was first trained on.
+        stored = stored._replace(config=config, tasks={})
+        found = TextModel.from_stored(stored, processes.device, torch.float32)
     if settings.prefix is not None:
         found.model.generation_config = found.model.generation_config.updated(
             prefix=settings.prefix
@@ -39,8 +39,8 @@ def _from_scratch(
     assert settings.preset is not None
     assert settings.vocab_size is not None
     config = _with_dropout(PRESETS[settings.preset].config, settings)
-    check_characters(text.sources, text.source_name, config)
-    check_characters(text.targets, text.target_name, config)
+    check_lines(text.sources, text.source_name, config)
+    check_lines(text.targets, text.target_name, config)
     learned = None
     if processes.rank == 0:
         learned = vocabulary.learn(text.sources, text.targets, settings.vocab_size)

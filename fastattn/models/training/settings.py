@@ -51,7 +51,7 @@ class TrainingSettings:
                 checks.number(name, getattr(self, name), 1e-6)
         if self.vocab_size is not None:
             checks.integer("vocab_size (each byte is a token)", self.vocab_size, 258, 2**20)
-        checks.integer("batch_tokens", self.batch_tokens, 1)
+        checks.integer("batch_tokens", self.batch_tokens, 1, 2**62)
         checks.integer("seed", self.seed, 0, 2**63 - 1)
         checks.number("learning_rate", self.learning_rate, 1e-12, 1)
         checks.number("warmup", self.warmup, 1e-6, 0.99)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastattn.core import checks
 from fastattn.models.architecture.layers import Dropout
 from fastattn.models.generation.scheduler import evaluating
 from fastattn.models.model import Transformer
@@ -34,6 +35,11 @@ class Position:
     tokens: int = 0  # of the targets
     seconds: float = 0.0
 
+    def __post_init__(self) -> None:
+        for name in ("step", "epoch", "batch", "tokens"):
+            checks.integer(name, getattr(self, name), 0, 2**63)
+        checks.number("seconds", self.seconds, 0, 1e10)
+
 
 class Trainer:
     def __init__(
@@ -46,12 +52,18 @@ class Trainer:
     ) -> None:
         self.model, self.settings, self.position = model.train(), settings, position
         self.optimizers = Optimizers(model, settings)
+        self.last_learning_rate = 0.0
         self._pairs, self._processes = pairs, processes
         self._batches = self._epoch_batches()
         self._dropouts = {m: m.p for m in model.modules() if isinstance(m, Dropout)}
         self._objective: nn.Module = _Objective(model, settings.label_smoothing)
         if processes.size > 1:
             self._objective = nn.parallel.DistributedDataParallel(self._objective)
+
+    def restore(self, optimizer_state: dict[str, Tensor]) -> None:
+        """Take up a stored run, or raise if its state does not fit the text or the settings."""
+        checks.integer("the position's batch", self.position.batch, 0, len(self._batches) - 1)
+        self.optimizers.load(optimizer_state)
 
     def epochs(self, steps_ahead: float = 0) -> float:
         return self.position.epoch + (self.position.batch + steps_ahead) / len(self._batches)
@@ -83,7 +95,8 @@ class Trainer:
                 f"training diverged at step {position.step + 1}, and the last checkpoint was "
                 "kept: try a lower learning rate"
             )
-        self.optimizers.step(self.learning_rate())
+        self.last_learning_rate = self.learning_rate()
+        self.optimizers.step(self.last_learning_rate)
 
         position.step, position.batch = position.step + 1, position.batch + 1
         position.tokens += tokens

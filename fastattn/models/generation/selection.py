@@ -1,7 +1,7 @@
-"""From one step's logits to the next tokens: what is banned, what is best, and sampling."""
+"""From one step's logits to the next tokens: penalties and bans, top-k, and sampling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,23 +18,25 @@ def constrain(
     settings: GenerationConfig,
     end_id: int,
 ) -> None:
-    """Ban and force tokens in place. Each row's history begins with the start token."""
+    """Penalise, ban and force tokens in place, in the order that transformers does.
+
+    Each row's history begins with the start token.
+    """
     produced = list(enumerate(len(history) - 1 for history in histories))
+    if settings.repetition_penalty != 1:
+        seen = _indices(scores, [set(history) for history in histories])
+        old, penalty = scores[seen], settings.repetition_penalty
+        scores[seen] = torch.where(old < 0, old * penalty, old / penalty)
     if settings.no_repeat_ngram:
-        banned = [
-            (row, token)
-            for row, history in enumerate(histories)
-            for token in _would_repeat(history, settings.no_repeat_ngram)
-            if token < scores.shape[1]
-        ]
-        if banned:
-            scores[[row for row, _ in banned], [token for _, token in banned]] = -math.inf
+        repeats = [_would_repeat(history, settings.no_repeat_ngram) for history in histories]
+        scores[_indices(scores, repeats)] = -math.inf
     if too_short := [row for row, count in produced if count < settings.min_new_tokens]:
         scores[too_short, end_id] = -math.inf
     if settings.first_id is not None:
         _force(scores, [row for row, count in produced if count == 0], settings.first_id)
-    if settings.force_end:
-        _force(scores, [row for row, count in produced if count + 1 == limits[row]], end_id)
+    if settings.force_end or settings.last_id is not None:
+        last_id = end_id if settings.last_id is None else settings.last_id
+        _force(scores, [row for row, count in produced if count + 1 == limits[row]], last_id)
 
 
 def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -57,15 +59,22 @@ def sample(logits: Tensor, uniforms: list[float], settings: GenerationConfig) ->
     tokens = None
     if settings.top_k or settings.top_p < 1:
         logits, tokens = best(logits, settings.top_k or logits.shape[1])
-    chances = (logits / settings.temperature).softmax(1)
-    totals = chances.cumsum(1)
+    probabilities = (logits / settings.temperature).softmax(1)
+    totals = probabilities.cumsum(1)
     if settings.top_p < 1:
-        chances[:, 1:].masked_fill_(totals[:, :-1] >= settings.top_p, 0)
-        totals = chances.cumsum(1)
+        probabilities[:, 1:].masked_fill_(totals[:, :-1] >= settings.top_p, 0)
+        totals = probabilities.cumsum(1)
     # Above zero and at most the sum, so that a token with no chance is never the first to reach it.
     points = totals.new_tensor([1 - uniform for uniform in uniforms])[:, None] * totals[:, -1:]
     places = torch.searchsorted(totals, points).clamp_(max=totals.shape[1] - 1)
     return places if tokens is None else tokens.gather(1, places)
+
+
+def _indices(scores: Tensor, tokens: Sequence[Iterable[int]]) -> tuple[Tensor, ...]:
+    """The rows and columns of each row's tokens. The start token may have no column."""
+    columns = scores.shape[1]
+    pairs = [(row, token) for row, ids in enumerate(tokens) for token in ids if token < columns]
+    return torch.tensor(pairs, dtype=torch.int64, device=scores.device).view(-1, 2).unbind(1)
 
 
 def _would_repeat(history: list[int], size: int) -> list[int]:

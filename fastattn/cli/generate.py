@@ -1,0 +1,165 @@
+"""`fastattn generate`."""
+
+import argparse
+import contextlib
+import functools
+import io
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from fastattn import files
+from fastattn.cli import display, model_options, options
+from fastattn.models import GenerationConfig, TextModel, fixed_weights
+from fastattn.models.generation.scheduler import BATCH_SIZE
+from fastattn.models.text_model import max_characters
+from fastattn.text import arriving_lines
+
+
+class _Input(NamedTuple):
+    name: str
+    batches: Iterable[list[str]]
+    lines: int | None  # unknown for a pipe or a terminal
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("generate", help="translate or summarise, line by line")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=model_options.MODEL_HELP)
+    # With nargs="?", Python before 3.12 would not find a text that follows an option.
+    text = add("text", type=options.text, metavar="[TEXT]", help="one input, in place of a file")
+    text.required = False
+    add("--input", type=Path, metavar="FILE", help="default: standard input")
+    add("--output", type=Path, metavar="FILE", help="default: standard output")
+    add("--document", action="store_true", help="the whole input is one text, not one a line")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--stream", action="store_true", help="write each token as it comes; no beam search")
+    form("--n-best", type=options.positive, metavar="N", help="write N rows: line, score, text")
+    add("--batch-size", type=options.positive, default=BATCH_SIZE, metavar="N", help="lines (32)")
+    precision = parser.add_mutually_exclusive_group().add_argument
+    precision("--bf16", action="store_true", help="compute in bfloat16")
+    model_options.add_device(parser)
+    model_options.add_generation(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.text is not None and args.input:
+        raise ValueError("give either a TEXT or --input, not both")
+    source = None if args.text is not None else args.input or Path("/dev/stdin")
+    options.check_outputs([args.output], [source])
+    with display.one_line_warnings(), contextlib.ExitStack() as stack:
+        file = None if args.text is not None else _open_input(args, stack)
+        dtype = torch.bfloat16 if args.bf16 else torch.float32
+        model = TextModel.from_pretrained(
+            args.model, device=model_options.device(args), dtype=dtype
+        )
+        settings = _settings(args, model)
+        if file is None:
+            found = _Input("the text", [[args.text]], 1)
+        else:
+            found = _read(file, str(args.input or "standard input"), args.document, model, settings)
+        write = _open_output(args.output, stack)
+        # A bar would garble the answers if they went to the terminal too.
+        bar = display.progress(
+            hidden=found.lines is None or (not args.output and sys.stdout.isatty())
+        )
+        advance = functools.partial(bar.advance, bar.add_task("lines", total=found.lines))
+        with bar, fixed_weights() if found.lines != 1 else contextlib.nullcontext():
+            for piece in _answers(args, model, found, advance):
+                write(piece.encode())
+
+
+def _settings(args: argparse.Namespace, model: TextModel) -> GenerationConfig:
+    """Refuses a wrong option before a pipe or a terminal has given any text."""
+    given = model_options.generation(args)
+    if args.n_best:
+        return model.model.n_best_settings(args.n_best, **given)
+    if args.stream:
+        return model.model.stream_settings(**given)
+    return model.model.generation_settings(**given)
+
+
+def _answers(
+    args: argparse.Namespace, model: TextModel, found: _Input, advance: Callable[[int], object]
+) -> Iterator[str]:
+    """The output in pieces, each as soon as it is known."""
+    given = model_options.generation(args) | {"name": found.name}
+    batched: dict[str, Any] = given | {"batch_size": args.batch_size, "progress": advance}
+    first = 1
+    for lines in found.batches:
+        if args.stream:
+            for number, line in enumerate(lines, first):
+                yield from model.stream(line, first_line=number, **given)
+                yield "\n"
+                advance(1)
+        elif args.n_best:
+            ranked = model.n_best(lines, args.n_best, first_line=first, **batched)
+            yield "".join(
+                f"{number}\t{each.score:.4f}\t{each.output}\n"
+                for number, outputs in enumerate(ranked, first)
+                for each in outputs
+            )
+        else:
+            yield "".join(f"{out}\n" for out in model.generate(lines, first_line=first, **batched))
+        first += len(lines)
+
+
+def _read(
+    file: io.BufferedIOBase, name: str, document: bool, model: TextModel, settings: GenerationConfig
+) -> _Input:
+    batches = functools.partial(arriving_lines, file, name, max_characters(model.model.config))
+    if document:
+        return _Input(name, [[_document(batches(), name, model, settings.prefix)]], 1)
+    if not file.seekable() or file.isatty():
+        return _Input(name, batches(), None)
+    # A file can be read twice, so its bad lines are found before any work is done.
+    start, count = file.tell(), 0
+    for lines in batches():
+        model.encode(lines, name, settings.prefix, first_line=count + 1)
+        count += len(lines)
+    file.seek(start)
+    return _Input(name, batches(), count)
+
+
+def _document(batches: Iterable[list[str]], name: str, model: TextModel, prefix: str) -> str:
+    config, text = model.model.config, ""
+    limit = f"but the model takes {config.max_length} tokens: split it, since nothing is cut off"
+    for lines in batches:
+        text = " ".join(filter(None, [text, *map(str.strip, lines)]))
+        if len(text) > max_characters(config):
+            raise ValueError(f"{name} has over {max_characters(config)} characters, {limit}")
+    (ids,) = model.vocabulary.encode([prefix + text])
+    if len(ids) > config.max_length:
+        raise ValueError(f"{name} has {len(ids)} tokens, {limit}")
+    return text
+
+
+def _open_input(args: argparse.Namespace, stack: contextlib.ExitStack) -> io.BufferedIOBase:
+    if not args.input and sys.stdin is None:
+        raise ValueError("standard input is closed: give a TEXT or --input")
+    file = stack.enter_context(args.input.open("rb")) if args.input else sys.stdin.buffer
+    # With `>> FILE`, each answer would be read as a new line, without end.
+    with contextlib.suppress(io.UnsupportedOperation):
+        read, written = os.fstat(file.fileno()), os.fstat(sys.stdout.fileno())
+        if not args.output and stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
+            raise ValueError("standard output is the input file: write to another")
+    return cast(io.BufferedIOBase, file)
+
+
+def _open_output(path: Path | None, stack: contextlib.ExitStack) -> Callable[[bytes], None]:
+    if path:
+        return stack.enter_context(files.whole_file(path))
+    stdout = sys.stdout.buffer  # now, since a progress bar puts its own in the place of sys.stdout
+
+    def write(content: bytes) -> None:
+        with files.naming("standard output"):
+            stdout.write(content)
+            stdout.flush()
+
+    return write
