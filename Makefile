@@ -50,4 +50,4 @@ gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(STAGES) --out results/gpu-check
 
 clean:
-	rm -rf build dist results fastattn/_cpu.* fastattn/_cuda*
+	rm -rf build dist results fastattn/_plans.* fastattn/_cpu.* fastattn/_cuda*

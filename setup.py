@@ -7,9 +7,9 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent / "csrc"))
-from recipes import cpu, cuda
+from recipes import cpu, cuda, plans
 
-RECIPES = {"fastattn._cpu": cpu, "fastattn._cuda": cuda}
+RECIPES = {"fastattn._plans": plans, "fastattn._cpu": cpu, "fastattn._cuda": cuda}
 
 
 class BuildWithNinja(build_ext):

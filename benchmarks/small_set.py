@@ -29,7 +29,7 @@ def launch(case: Case, device: torch.device, backend: str) -> bool:
     problem = call.problem()
     if backends.load(backend).unsupported(problem):
         return False
-    out, _ = function.run(problem, backend, with_lse=False)
+    out = function.run(problem._replace(backend=backend))
     if out.requires_grad:
         out.backward(call.d_out)
     timing.synchronize(device)

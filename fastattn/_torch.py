@@ -1,10 +1,13 @@
 """Every private name of torch that fastattn uses, with the feature that needs it."""
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fastattn._private import PrivateNames
+from torch.autograd import forward_ad
+
+from fastattn._private import Missing, PrivateNames
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -53,3 +56,67 @@ onednn_linear = _find("torch:ops.mkldnn._linear_pointwise.default", "generation"
 onednn_pack_weight = _find("torch:ops.mkldnn._reorder_linear_weight", "generation")
 
 # The call path
+
+_TRACERS = "telling eager calls from traced and transformed ones"
+are_transforms_active = _find("torch._C:_are_functorch_transforms_active", _TRACERS)
+dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _TRACERS)
+is_function_mode_enabled = _find("torch._C:_is_torch_function_mode_enabled", _TRACERS)
+is_jit_tracing = _find("torch._C:_is_tracing", _TRACERS)
+is_any_autocast_enabled = _find("torch._C:_is_any_autocast_enabled", "autocast")
+is_profiler_enabled = _find("torch._C._autograd:_profiler_enabled", "the profiler's events")
+_forward_level = _find("torch.autograd.forward_ad:_current_level", _TRACERS)
+
+
+def is_dual_level_open() -> bool:
+    """Whether forward mode is on, in which any tensor may carry a tangent."""
+    if isinstance(_forward_level, Missing):
+        _forward_level()
+    return forward_ad._current_level >= 0
+
+
+_OPERATORS = "gradients under torch.compile, torch.export and torch.func"
+SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction", _OPERATORS)
+single_level_functions = _find(
+    "torch._functorch.utils:enable_single_level_autograd_function", _OPERATORS
+)
+BelowAutograd = _find("torch._C:_AutoDispatchBelowAutograd", _OPERATORS)
+KEYS_AFTER_AUTOGRAD = _find("torch._C:_after_autograd_keyset", _OPERATORS)
+ExcludeKey = _find("torch._C:_SetExcludeDispatchKeyGuard", _OPERATORS)
+is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled", _OPERATORS)
+set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", _OPERATORS)
+transform_stack = _find("torch._C._functorch:get_interpreter_stack", _OPERATORS)
+TransformType = _find("torch._C._functorch:TransformType", _OPERATORS)
+
+# Importing it would take a second, and it cannot be in use before its package is loaded.
+_PARALLEL = "torch.distributed.tensor.experimental._context_parallel._attention"
+NAMES.paths += [
+    f"{_PARALLEL}:DTensor._op_dispatcher._custom_op_handlers",
+    f"{_PARALLEL}:existing_custom_ops",
+]
+
+
+def is_context_parallel() -> bool:
+    """Whether this runs inside torch's `context_parallel`."""
+    if "torch.distributed.tensor.experimental" not in sys.modules:
+        return False
+    try:
+        module = sys.modules[_PARALLEL]
+        return module.DTensor._op_dispatcher._custom_op_handlers is not module.existing_custom_ops
+    except (KeyError, AttributeError):
+        Missing(_PARALLEL, "refusing torch's context_parallel")()
+
+
+def jagged_shape(nested: Any) -> tuple[int, int | None, int | None]:
+    """A jagged tensor's ragged axis, and its shortest and longest sequence where it knows them."""
+    try:
+        return nested._ragged_idx, nested._maybe_min_seqlen, nested._maybe_max_seqlen
+    except AttributeError as error:
+        Missing(f"torch.nested:{error.name}", "jagged tensors")()
+
+
+_disable_dynamo = _find("torch:_disable_dynamo", "ring attention")
+
+
+def without_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which would load the compiler at import."""
+    return _disable_dynamo if isinstance(_disable_dynamo, Missing) else _disable_dynamo(function)

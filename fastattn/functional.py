@@ -1,14 +1,16 @@
 """The attention functions."""
 
-from typing import TYPE_CHECKING, Literal, overload
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, overload
 
+import torch
 from torch import Tensor
 
-from fastattn import backends, shortcut
+from fastattn import _torch
 from fastattn.autograd import function
-from fastattn.core import checks
-from fastattn.core.arguments import Indices, Options, Packing, Window, build_problem
-from fastattn.core.problem import Problem
+from fastattn.core import checks, eager, indices
+from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Indices, Options, Packing, from_options
+from fastattn.core.plans import Call, Interface
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -21,7 +23,6 @@ def attention(
     v: Tensor,
     *,
     return_lse: Literal[False] = False,
-    backend: str | None = None,
     **options: "Unpack[Options]",
 ) -> Tensor: ...
 
@@ -33,7 +34,6 @@ def attention(
     v: Tensor,
     *,
     return_lse: Literal[True],
-    backend: str | None = None,
     **options: "Unpack[Options]",
 ) -> tuple[Tensor, Tensor]: ...
 
@@ -43,21 +43,8 @@ def attention(
     k: Tensor,
     v: Tensor,
     *,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    q_offset: int | Indices | None = None,
-    q_lengths: Indices | None = None,
-    kv_lengths: Indices | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    relative_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
     return_lse: bool = False,
-    backend: str | None = None,
+    **options: "Unpack[Options]",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Fused scaled dot-product attention, in memory linear in the lengths.
 
@@ -72,7 +59,8 @@ def attention(
         bias: floats added to the scores, rank 4, broadcast likewise. Has a gradient.
         causal: key j is visible when j <= p.
         window: (left, right): key j is visible when p-left <= j <= p+right. None is unbounded.
-        q_offset: an int or (B,). By default 0 when L == S, else valid keys - valid queries.
+        q_offset: an int or (B,). By default valid keys - valid queries, but 0 when L == S and only
+            one side has lengths.
         q_lengths: (B,) valid queries. Later rows give zeros.
         kv_lengths: (B,) valid keys.
         scale: by default 1/sqrt(D).
@@ -87,33 +75,7 @@ def attention(
     Returns:
         The (B,H,L,Dv) output, with the log-sum-exp if it was asked for.
     """
-    if (
-        mask is bias is q_lengths is kv_lengths is None
-        and softcap is alibi_slopes is relative_bias is sinks is None
-        and return_lse is False
-    ):
-        out = shortcut.attend(q, k, v, causal, window, q_offset, scale, dropout_p, backend, True)
-        if out is not None:
-            return out
-    problem = build_problem(
-        q,
-        k,
-        v,
-        mask=mask,
-        bias=bias,
-        causal=causal,
-        window=window,
-        q_offset=q_offset,
-        q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        scale=scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        relative_bias=relative_bias,
-        sinks=sinks,
-        dropout_p=dropout_p,
-    )
-    return solve(problem, backend, return_lse)
+    return _DENSE.call((q, k, v, return_lse), options)
 
 
 def varlen_attention(
@@ -126,7 +88,6 @@ def varlen_attention(
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     return_lse: bool = False,
-    backend: str | None = None,
     **options: "Unpack[Options]",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each sequence of a packed batch.
@@ -144,7 +105,7 @@ def varlen_attention(
             raise ValueError(f"{name} must be (tokens, heads, head dim), not {tuple(value.shape)}")
     q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    result = solve(build_problem(q, k, v, packing, **options), backend, return_lse)
+    result = attend_packed(q, k, v, packing, return_lse, options)
     if isinstance(result, Tensor):
         return result.squeeze(0).transpose(0, 1)
     return result[0].squeeze(0).transpose(0, 1), result[1].squeeze(0)
@@ -157,7 +118,6 @@ def paged_attention(
     page_table: Tensor,
     *,
     return_lse: bool = False,
-    backend: str | None = None,
     **options: "Unpack[Options]",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over keys and values that lie in pages, read in place. It has no backward.
@@ -166,18 +126,58 @@ def paged_attention(
     page_table[b, j // page size]. The options are those of `attention`; give `kv_lengths` unless
     every page is full. The last query stands at the last key unless `q_offset` says otherwise.
     """
-    problem = build_problem(q, k_pages, v_pages, None, page_table, **options)
-    return solve(problem, backend, return_lse)
+    return _PAGED.call((q, k_pages, v_pages, page_table, return_lse), options)
 
 
-def solve(
-    problem: Problem, backend: str | None, return_lse: bool
-) -> Tensor | tuple[Tensor, Tensor]:
-    check_backend_name(backend)
-    out, lse = function.run(problem, backend, checks.flag("return_lse", return_lse))
-    return out if lse is None else (out, lse)
+def attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, return_lse: bool, options: Mapping[str, Any]
+) -> Any:
+    """`varlen_attention` on tensors of shape (1,H,T,D)."""
+    q_edges, k_edges, max_q, max_k = packing
+    # A plan holds the bounds, so they cannot be left for the validator to read from the offsets.
+    if max_q is None:
+        max_q = indices.longest("cu_seqlens_q", q_edges, q)
+    if max_k is None:
+        max_k = indices.longest("cu_seqlens_k", k_edges, k)
+    return _PACKED.call((q, k, v, q_edges, k_edges, max_q, max_k, return_lse), options)
 
 
-def check_backend_name(backend: str | None) -> None:
-    if backend is not None and backend not in backends.NAMES:
-        raise ValueError(f"backend must be None or one of {backends.NAMES}, not {backend!r}")
+def without_casting_keys(q: Tensor, k: Tensor, attend: Any) -> Any:
+    """Autocast would copy a whole cache, so q takes the cache's dtype and the output is cast."""
+    checks.tensor_beside("q", q, q)
+    checks.tensor_beside("k", k, q)
+    dtype = eager.autocast_dtype(q.device.type) if _torch.is_any_autocast_enabled() else None
+    is_cast = q.is_floating_point() and torch.float64 not in (q.dtype, k.dtype)
+    if dtype is None or not is_cast or q.dtype == k.dtype == dtype:
+        return attend(q)
+    problem, run = attend(q.to(k.dtype))
+    result = run(problem)
+    return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), result[1])
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, /, **options: Any) -> Call:
+    return function.call(from_options(q, k, v, options), return_lse)
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, /, *rest: Any, **options: Any) -> Call:
+    *packing, return_lse = rest
+    return function.call(from_options(q, k, v, options, Packing(*packing)), return_lse)
+
+
+def _paged(
+    q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, return_lse: bool, /, **options: Any
+) -> Any:
+    if page_table is None:
+        raise TypeError("page_table must be a tensor or a list, not None")
+
+    def attend(q: Tensor) -> Call:
+        problem = from_options(q, k, v, options, page_table=page_table, cast=False)
+        return function.call(problem, return_lse)
+
+    return without_casting_keys(q, k, attend)
+
+
+_QKV = ("q", "k", "v")
+_DENSE = Interface(_dense, (*_QKV, "return_lse"), OPTIONS, OPTION_FIELDS)
+_PACKED = Interface(_packed, (*_QKV, *Packing._fields, "return_lse"), OPTIONS, OPTION_FIELDS, "")
+_PAGED = Interface(_paged, (*_QKV, "page_table", "return_lse"), OPTIONS, OPTION_FIELDS, "L")

@@ -9,7 +9,6 @@ from torch import Tensor
 from fastattn import backends
 from fastattn.backends import choice
 from fastattn.core.arguments import Options, build_problem
-from fastattn.functional import check_backend_name
 from fastattn.reference import chunked, formula
 
 if TYPE_CHECKING:
@@ -36,16 +35,14 @@ def explain(
     v: Tensor,
     *,
     return_lse: bool = False,
-    backend: str | None = None,
     **options: "Unpack[Options]",
 ) -> Explanation:
     """Say how `attention` would run with these arguments, and leave the generator as it was."""
-    check_backend_name(backend)
     gpus = [q.device] if isinstance(q, Tensor) and q.is_cuda else []
     with torch.random.fork_rng(devices=gpus):
         problem = build_problem(q, k, v, **options)
     is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    name, why = choice.choose(problem, backend, with_stats=return_lse or is_trained)
+    name, why = choice.choose(problem, with_stats=return_lse or is_trained)
     if problem.is_empty:
         return Explanation(name, "none", 0.0, "there are no scores to compute")
     kernel, skipped, detail = backends.load(name).describe(problem)

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from fastattn.autograd import dtensor
 from fastattn.backends import handover
-from fastattn.core import checks, indices
+from fastattn.core import checks, eager
 from fastattn.functional import attention, varlen_attention
 
 
@@ -236,7 +236,7 @@ def _check_mask(name: str, mask: Tensor, q: Tensor, shapes: list[checks.Shape]) 
 
 def _only_hides(padding: Tensor) -> bool:
     """Whether every entry is 0 or -inf, where that can be told without waiting for a device."""
-    if not padding.is_cpu or padding.requires_grad or indices.values_are_hidden():
+    if not padding.is_cpu or padding.requires_grad or eager.is_traced():
         return False
     return bool(((padding == 0) | padding.isneginf()).all())
 

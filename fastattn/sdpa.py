@@ -1,16 +1,20 @@
 """torch's `scaled_dot_product_attention` on our kernels."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastattn import shortcut
+from fastattn import _torch
+from fastattn.autograd import function
 from fastattn.core import checks
-from fastattn.core.arguments import build_problem
-from fastattn.functional import solve, varlen_attention
+from fastattn.core.arguments import from_options
+from fastattn.core.plans import Call, Interface
+from fastattn.core.problem import Problem
+from fastattn.functional import varlen_attention
 
 
 def scaled_dot_product_attention(
@@ -31,12 +35,21 @@ def scaled_dot_product_attention(
     `attn_mask` is true where attention is allowed, and a float one is added to the scores. With
     `is_causal`, query i sees keys 0 to i. Jagged nested tensors run as a packed batch.
     """
-    if attn_mask is None:
-        out = shortcut.attend(
-            query, key, value, is_causal, None, 0, scale, dropout_p, backend, enable_gqa
-        )
-        if out is not None:
-            return out
+    arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend
+    return _INTERFACE.call(arguments, {})
+
+
+def _validate(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    backend: str | None,
+) -> Call | Tensor:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -47,11 +60,12 @@ def scaled_dot_product_attention(
         "q_offset": 0,
         "dropout_p": dropout_p,
         "scale": scale.item() if isinstance(scale, Tensor) else scale,
+        "backend": backend,
     }
     if query.layout == torch.jagged:
         if attn_mask is not None:
             raise ValueError("attn_mask cannot be given with nested tensors")
-        return _jagged(query, key, value, enable_gqa, backend, options)
+        return _jagged(query, key, value, enable_gqa, options)
     if attn_mask is not None and is_causal_bias(attn_mask):
         options["q_offset"] = _causal_offset(attn_mask, query.size(-2), key.size(-2), is_causal)
         options["causal"], attn_mask = True, None
@@ -60,9 +74,54 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         mask = _mask_as_rank_4(attn_mask, query, (*leading, q.shape[2], k.shape[2]))
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
-    result = solve(build_problem(q, k, v, **options), backend, False)
-    assert isinstance(result, Tensor)
-    return result if len(leading) == 2 else result.reshape(*leading, *result.shape[2:])
+    problem, run = function.call(from_options(q, k, v, options))
+    is_as_given = q is query and k is key and v is value
+    is_fused = is_as_given and _torch_fuses(problem, attn_mask)
+    if function.needs_gradient(problem):
+        run = partial(_keeping_what_torch_keeps, run, is_fused)
+    elif not is_fused:
+        run = partial(_contiguously, run)
+    if is_as_given and not isinstance(scale, Tensor):
+        return Call(problem, run)
+    out = run(problem)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+
+
+_INTERFACE = Interface(
+    _validate,
+    ("q", "k", "v", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "backend"),
+    fields={"attn_mask": ("mask", "bias")},
+)
+
+
+def _torch_fuses(p: Problem, attn_mask: Tensor | None) -> bool:
+    """Whether torch would run a fused kernel, and not its formula, on these rank-4 inputs."""
+    if not (p.q.stride(3) == p.k.stride(3) == p.v.stride(3) == 1):
+        return False
+    if not p.q.is_cpu:
+        return p.q.dtype != torch.float64
+    if attn_mask is not None and (attn_mask.requires_grad or attn_mask.dim() not in (2, 4)):
+        return False
+    return p.seed is None and p.q.shape[3] == p.v.shape[3]
+
+
+def _contiguously(run: function.Runner, problem: Problem) -> Tensor:
+    """torch's formula gives a contiguous output, which callers go on to `view`."""
+    return run(problem).contiguous()
+
+
+def _keeping_what_torch_keeps(run: function.Runner, is_fused: bool, problem: Problem) -> Tensor:
+    """Callers may change in place whatever torch does not keep for its backward pass.
+
+    That is any bool mask, and where it runs its formula, a float mask and the output too.
+    """
+    if problem.mask is not None:
+        problem = problem._replace(mask=problem.mask.clone())
+    if is_fused:
+        return run(problem)
+    if problem.bias is not None:
+        problem = problem._replace(bias=problem.bias.clone())
+    return run(problem).clone(memory_format=torch.contiguous_format)
 
 
 def is_causal_bias(mask: Any) -> bool:
@@ -139,13 +198,11 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
 
 
-def _jagged(
-    q: Any, k: Any, v: Any, enable_gqa: bool, backend: str | None, options: dict[str, Any]
-) -> Tensor:
+def _jagged(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
     for name, tensor in (("query", q), ("key", k), ("value", v)):
         if tensor.layout != torch.jagged or tensor.dim() != q.dim() or q.dim() not in (3, 4):
             raise TypeError(f"{name} must be jagged like the rest: (batch, [heads,] length, dim)")
-        if tensor._ragged_idx != tensor.dim() - 2:
+        if _torch.jagged_shape(tensor)[0] != tensor.dim() - 2:
             raise ValueError(f"{name} {tuple(tensor.shape)} must be ragged in its length axis")
     if k.size(-2) != v.size(-2) and not _same_extents(k, v):
         raise ValueError(f"key {tuple(k.shape)} and value {tuple(v.shape)} must agree in offsets")
@@ -154,20 +211,21 @@ def _jagged(
     packed = [_with_rank(tensor.values(), 3).transpose(0, 1) for tensor in (q, k, v)]
     if not enable_gqa and packed[1].shape[1] not in (1, packed[0].shape[1]):
         raise ValueError(f"query {tuple(q.shape)} and key {tuple(k.shape)} need enable_gqa=True")
+    _, shortest, longest = _torch.jagged_shape(q)
     if q.lengths() is None and k.lengths() is None:
         edges = q.offsets(), k.offsets()
-        options |= {"max_seqlen_q": q._maybe_max_seqlen, "max_seqlen_k": k._maybe_max_seqlen}
+        options |= {"max_seqlen_q": longest, "max_seqlen_k": _torch.jagged_shape(k)[2]}
     else:
         edges, lengths = zip(_around_holes(q), _around_holes(k), strict=True)
         options["q_lengths"], options["kv_lengths"] = lengths
-    out = varlen_attention(packed[0], packed[1], packed[2], *edges, backend=backend, **options)
+    out = varlen_attention(packed[0], packed[1], packed[2], *edges, **options)
     assert isinstance(out, Tensor)
     nested = torch.nested.nested_tensor_from_jagged(
         out if q.dim() == 4 else out[:, 0],
         q.offsets(),
         q.lengths(),
-        min_seqlen=q._maybe_min_seqlen,
-        max_seqlen=q._maybe_max_seqlen,
+        min_seqlen=shortest,
+        max_seqlen=longest,
     )
     return nested.transpose(1, 2) if q.dim() == 4 else nested
 

@@ -7,6 +7,7 @@ import torch
 
 # First, because it picks Triton's interpreter before any test module can import Triton.
 import tests.targets.triton  # noqa: F401
+from fastattn.core import plans
 from tests.targets import NoHardware, Unavailable
 
 hypothesis.settings.register_profile(
@@ -55,6 +56,12 @@ def _own_cache_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_plans():
+    """A plan holds its route, which another test may have chosen under a mock."""
+    plans.forget()
 
 
 @pytest.fixture

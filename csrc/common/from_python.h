@@ -1,80 +1,176 @@
-// Reads the tuples that fastattn/backends/native.py writes.
+// Reads tensors and problems from Python's objects, which must outlive what is read from them.
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
 
 #include "common/problem.h"
+#include "common/python.h"
 
 namespace fastattn {
 
-// The C interface, since pybind11's casts would take longer than a small call's kernel.
-class Fields {
- public:
-  explicit Fields(pybind11::handle tuple) : tuple_(tuple.ptr()) {
-    if (!PyTuple_Check(tuple_)) throw pybind11::type_error("expected a tuple");
-  }
-
-  pybind11::handle next() {
-    if (index_ == PyTuple_GET_SIZE(tuple_)) throw pybind11::index_error("too few fields");
-    return PyTuple_GET_ITEM(tuple_, index_++);
-  }
-
-  int64_t integer() { return checked(PyLong_AsLongLong(next().ptr())); }
-  double real() { return checked(PyFloat_AsDouble(next().ptr())); }
-
- private:
-  template <class T>
-  static T checked(T value) {
-    if (value == -1 && PyErr_Occurred()) throw pybind11::error_already_set();
-    return value;
-  }
-
-  PyObject* tuple_;
-  Py_ssize_t index_ = 0;
-};
-
-// None, or an address.
-template <class T>
-T* read_pointer(pybind11::handle address) {
-  if (address.is_none()) return nullptr;
-  void* pointer = PyLong_AsVoidPtr(address.ptr());
-  if (!pointer && PyErr_Occurred()) throw pybind11::error_already_set();
-  return static_cast<T*>(pointer);
+inline DType dtype_of(const dlpack::Tensor& tensor) {
+  const auto is = [&](int code, int bits) {
+    return tensor.type_code == code && tensor.bits == bits && tensor.lanes == 1;
+  };
+  if (is(dlpack::kFloat, 32)) return DType::kFloat32;
+  if (is(dlpack::kFloat, 16)) return DType::kFloat16;
+  if (is(dlpack::kBFloat, 16)) return DType::kBFloat16;
+  if (is(dlpack::kFloat, 64)) return DType::kFloat64;
+  if (is(dlpack::kBool, 8)) return DType::kBool;
+  throw py::type_error("the kernels have no dtype with DLPack code " +
+                       std::to_string(tensor.type_code) + " and " + std::to_string(tensor.bits) +
+                       " bits");
 }
 
-// None, or (address, dtype, sizes, strides).
-inline View read_view(pybind11::handle object) {
+inline void* data_of(const dlpack::Tensor& tensor) {
+  return tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr;
+}
+
+// The first element of a contiguous tensor, or null for None.
+template <class T>
+T* read_pointer(py::handle object) {
+  return object.is_none() ? nullptr : static_cast<T*>(data_of(read_tensor(object)));
+}
+
+// `axes` has a dot for each of the view's four axes that the tensor lacks. None gives no view.
+inline View read_view(py::handle object, const char* axes = "BHLD") {
   View view;
   if (object.is_none()) return view;
-  Fields fields(object);
-  view.data = read_pointer<void>(fields.next());
-  view.dtype = DType(fields.integer());
-  Fields sizes(fields.next()), strides(fields.next());
-  for (int axis = 0; axis < 4; ++axis) {
-    view.size[axis] = sizes.integer();
-    view.stride[axis] = strides.integer() * (view.size[axis] != 1);
+  const dlpack::Tensor tensor = read_tensor(object);
+  if (tensor.rank != 4 - std::count(axes, axes + 4, '.')) {
+    throw py::value_error("a tensor of rank " + std::to_string(tensor.rank) + " for axes " + axes);
+  }
+  view.data = data_of(tensor);
+  view.dtype = dtype_of(tensor);
+  for (int axis = 0, source = 0; axis < 4; ++axis) {
+    view.size[axis] = 1;
+    if (axes[axis] == '.') continue;
+    view.size[axis] = tensor.shape[source];
+    view.stride[axis] = tensor.strides[source++] * (view.size[axis] != 1);
   }
   return view;
 }
 
-inline Problem read_problem(pybind11::handle object) {
-  Fields fields(object);
+// The fields that kernels see in another form than Python's.
+struct Offset {
+  Problem& p;
+};
+struct DropoutRate {
+  Problem& p;
+};
+struct Ignored {};
+
+// Calls f(name, member) for every field of the table in fastattn/core/problem.py.
+template <class F>
+void for_each_field(Problem& p, F f) {
+  f("q", p.q);
+  f("k", p.k);
+  f("v", p.v);
+  f("bias", p.bias);
+  f("relative_bias", p.relative_bias);
+  f("sinks", p.sinks);
+  f("alibi_slopes", p.alibi_slopes);
+  f("mask", p.mask);
+  f("seed", p.seed);
+  f("q_lengths", p.q_lengths);
+  f("kv_lengths", p.kv_lengths);
+  f("q_offsets", p.q_offsets);
+  f("cu_seqlens_q", p.cu_seqlens_q);
+  f("cu_seqlens_k", p.cu_seqlens_k);
+  f("page_table", p.page_table);
+  f("batch", p.batch);
+  f("max_q", p.max_q);
+  f("max_k", p.max_k);
+  f("q_offset", Offset{p});
+  f("left", p.left);
+  f("right", p.right);
+  f("scale", p.scale);
+  f("softcap", p.softcap);
+  f("dropout_p", DropoutRate{p});
+  f("dropout_q_origin", p.dropout_q_origin);
+  f("dropout_k_origin", p.dropout_k_origin);
+  f("backend", Ignored{});
+  f("deterministic", p.deterministic);
+}
+
+inline void read_field(py::handle value, const char* axes, View& to) {
+  if (!value.is_none()) to = read_view(value, axes);
+}
+
+inline void read_field(py::handle value, const char*, const int64_t*& to) {
+  if (value.is_none()) return;
+  const dlpack::Tensor tensor = read_tensor(value);
+  if (tensor.type_code != dlpack::kInt || tensor.bits != 64) {
+    throw py::type_error("the kernels take lengths, offsets and pages as int64");
+  }
+  to = static_cast<const int64_t*>(data_of(tensor));
+}
+
+// Integers, flags and enumerations.
+template <class T>
+void read_field(py::handle value, const char*, T& to) {
+  to = T(read_integer(value));
+}
+
+inline void read_field(py::handle value, const char*, double& to) { to = read_real(value); }
+
+inline void read_field(py::handle value, const char*, Offset& to) {
+  to.p.align_ends = value.is_none();
+  if (!to.p.align_ends) to.p.q_offset = int(read_integer(value));
+}
+
+// As fastattn/core/dropout.py has them.
+inline void read_field(py::handle value, const char*, DropoutRate& to) {
+  const double rate = read_real(value), top = 2147483648.0;
+  to.p.dropout_threshold = uint32_t(lesser(std::nearbyint(rate * top), top - 1));
+  to.p.keep_scale = rate < 1 ? 1 / (1 - rate) : 0;
+}
+
+inline void read_field(py::handle, const char*, Ignored&) {}
+
+struct FieldPlace {
+  Py_ssize_t index;  // in Python's tuple
+  std::string axes;
+};
+
+// In the order of `for_each_field`.
+inline std::vector<FieldPlace> field_places;
+
+// Refuses a table that has other fields than this build, so that none is ignored in silence.
+inline void read_field_table() {
+  const py::dict table = py::module_::import("fastattn.core.problem").attr("FIELDS");
+  const py::list names(table);
+  const char* stale = "the extension was built for other fields than Problem has: build it again";
+  std::vector<FieldPlace> places;
+  Problem unused;
+  for_each_field(unused, [&](const char* name, auto&&) {
+    if (!table.contains(name)) throw py::import_error(stale);
+    places.push_back({names.attr("index")(name).cast<Py_ssize_t>(),
+                      table[name].attr("axes").cast<std::string>()});
+  });
+  if (places.size() != table.size()) throw py::import_error(stale);
+  field_places = std::move(places);
+}
+
+inline Problem read_problem(py::handle object) {
+  if (field_places.empty()) read_field_table();
+  PyObject* const tuple = object.ptr();
+  if (!PyTuple_Check(tuple) || size_t(PyTuple_GET_SIZE(tuple)) != field_places.size()) {
+    throw py::type_error("expected a Problem");
+  }
   Problem p;
-  for (View* view :
-       {&p.q, &p.k, &p.v, &p.bias, &p.mask, &p.relative_bias, &p.sinks, &p.alibi_slopes}) {
-    *view = read_view(fields.next());
-  }
-  for (const int64_t** indices : {&p.seed, &p.q_lengths, &p.kv_lengths, &p.q_offsets,
-                                  &p.cu_seqlens_q, &p.cu_seqlens_k, &p.page_table}) {
-    *indices = read_pointer<const int64_t>(fields.next());
-  }
-  for (int* value : {&p.batch, &p.max_q, &p.max_k, &p.q_offset, &p.left, &p.right}) {
-    *value = int(fields.integer());
-  }
-  p.align_ends = fields.integer();
-  for (double* value : {&p.scale, &p.softcap, &p.keep_scale}) *value = fields.real();
-  for (uint32_t* value : {&p.dropout_threshold, &p.dropout_q_origin, &p.dropout_k_origin}) {
-    *value = uint32_t(fields.integer());
+  const FieldPlace* place = field_places.data();
+  for_each_field(p, [&](const char*, auto&& member) {
+    read_field(PyTuple_GET_ITEM(tuple, place->index), place->axes.c_str(), member);
+    ++place;
+  });
+  const bool are_floats = p.q.dtype != DType::kBool && p.bias.dtype != DType::kBool;
+  if (!are_floats || p.k.dtype != p.q.dtype || p.v.dtype != p.q.dtype ||
+      (p.mask && p.mask.dtype != DType::kBool)) {
+    throw py::type_error("the kernels take q, k and v of one float dtype, and a bool mask");
   }
   p.heads = int(p.q.size[1]);
   p.kv_heads = int(p.k.size[1]);

@@ -53,6 +53,7 @@ struct Problem {
   uint32_t dropout_threshold = 0;
   double keep_scale = 1;
   uint32_t dropout_q_origin = 0, dropout_k_origin = 0;
+  bool deterministic = false;
 
   FASTATTN_INLINE int group_size() const { return heads / kv_heads; }
   FASTATTN_INLINE int relative_radius() const { return int(relative_bias.size[3] / 2); }

@@ -4,15 +4,13 @@
 #include <chrono>
 #include <stdexcept>
 #include <string>
-#include <tuple>
+#include <string_view>
 #include <vector>
 
 #include "common/from_python.h"
 #include "cpu/api.h"
 #include "cpu/runtime/processor.h"
 #include "cpu/runtime/runtime.h"
-
-namespace py = pybind11;
 
 namespace fastattn::cpu {
 namespace {
@@ -49,21 +47,30 @@ std::vector<InstructionSet> find_instruction_sets() {
 
 const std::vector<InstructionSet> kInstructionSets = find_instruction_sets();
 
-const Kernels& kernels_for(const std::string& name, DType dtype) {
+const Kernels& kernels_for(std::string_view name, DType dtype) {
   for (const InstructionSet& set : kInstructionSets) {
     if (name != set.general->instruction_set) continue;
     return *(dtype == DType::kFloat64    ? set.fp64
              : dtype == DType::kBFloat16 ? set.bf16
                                          : set.general);
   }
-  throw std::invalid_argument("this processor cannot run " + name);
+  throw std::invalid_argument("this processor cannot run " + std::string(name));
 }
 
-// (problem, out, stats, address of the tiles, whether they are scanned, threads)
-Call read_call(py::handle object) {
-  Fields fields(object);
-  return {read_problem(fields.next()),           read_view(fields.next()), read_view(fields.next()),
-          read_pointer<TileScan>(fields.next()), bool(fields.integer()),   int(fields.integer())};
+const Kernels& kernels_for(py::handle name, const Call& call) {
+  return kernels_for(name.cast<std::string_view>(), call.problem.q.dtype);
+}
+
+// (problem, out, stats, tiles, whether they are scanned, threads)
+Call read_call(const py::handle* arguments) {
+  Call call;
+  call.problem = read_problem(arguments[0]);
+  call.out = read_view(arguments[1]);
+  call.stats = read_view(arguments[2]);
+  call.tiles = read_pointer<TileScan>(arguments[3]);
+  call.scanned = read_flag(arguments[4]);
+  call.threads = int(read_integer(arguments[5]));
+  return call;
 }
 
 py::tuple instruction_sets() {
@@ -72,33 +79,44 @@ py::tuple instruction_sets() {
   return py::tuple(names);
 }
 
-int64_t scan_bytes(py::handle mask, py::handle bias) {
-  return (scanned_tiles(read_view(mask)) + scanned_tiles(read_view(bias))) * sizeof(TileScan);
+// (mask, bias)
+py::object scan_bytes(const py::handle* tables) {
+  const int64_t tiles = scanned_tiles(read_view(tables[0])) + scanned_tiles(read_view(tables[1]));
+  return py::int_(tiles * sizeof(TileScan));
 }
 
-void forward(const std::string& set, const py::tuple& fields) {
-  const Call call = read_call(fields);
-  const py::gil_scoped_release unlocked;
-  kernels_for(set, call.problem.q.dtype).forward(call);
+// (instruction set, the six of `read_call`)
+py::object forward(const py::handle* arguments) {
+  const Call call = read_call(arguments + 1);
+  const Kernels& kernels = kernels_for(arguments[0], call);
+  without_gil([&] { kernels.forward(call); });
+  return py::none();
 }
 
-void backward(const std::string& set, const py::tuple& fields, const py::tuple& views) {
-  const Call call = read_call(fields);
+// As `forward`, and then the eight members of `Gradients`.
+py::object backward(const py::handle* arguments) {
+  const Call call = read_call(arguments + 1);
+  const Kernels& kernels = kernels_for(arguments[0], call);
+  const py::handle* views = arguments + 7;
   Gradients g;
-  Fields gradients(views);
-  for (View* view : {&g.d_out, &g.d_lse, &g.q, &g.k, &g.v, &g.bias, &g.relative_bias, &g.delta}) {
-    *view = read_view(gradients.next());
-  }
-  const py::gil_scoped_release unlocked;
-  kernels_for(set, call.problem.q.dtype).backward(call, g);
+  g.d_out = read_view(views[0]);
+  g.d_lse = read_view(views[1], "BHL.");
+  g.q = read_view(views[2]);
+  g.k = read_view(views[3]);
+  g.v = read_view(views[4]);
+  g.bias = read_view(views[5]);
+  g.relative_bias = read_view(views[6], ".H.N");
+  g.delta = read_view(views[7], "BHL.");
+  without_gil([&] { kernels.backward(call, g); });
+  return py::none();
 }
 
-std::tuple<const char*, double, bool> describe(const std::string& set, const py::tuple& fields) {
-  const Call call = read_call(fields);
-  const py::gil_scoped_release unlocked;
-  const Kernels& kernels = kernels_for(set, call.problem.q.dtype);
-  const Description found = kernels.describe(call);
-  return {kernels.instruction_set, found.skipped, found.decodes};
+// As `forward`.
+py::object describe(const py::handle* arguments) {
+  const Call call = read_call(arguments + 1);
+  const Kernels& kernels = kernels_for(arguments[0], call);
+  const Description found = without_gil([&] { return kernels.describe(call); });
+  return py::make_tuple(kernels.instruction_set, found.skipped, found.decodes);
 }
 
 // In GFLOP/s, over some milliseconds.
@@ -118,10 +136,10 @@ double fma_rate(const std::string& set, int threads) {
 PYBIND11_MODULE(_cpu, module) {
   module.attr("TILE") = py::make_tuple(kQueryTile, kKeyTile);
   module.def("instruction_sets", instruction_sets);
-  module.def("scan_bytes", scan_bytes);
-  module.def("forward", forward);
-  module.def("backward", backward);
-  module.def("describe", describe);
+  define_fast<scan_bytes, 2>(module, "scan_bytes");
+  define_fast<forward, 7>(module, "forward");
+  define_fast<backward, 15>(module, "backward");
+  define_fast<describe, 7>(module, "describe");
   module.def("fma_rate", fma_rate);
 }
 

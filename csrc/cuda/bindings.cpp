@@ -4,8 +4,6 @@
 #include "common/from_python.h"
 #include "cuda/launch/kernels.h"
 
-namespace py = pybind11;
-
 namespace fastattn::gpu {
 namespace {
 

@@ -5,18 +5,33 @@ import shlex
 import subprocess
 import sysconfig
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ninja
 import pybind11
 
 CSRC = Path(__file__).resolve().parent.parent
+# The kernels say where a multiply and an add fuse: a fused `score * scale - max` misses 0.
+GNU_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread")
+MSVC_FLAGS = ("/nologo", "/std:c++17", "/O2", "/fp:precise", "/EHsc", "/MD", "/bigobj")
 
 
 class Unit(NamedTuple):
     name: str  # of the object file
     source: Path
     command: list[str]  # the compiler and its flags
+
+
+def host_command(compiler: Any) -> list[str]:
+    """setuptools' C++ compiler with our flags."""
+    if compiler.compiler_type != "msvc":
+        # Python's own flags ask for debug tables, which double the time, and for wrapping integers,
+        # which keep loops from being simplified.
+        return [*compiler.compiler_cxx, "-g0", "-fno-wrapv", *GNU_FLAGS]
+    if not compiler.initialized:
+        compiler.initialize()
+    headers = [f"-I{path}" for path in compiler.include_dirs + type(compiler).include_dirs]
+    return [compiler.cc, *MSVC_FLAGS, *headers]
 
 
 def include_flags() -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from setuptools import Extension
 
-from .compiling import CSRC, Unit, compile_units, include_flags
+from .compiling import CSRC, Unit, compile_units, host_command, include_flags
 
 SOURCES = CSRC / "cpu"
 
@@ -57,24 +57,14 @@ VARIANTS = (
 )
 _OPENMP_PROBE = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }"
 
-# The kernels say where a multiply and an add fuse: a fused `score * scale - max` misses 0.
-GNU_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread")
-MSVC_FLAGS = ("/nologo", "/std:c++17", "/O2", "/fp:precise", "/EHsc", "/MD", "/bigobj")
-
 
 def prepare(extension: Extension, compiler: Any, directory: Path, package: Path) -> bool:
     directory.mkdir(parents=True, exist_ok=True)
+    command = host_command(compiler)
     if compiler.compiler_type == "msvc":
-        if not compiler.initialized:
-            compiler.initialize()
-        headers = [f"-I{path}" for path in compiler.include_dirs + type(compiler).include_dirs]
-        command = [compiler.cc, *MSVC_FLAGS, *headers]
         # torch brings Intel's OpenMP there, whose threads Microsoft's would only compete with.
         openmp = []
     else:
-        # Python's own flags ask for debug tables, which double the time, and for wrapping integers,
-        # which keep loops from being simplified.
-        command = [*compiler.compiler_cxx, "-g0", "-fno-wrapv", *GNU_FLAGS]
         has_openmp = _builds([*command, "-fopenmp"], _OPENMP_PROBE, directory)
         openmp = ["-fopenmp"] if has_openmp else []
         extension.extra_link_args += ["-pthread", *openmp]
@@ -100,9 +90,7 @@ def kernel_unit(variant: Variant, command: list[str]) -> Unit:
 
 def module_unit(variants: list[Variant], command: list[str]) -> Unit:
     defines = [f"-DFASTATTN_HAS_{variant.name.upper()}" for variant in variants]
-    # pybind11 is slow to compile at -O3, and no faster for it.
-    level = [] if Path(command[0]).stem == "cl" else ["-O1"]
-    return Unit("module", SOURCES / "module.cpp", [*command, *level, *defines, *include_flags()])
+    return Unit("module", SOURCES / "module.cpp", [*command, *defines, *include_flags()])
 
 
 def runtime_unit(name: str, command: list[str]) -> Unit:

@@ -1,42 +1,27 @@
 """DTensors. Shards of the batch or the heads run apart, and shards of a sequence are refused."""
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from fastattn.core.problem import Problem
+from fastattn import _torch
+from fastattn.core.eager import is_dtensor
+from fastattn.core.problem import FIELDS, TENSORS, Problem
 
-_CONTEXT_PARALLEL = "torch.distributed.tensor.experimental._context_parallel._attention"
 _USE_THE_RING = "use fastattn.distributed.ring_attention for a sequence split among processes"
 
-# Each tensor's batch axis and head axis.
-_AXES: dict[str, tuple[int | None, int | None]] = {
-    **dict.fromkeys(("q", "k", "v", "bias", "mask", "alibi_slopes"), (0, 1)),
-    **dict.fromkeys(("relative_bias", "sinks"), (None, 0)),
-    **dict.fromkeys(("q_lengths", "kv_lengths", "q_offsets"), (0, None)),
-}
-
-Outputs = tuple[Tensor, Tensor | None]
+Outputs = Tensor | tuple[Tensor, Tensor]
 
 
 def refuse_context_parallel() -> None:
     """There, plain tensors hold a part of the sequence, and only torch's kernels fetch the rest."""
-    if _CONTEXT_PARALLEL not in sys.modules:
-        return
-    module = sys.modules[_CONTEXT_PARALLEL]
-    if module.DTensor._op_dispatcher._custom_op_handlers is not module.existing_custom_ops:
+    if _torch.is_context_parallel():
         raise RuntimeError(
             "inside torch's context_parallel, fastattn would see only this rank's keys: "
             + _USE_THE_RING
         )
-
-
-def is_dtensor(value: Any) -> bool:
-    # Importing the class would slow every import of this package.
-    return type(value) is not Tensor and hasattr(value, "device_mesh")
 
 
 def run(problem: Problem, run_locally: Callable[[Problem], Outputs]) -> Outputs:
@@ -57,16 +42,16 @@ def run(problem: Problem, run_locally: Callable[[Problem], Outputs]) -> Outputs:
         placements: list[Any] = []
         of_gradient: list[Any] = []
         for split in splits:
-            axis = None if split is None else _AXES[name][split]
+            axis = None if split is None else FIELDS[name].axis("BH"[split])
             shared = axis is None or tensor.shape[axis] == 1 != q.shape[split]
             placements.append(Replicate() if shared else Shard(axis or 0))
             of_gradient.append(Partial() if shared and split is not None else placements[-1])
         return tensor.redistribute(mesh, placements).to_local(grad_placements=of_gradient)
 
-    present = [name for name in _AXES if getattr(problem, name) is not None]
+    present = [name for name in TENSORS if getattr(problem, name) is not None and name != "seed"]
     local: dict[str, Any] = {name: to_local(name, getattr(problem, name)) for name in present}
-    for name in ("relative_bias", "sinks", "alibi_slopes"):
-        if name in local:
+    for name in present:
+        if FIELDS[name].kind in ("table", "indices"):
             local[name] = local[name].contiguous()
     if 0 in splits:
         local["batch"] = local["q"].shape[0]
@@ -85,8 +70,10 @@ def run(problem: Problem, run_locally: Callable[[Problem], Outputs]) -> Outputs:
         placements = [Replicate() if split is None else Shard(split) for split in splits]
         return DTensor.from_local(tensor.contiguous(), mesh, placements, shape=shape, stride=stride)
 
-    out, lse = run_locally(problem._replace(**local))
-    return to_global(out), None if lse is None else to_global(lse)
+    result = run_locally(problem._replace(**local))
+    if isinstance(result, Tensor):
+        return to_global(result)
+    return to_global(result[0]), to_global(result[1])
 
 
 def _splits(problem: Problem) -> list[int | None]:

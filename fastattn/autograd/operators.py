@@ -1,28 +1,24 @@
 """The `torch.library` operators, through which tracers and tensor subclasses reach the kernels.
 
-Both take the fields of a `Problem`, then those of `Settings`. function.py gives them their
-derivatives, and vmap.py their rules for vmap.
+The forward one takes the fields of a `Problem`, and the backward one takes those of `Upstream`
+before them. rules.py gives both their derivatives, and vmap.py their batching rules.
 """
 
-import threading
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
+from fastattn import _torch
 from fastattn.backends import choice
-from fastattn.core import arguments, buffers
-from fastattn.core.problem import Gradients, Problem, Result, Wanted
-
-
-class Settings(NamedTuple):
-    backend: str | None
-    deterministic: bool  # repeat gradients bit for bit, whatever torch's global setting
+from fastattn.core import arguments, buffers, checks, indices
+from fastattn.core.plans import Call, Interface
+from fastattn.core.problem import FIELDS, TENSORS, TYPES, Problem, Result, Wanted
 
 
 class Upstream(NamedTuple):
-    """What the backward operator takes after the forward one's arguments."""
+    """What a backward pass takes beside the problem."""
 
     out: Tensor
     stats: Tensor
@@ -41,68 +37,61 @@ _SCHEMA_TYPES: dict[Any, str] = {
     str | None: "str?",
     list[bool]: "bool[]",
 }
-_SETTINGS_START = len(Problem._fields)
-_UPSTREAM_START = _SETTINGS_START + len(Settings._fields)
-_determinism_lock = threading.Lock()
 
 library = torch.library.Library("fastattn", "DEF")
 
 
-def split(args: tuple[Any, ...]) -> tuple[Problem, Settings]:
-    return Problem(*args[:_SETTINGS_START]), Settings(*args[_SETTINGS_START:_UPSTREAM_START])
+def split(args: tuple[Any, ...]) -> tuple[Upstream, Problem]:
+    """The arguments of the backward operator."""
+    count = len(Upstream._fields)
+    return Upstream(*args[:count]), Problem(*args[count:])
 
 
-def upstream_of(args: tuple[Any, ...]) -> Upstream:
-    return Upstream(*args[_UPSTREAM_START:])
+def _rechecked(*fields: Any) -> Call:
+    problem = arguments.recheck(Problem(*fields))
+    # Under a transform the validator does not look at memory, but down here it is real.
+    for name in TENSORS:
+        checks.storage(name, getattr(problem, name))
+    return Call(problem, partial(_run_forward, indices.are_present(problem)))
 
 
-def gradients(
-    problem: Problem,
-    settings: Settings,
-    result: Result,
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    wanted: Wanted,
-) -> Gradients:
-    call = (problem, settings.backend, result, d_out, d_lse, wanted)
-    if not settings.deterministic or problem.q.is_cpu:
-        return choice.backward(*call)
-    with _determinism_lock:
-        enabled = torch.are_deterministic_algorithms_enabled()
-        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        torch._C._set_deterministic_algorithms(True, warn_only=warn_only or not enabled)
-        try:
-            return choice.backward(*call)
-        finally:
-            torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
-
-
-def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    problem, settings = split(args)
-    out, stats, _ = choice.forward(arguments.recheck(problem), settings.backend, with_stats=True)
+def _run_forward(has_indices: bool, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    if has_indices:
+        indices.check_values(problem)
+    out, stats, _ = choice.forward(problem, True)
     assert stats is not None
-    return out, stats.sum(0), stats
+    return out, torch.add(*stats), stats
 
 
-def _fake_forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    problem, _ = split(args)
+# The lengths are arguments here, so each has its own plan.
+_FORWARD = Interface(_rechecked, Problem._fields, free="")
+
+
+def compute_forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the log-sum-exp and the stats."""
+    return _FORWARD.call(fields, {})
+
+
+def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    problem = Problem(*fields)
     stats = buffers.new_stats(problem)
     return buffers.new_output(problem), stats.new_empty(stats.shape[1:]), stats
 
 
-def _backward(*args: Any) -> tuple[Tensor, ...]:
+def _compute_backward(*args: Any) -> tuple[Tensor, ...]:
     """A gradient that is not wanted is an empty tensor."""
-    given, settings = split(args)
-    out, stats, d_out, d_lse, flags = upstream_of(args)
-    problem, wanted = arguments.recheck(given), Wanted(*flags)
+    (out, stats, d_out, d_lse, flags), given = split(args)
+    problem, wanted = _rechecked(*given).record, Wanted(*flags)
+    for name, tensor in (("the output", out), ("its gradient", d_out), ("its stats", stats)):
+        checks.storage(name, tensor)
     if wanted.bias:
         problem = problem._replace(bias=given.bias)
     # A dispatch mode switches torch.func off, and the reference back end needs it.
     with (
-        _SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerFrontMode, False),
-        _SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerBackMode, False),
+        _torch.ExcludeKey(torch.DispatchKey.FuncTorchDynamicLayerFrontMode, False),
+        _torch.ExcludeKey(torch.DispatchKey.FuncTorchDynamicLayerBackMode, False),
     ):
-        found = gradients(problem, settings, Result(out, stats.contiguous()), d_out, d_lse, wanted)
+        found = choice.backward(problem, Result(out, stats.contiguous()), d_out, d_lse, wanted)
     return tuple(
         out.new_empty(0) if gradient is None or not want else _laid_out(name, gradient)
         for name, want, gradient in zip(Wanted._fields, wanted, found, strict=True)
@@ -110,27 +99,27 @@ def _backward(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _laid_out(name: str, gradient: Tensor) -> Tensor:
-    return gradient if name in ("q", "k", "v") else gradient.contiguous()
+    return gradient if FIELDS[name].kind == "operand" else gradient.contiguous()
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    problem, _ = split(args)
+    upstream, problem = split(args)
 
     def room_for(name: str) -> Tensor:
         source = getattr(problem, name)
-        if name in ("q", "k", "v"):
+        if FIELDS[name].kind == "operand":
             return buffers.new_like(problem, source)
         return source.new_empty(source.shape)
 
-    wanted = zip(Wanted._fields, upstream_of(args).wanted, strict=True)
+    wanted = zip(Wanted._fields, upstream.wanted, strict=True)
     return tuple(room_for(name) if want else problem.q.new_empty(0) for name, want in wanted)
 
 
-def _define(name: str, groups: list[Any], outputs: int, kernel: Any, fake: Any) -> Any:
+def _define(name: str, types: dict[str, Any], outputs: int, kernel: Any, fake: Any) -> Any:
+    # With defaults, a program that was stored before a field existed still runs.
+    defaults = {field: f"={value!r}" for field, value in Problem._field_defaults.items()}
     parameters = ", ".join(
-        f"{_SCHEMA_TYPES[group.__annotations__[field]]} {field}"
-        for group in groups
-        for field in group._fields
+        f"{_SCHEMA_TYPES[kind]} {field}{defaults.get(field, '')}" for field, kind in types.items()
     )
     library.define(
         f"{name}({parameters}) -> ({', '.join(['Tensor'] * outputs)})",
@@ -142,11 +131,11 @@ def _define(name: str, groups: list[Any], outputs: int, kernel: Any, fake: Any) 
     return getattr(torch.ops.fastattn, name).default
 
 
-forward = _define("attention", [Problem, Settings], 3, _forward, _fake_forward)
+forward = _define("attention", TYPES, 3, compute_forward, _fake_forward)
 backward = _define(
     "attention_backward",
-    [Problem, Settings, Upstream],
+    get_type_hints(Upstream) | TYPES,
     len(Wanted._fields),
-    _backward,
+    _compute_backward,
     _fake_backward,
 )

@@ -6,54 +6,57 @@ import torch
 from torch import Tensor
 
 from fastattn.autograd import operators
-from fastattn.core.problem import Problem
+from fastattn.core.problem import DIFFERENTIABLE, FIELDS, TENSORS, Problem
 
-_ARGUMENTS = (*Problem._fields, *operators.Settings._fields, *operators.Upstream._fields)
-_BROADCAST = ("bias", "mask", "alibi_slopes")
-_WITHOUT_BATCH_AXIS = ("relative_bias", "sinks")
+_WITHOUT_BATCH_AXIS = [name for name in TENSORS if FIELDS[name].axis("B") is None]
+_BROADCAST = [name for name in TENSORS if "B" in FIELDS[name].broadcasts]
 
 Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 
 
 def forward(info: Any, axes: tuple[Any, ...], *args: Any) -> Mapped:
-    if not _can_fold(axes, args):
+    problem, mapped = Problem(*args), dict(zip(Problem._fields, axes, strict=False))
+    if not _can_fold(problem, mapped):
         return _one_by_one(operators.forward, info.batch_size, axes, args)
-    sizes, folded = _fold(info.batch_size, axes, args)
-    out, lse, stats = operators.forward(*folded)
+    sizes = info.batch_size, problem.batch
+    out, lse, stats = operators.forward(*_fold(sizes, problem, mapped))
     return (out.unflatten(0, sizes), lse.unflatten(0, sizes), stats.unflatten(1, sizes)), (0, 0, 1)
 
 
 def backward(info: Any, axes: tuple[Any, ...], *args: Any) -> Mapped:
-    wanted = operators.upstream_of(args).wanted
+    upstream, problem = operators.split(args)
+    mapped = dict(zip(upstream._fields + problem._fields, axes, strict=False))
+    wanted = [name for name, want in zip(DIFFERENTIABLE, upstream.wanted, strict=True) if want]
     # The kernels would sum the gradient of a bias or a table over the samples.
-    if any(wanted[3:]) or not _can_fold(axes, args):
+    if any(FIELDS[name].kind != "operand" for name in wanted) or not _can_fold(problem, mapped):
         return _one_by_one(operators.backward, info.batch_size, axes, args)
-    sizes, folded = _fold(info.batch_size, axes, args)
-    found = zip(operators.backward(*folded), wanted, strict=True)
+    sizes = info.batch_size, problem.batch
+    found = operators.backward(*_fold(sizes, upstream, mapped), *_fold(sizes, problem, mapped))
     return (
-        tuple(gradient.unflatten(0, sizes) if want else gradient for gradient, want in found),
-        tuple(0 if want else None for want in wanted),
+        tuple(
+            gradient.unflatten(0, sizes) if want else gradient
+            for gradient, want in zip(found, upstream.wanted, strict=True)
+        ),
+        tuple(0 if want else None for want in upstream.wanted),
     )
 
 
-def _can_fold(axes: tuple[Any, ...], args: tuple[Any, ...]) -> bool:
-    problem, _ = operators.split(args)
+def _can_fold(problem: Problem, mapped: dict[str, int | None]) -> bool:
     # Dropout's counter holds the batch index, which folding would change.
     if problem.is_packed or problem.is_paged or problem.seed is not None:
         return False
-    return all(axes[_ARGUMENTS.index(name)] is None for name in _WITHOUT_BATCH_AXIS)
+    return all(mapped.get(name) is None for name in _WITHOUT_BATCH_AXIS)
 
 
-def _fold(
-    samples: int, axes: tuple[Any, ...], args: tuple[Any, ...]
-) -> tuple[tuple[int, int], list[Any]]:
-    batch = operators.split(args)[0].batch
+def _fold(sizes: tuple[int, int], group: Any, mapped: dict[str, int | None]) -> list[Any]:
+    samples, batch = sizes
 
-    def fold(name: str, axis: int | None, value: Any) -> Any:
+    def fold(name: str, value: Any) -> Any:
         if name == "batch":
             return samples * batch
         if not isinstance(value, Tensor) or name in _WITHOUT_BATCH_AXIS:
             return value
+        axis = mapped[name]
         if axis is None and name in _BROADCAST and value.shape[0] == 1:
             return value
         value = value[None] if axis is None else value.movedim(axis, 0)
@@ -61,7 +64,7 @@ def _fold(
             return value.transpose(0, 1).expand(2, samples, *value.shape[2:]).flatten(1, 2)
         return value.expand(samples, batch, *value.shape[2:]).flatten(0, 1)
 
-    return (samples, batch), [fold(*each) for each in zip(_ARGUMENTS, axes, args, strict=False)]
+    return [fold(name, value) for name, value in zip(group._fields, group, strict=True)]
 
 
 def _one_by_one(op: Any, samples: int, axes: tuple[Any, ...], args: tuple[Any, ...]) -> Mapped:

@@ -5,8 +5,9 @@ import importlib
 from typing import cast
 
 from fastattn.backends.interface import Backend
+from fastattn.core.problem import BACKENDS
 
-NAMES = ("cpu", "triton", "cuda", "reference")
+NAMES = BACKENDS
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from fastattn import backends
@@ -16,30 +17,25 @@ _MEANS_THE_CPU = (None, "cpu")
 _MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q"}
 
 
-def forward(problem: Problem, backend: str | None, with_stats: bool) -> Result:
-    return _backend_for(problem, backend, with_stats, None).forward(problem, with_stats)
+def forward(problem: Problem, with_stats: bool) -> Result:
+    return _backend_for(problem, with_stats, None).forward(problem, with_stats)
 
 
 def backward(
-    problem: Problem,
-    backend: str | None,
-    result: Result,
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    wanted: Wanted,
+    problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    chosen = _backend_for(problem, backend, True, wanted)
+    if torch.are_deterministic_algorithms_enabled():
+        problem = problem._replace(deterministic=True)
+    chosen = _backend_for(problem, True, wanted)
     is_open = result.tiles is not None and not problem.q.is_cpu
-    if is_open and chosen is not _backend_for(problem, backend, True, None):
+    if is_open and chosen is not _backend_for(problem, True, None):
         result = result._replace(tiles=None)  # the forward pass's scan is in another's format
     return chosen.backward(problem, result, d_out, d_lse, wanted)
 
 
-def choose(
-    problem: Problem, name: str | None, with_stats: bool = False, wanted: Wanted | None = None
-) -> Candidate:
-    """The back end for a pass, and why. It raises when `name` cannot run it."""
-    q = problem.q
+def choose(problem: Problem, with_stats: bool = False, wanted: Wanted | None = None) -> Candidate:
+    """The back end for a pass, and why. It raises when a named one cannot run it."""
+    q, name = problem.q, problem.backend
     card = cards.at(q.device)
     variant = card and variant_of(problem, with_stats, wanted)
     if name:
@@ -98,12 +94,10 @@ def _work(variant: Variant) -> tuning.Work:
     return "causal" if "right" in options else "dense"
 
 
-def _backend_for(
-    problem: Problem, name: str | None, with_stats: bool, wanted: Wanted | None
-) -> backends.Backend:
-    if problem.q.is_cpu and name in _MEANS_THE_CPU:
+def _backend_for(problem: Problem, with_stats: bool, wanted: Wanted | None) -> backends.Backend:
+    if problem.q.is_cpu and problem.backend in _MEANS_THE_CPU:
         chosen = backends.working("cpu")  # it runs every call, so there is nothing to weigh
     else:
-        chosen = backends.load(choose(problem, name, with_stats, wanted)[0])
+        chosen = backends.load(choose(problem, with_stats, wanted)[0])
     # With no scores there is nothing to fuse, and the formula knows what sinks then give.
     return backends.load("reference") if problem.is_empty else chosen

@@ -6,12 +6,10 @@ import importlib
 import os
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
 
-from fastattn.backends import native
 from fastattn.core import buffers
 from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
 
@@ -69,8 +67,8 @@ def unsupported(problem: Problem) -> str | None:
 def describe(problem: Problem) -> Description:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
-    call = _call(problem, None, stats, None)
-    kernel, skipped, decodes = _extension().describe(instruction_set(), call)
+    call = problem, None, stats, None, False, get_num_threads()
+    kernel, skipped, decodes = _extension().describe(instruction_set(), *call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
     return Description(kernel, skipped, detail)
@@ -79,7 +77,7 @@ def describe(problem: Problem) -> Description:
 def forward(problem: Problem, with_stats: bool) -> Result:
     out = buffers.new_output(problem)
     stats, tiles = (buffers.new_stats(problem), _new_tiles(problem)) if with_stats else (None, None)
-    _extension().forward(instruction_set(), _call(problem, out, stats, tiles))
+    _extension().forward(_best_up_to(_limit), problem, out, stats, tiles, False, get_num_threads())
     return Result(out, stats, tiles)
 
 
@@ -93,7 +91,7 @@ def backward(
         tiles = None
     if d_out.dtype is not p.q.dtype:
         d_out = d_out.to(p.q.dtype)
-    d_lse = None if d_lse is None else d_lse.to(p.score_dtype)[..., None]
+    d_lse = None if d_lse is None else d_lse.to(p.score_dtype)
     d_q = buffers.new_like(p, p.q) if wanted.q else None
     d_k = buffers.new_like(p, p.k) if wanted.k else None
     d_v = buffers.new_like(p, p.v) if wanted.v else None
@@ -102,17 +100,17 @@ def backward(
     if wanted.relative_bias and p.relative_bias is not None:
         d_table = p.relative_bias.new_empty(p.relative_bias.shape)
     if wanted.sinks and p.sinks is not None:
-        delta = stats.new_zeros((*stats.shape[1:], 1))
+        delta = stats.new_zeros(stats.shape[1:])
 
-    table_view = None if d_table is None else d_table[None, :, None, :]
-    views = tuple(map(native.view, (d_out, d_lse, d_q, d_k, d_v, d_bias, table_view, delta)))
-    _extension().backward(instruction_set(), _call(p, out, stats, tiles, scanned), views)
+    call = p, out, stats, tiles, scanned, get_num_threads()
+    gradients = d_out, d_lse, d_q, d_k, d_v, d_bias, d_table, delta
+    _extension().backward(_best_up_to(_limit), *call, *gradients)
 
     if d_bias is not None and p.bias is not None:
         d_bias = _bias_gradient(p, p.bias, d_bias)
     if delta is not None and p.sinks is not None:
         delta = delta if d_lse is None else delta - d_lse
-        d_sinks = buffers.sink_gradient(stats, p.sinks, delta[..., 0])
+        d_sinks = buffers.sink_gradient(stats, p.sinks, delta)
     return Gradients(d_q, d_k, d_v, d_bias, d_table, d_sinks)
 
 
@@ -141,25 +139,8 @@ def _check_name(what: str, name: str) -> None:
         raise ValueError(f"{what} must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
 
 
-def _call(
-    problem: Problem,
-    out: Tensor | None,
-    stats: Tensor | None,
-    tiles: Tensor | None,
-    scanned: bool = False,
-) -> tuple[Any, ...]:
-    return (
-        native.describe(problem),
-        native.view(out),
-        native.view(stats),
-        native.address(tiles),
-        scanned,
-        get_num_threads(),
-    )
-
-
 def _scan_bytes(problem: Problem) -> int:
-    return _extension().scan_bytes(native.view(problem.mask), native.view(problem.bias))
+    return _extension().scan_bytes(problem.mask, problem.bias)
 
 
 def _new_tiles(problem: Problem) -> Tensor | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastattn.backends import native
+from fastattn import _torch
 from fastattn.core import buffers
 from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted, ceil_div
 
@@ -33,7 +33,7 @@ def extension() -> Any:
 
 
 def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+    return _torch.current_raw_stream(device)
 
 
 @functools.cache
@@ -65,15 +65,15 @@ def unsupported(problem: Problem) -> str | None:
 def describe(problem: Problem) -> Description:
     p, kernels = _readable_inputs(problem), extension()
     with torch.cuda.device(p.q.get_device()):
-        queue, described = _queue(p), native.describe(p)
+        queue = _queue(p)
         if p.max_q <= MAX_DECODE_QUERIES:
             kernel, rows, keys = "decode", MAX_DECODE_QUERIES, kernels.DECODE_TILE
             cells, detail = _Cells(), f"the keys in {_splits(p)} splits"
         else:
-            kernel, rows, keys = kernels.forward_tiles(queue, described)
+            kernel, rows, keys = kernels.forward_tiles(queue, p)
             cells, detail = _Cells.scan(queue, p), f"{rows}x{keys} tiles"
         counts = p.q.new_empty((p.batch * p.heads * ceil_div(p.max_q, rows), 2), dtype=torch.int32)
-        kernels.count_tiles(queue, described, cells.views(), rows, keys, native.address(counts))
+        kernels.count_tiles(queue, p, cells, rows, keys, counts)
     computed, total = counts.sum(0).tolist()
     return Description(
         kernel, 1 - computed / total if total else 0.0, f"{detail}, built for sm_{queue[1]}"
@@ -127,9 +127,7 @@ def backward(
 
 def _forward(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None:
     cells = _Cells.scan(queue, p)
-    extension().forward(
-        queue, native.describe(p), cells.views(), native.view(out), native.address(stats)
-    )
+    extension().forward(queue, p, cells, out, stats)
 
 
 def _decode(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None:
@@ -139,11 +137,11 @@ def _decode(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None
         partials = out.new_empty(batch * heads * rows * splits * (width + 4), dtype=torch.float32)
     extension().decode(
         queue,
-        native.describe(p),
-        native.view(out),
-        native.address(stats),
+        p,
+        out,
+        stats,
         splits,
-        native.address(partials),
+        partials,
     )
 
 
@@ -167,9 +165,12 @@ def _row_terms(
     terms = stats.new_empty((*p.q.shape[:3], 4))
     extension().row_terms(
         queue,
-        native.describe(p),
-        *map(native.view, (out, d_out, d_lse)),
-        *map(native.address, (stats, terms)),
+        p,
+        out,
+        d_out,
+        d_lse,
+        stats,
+        terms,
     )
     return terms
 
@@ -178,12 +179,11 @@ def _backward(
     queue: Queue, p: Problem, d_out: Tensor, terms: Tensor, *gradients: Tensor | None
 ) -> None:
     cells = _Cells.scan(queue, p)
-    shared = queue, native.describe(p), cells.views(), native.view(d_out), native.address(terms)
-    d_q, d_k, d_v, d_bias, d_relative = map(native.view, gradients)
-    if d_q or d_bias or d_relative:
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        extension().query_gradients(*shared, d_q, d_bias, d_relative, deterministic)
-    if d_k or d_v:
+    shared = queue, p, cells, d_out, terms
+    d_q, d_k, d_v, d_bias, d_relative = gradients
+    if d_q is not None or d_bias is not None or d_relative is not None:
+        extension().query_gradients(*shared, d_q, d_bias, d_relative, p.deterministic)
+    if d_k is not None or d_v is not None:
         extension().key_gradients(*shared, d_k, d_v)
 
 
@@ -194,7 +194,7 @@ def _zero_sums(p: Problem, table: Tensor) -> Tensor:
     shape = tuple(table.shape)
     # In deterministic mode one block does all the work that shares an entry. A copy for each head
     # keeps more blocks busy, and is small when the table is a single row or column.
-    if 1 in shape[2:] and not p.is_packed and torch.are_deterministic_algorithms_enabled():
+    if 1 in shape[2:] and not p.is_packed and p.deterministic:
         shape = (p.batch, p.heads, *shape[2:])
     return table.new_zeros(shape, dtype=torch.float32)
 
@@ -209,9 +209,6 @@ class _Cells(NamedTuple):
     def scan(cls, queue: Queue, p: Problem) -> "_Cells":
         return cls(_scan(queue, p.mask), _scan(queue, p.bias))
 
-    def views(self) -> tuple[Any, Any]:
-        return native.view(self.mask), native.view(self.bias)
-
 
 def _scan(queue: Queue, table: Tensor | None) -> Tensor | None:
     if table is None:
@@ -220,7 +217,7 @@ def _scan(queue: Queue, table: Tensor | None) -> Tensor | None:
     side = extension().CELL_SIDE
     shape = (batch, heads, ceil_div(rows, side), ceil_div(keys, side))
     cells = table.new_empty(shape, dtype=torch.bool)
-    extension().scan(queue, native.view(table), native.view(cells))
+    extension().scan(queue, table, cells)
     return cells
 
 

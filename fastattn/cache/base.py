@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn.autograd import function
 from fastattn.core import checks, indices
 from fastattn.core.arguments import Indices
 from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem
-from fastattn.functional import solve
 
 _POSITIONAL_OPTIONS = ("window", "alibi_slopes", "relative_bias")
 
@@ -92,9 +92,7 @@ class Cache(ABC):
             self._append_on_device(k, v, counts)
         self._lengths = new
 
-    def attend(
-        self, q: Tensor, *, return_lse: bool = False, backend: str | None = None, **options: Any
-    ) -> Any:
+    def attend(self, q: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
         """`fastattn.attention` over the cached tokens, with the last query at the last key.
 
         A mask or bias has a column for each key of the longest sequence. After an append with
@@ -117,7 +115,7 @@ class Cache(ABC):
         problem = self._problem(q, width, options)
         if problem.q_offset is not None and options.get("q_offset") is None:
             problem = problem._replace(q_offset=None)
-        return solve(problem, backend, return_lse)
+        return function.run(problem, return_lse)
 
     def reorder(self, order: Indices) -> None:
         """Sequence b becomes what sequence order[b] was. Any may be repeated or left out."""

@@ -43,7 +43,7 @@ class KVCache(Cache):
 
     def _problem(self, q: Tensor, width: int, options: dict[str, Any]) -> Problem:
         k, v = self._tokens(self._k, 0, width), self._tokens(self._v, 0, width)
-        return build_problem(q, k, v, None, None, self._host_may_lag, **options)
+        return build_problem(q, k, v, **options)
 
     def _tokens(self, storage: Tensor, start: int, count: int) -> Tensor:
         # Rows of sequences that were dropped stay allocated, for a later reorder to use.

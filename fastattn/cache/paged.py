@@ -102,7 +102,7 @@ class PagedKVCache(Cache):
             lengths = self._device_lengths
             options["kv_lengths"] = lengths.masked_fill(lengths > self.capacity, width + 1)
         table = self._table.narrow(1, 0, width // self.page_size)
-        return build_problem(q, self._k, self._v, None, table, self._host_may_lag, **options)
+        return build_problem(q, self._k, self._v, None, table, **options)
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         owned = [

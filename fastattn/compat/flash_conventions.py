@@ -53,7 +53,8 @@ def unstack(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
 
 def run(problem: Problem, deterministic: bool, with_lse: bool) -> tuple[Tensor, Any]:
     """The (B,L,H,Dv) output, and the log-sum-exp with flash-attn's +inf on an empty row."""
-    out, lse = function.run(problem, None, bool(with_lse), bool(deterministic))
+    result = function.run(problem._replace(deterministic=bool(deterministic)), bool(with_lse))
+    out, lse = result if with_lse else (result, None)
     return out.transpose(1, 2), None if lse is None else lse.masked_fill(lse.isneginf(), math.inf)
 
 

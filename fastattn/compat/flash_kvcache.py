@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastattn.compat import flash_conventions as conventions
-from fastattn.core import checks, indices
+from fastattn.core import checks, eager, indices
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import score_dtype
 
@@ -113,7 +113,7 @@ def _per_sequence(name: str, values: int | Tensor, q: Tensor, high: int) -> Tens
     if not isinstance(values, Tensor):
         return torch.full((batch,), checks.integer(name, values, 0, high), device=q.device)
     values = indices.as_tensor(name, values, q, (batch,))
-    if not indices.values_are_hidden():
+    if not eager.is_traced():
         indices.check_range(name, values, 0, [high] * batch)
     return values.to(q.device)
 
@@ -132,7 +132,7 @@ def _rotated(
     count, pairs = cos.shape
     positions = starts[:, None] + step * torch.arange(x.shape[2], device=x.device)
     beyond = positions >= count
-    if x.is_cpu and not indices.values_are_hidden() and beyond.any():
+    if x.is_cpu and not eager.is_traced() and beyond.any():
         raise ValueError(f"rotary_cos covers {count} positions, but {positions.max()} is needed")
     dtype = score_dtype(x.dtype)
     cos, sin = (table[positions.clamp(0, count - 1)][:, None].to(dtype) for table in (cos, sin))

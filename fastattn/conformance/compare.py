@@ -1,13 +1,14 @@
 """Runs one call on a back end and on the formula, and compares outputs and gradients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastattn.autograd import function
+from fastattn import functional
 from fastattn.conformance import tolerance
 from fastattn.core.arguments import Packing, build_problem
 from fastattn.core.problem import Problem, Wanted
@@ -17,6 +18,8 @@ from fastattn.reference import chunked
 _SATURATED = -1e4
 
 Results = dict[str, Tensor]
+# Gives the output and log-sum-exp of the call that a problem came from.
+Kernels = Callable[[Problem], tuple[Tensor, Tensor]]
 
 
 @dataclass
@@ -35,10 +38,35 @@ class Call:
     def problem(self) -> Problem:
         return build_problem(self.q, self.k, self.v, self.packing, self.page_table, **self.options)
 
+    def run(self, backend: str | None, **tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and log-sum-exp from the public function, with some arguments replaced."""
+        options: Any = {"q": self.q, "k": self.k, "v": self.v} | self.options | tensors
+        options |= {"backend": backend, "return_lse": True}
+        q, k, v = options.pop("q"), options.pop("k"), options.pop("v")
+        result: Any
+        if self.page_table is not None:
+            result = functional.paged_attention(q, k, v, self.page_table, **options)
+        elif self.packing is None:
+            result = functional.attention(q, k, v, **options)
+        else:
+            q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))
+            out, lse = functional.varlen_attention(q, k, v, **self.packing._asdict(), **options)
+            result = out.transpose(0, 1)[None], lse[None]
+        return result
 
-def verify(call: Call, backend: str | None) -> None:
+
+def verify(call: Call, backend: str | None, compiled: bool = False) -> None:
     """Raise `Mismatch` unless the output, log-sum-exp and gradients pass the tolerance rule."""
+    generators: Any = torch.cuda if call.q.is_cuda else torch
+    device = (call.q.device,) if call.q.is_cuda else ()
+    state = generators.get_rng_state(*device)
     problem = call.problem()
+    run = torch.compile(call.run, fullgraph=True, backend="aot_eager") if compiled else call.run
+
+    def kernels(problem: Problem) -> tuple[Tensor, Tensor]:
+        generators.set_rng_state(state, *device)  # so that dropout draws the problem's seed
+        return run(backend, **_trained(problem))
+
     q = problem.q
     generator = torch.Generator().manual_seed(0)
     d_out = call.d_out
@@ -48,10 +76,10 @@ def verify(call: Call, backend: str | None) -> None:
 
     saturated = _saturated_rows(problem)
     if saturated is None:
-        _compare(problem, backend, _Probe(None, d_out, d_lse))
+        _compare(problem, kernels, _Probe(None, d_out, d_lse))
     else:
-        _compare(problem, backend, _Probe(~saturated, d_out, d_lse))
-        _compare_saturated(problem, backend, _Probe(saturated, d_out, d_lse))
+        _compare(problem, kernels, _Probe(~saturated, d_out, d_lse))
+        _compare_saturated(problem, kernels, _Probe(saturated, d_out, d_lse))
 
 
 @dataclass
@@ -62,9 +90,8 @@ class _Probe:
     d_out: Tensor
     d_lse: Tensor | None
 
-    def backend(self, problem: Problem, name: str | None) -> Results:
-        out, lse = function.run(problem, name, with_lse=True)
-        assert lse is not None
+    def backend(self, problem: Problem, kernels: Kernels) -> Results:
+        out, lse = kernels(problem)
         if out.dtype != problem.q.dtype or lse.dtype != problem.score_dtype:
             raise tolerance.Mismatch(f"the results have dtypes {out.dtype} and {lse.dtype}")
         return self._read(problem, out, lse)
@@ -104,23 +131,23 @@ class _Probe:
         return torch.where(self.rows if values.dim() == 3 else self.rows[..., None], values, 0)
 
 
-def _compare(problem: Problem, backend: str | None, probe: _Probe) -> None:
+def _compare(problem: Problem, kernels: Kernels, probe: _Probe) -> None:
     exact, scales = probe.exact(problem, torch.float64)
     errors = _naive_errors(problem, probe, exact)
-    for name, found in probe.backend(problem, backend).items():
+    for name, found in probe.backend(problem, kernels).items():
         tolerance.assert_within(
             name, found, exact[name], errors[name], scales[name], problem.q.dtype
         )
 
 
-def _compare_saturated(problem: Problem, backend: str | None, probe: _Probe) -> None:
+def _compare_saturated(problem: Problem, kernels: Kernels, probe: _Probe) -> None:
     """These rows follow the formula in fp32, within the bound they have without the bias."""
     assert problem.bias is not None
     exact, scales = probe.exact(problem, problem.score_dtype)
     flat = torch.zeros_like(problem.bias).masked_fill(problem.bias == -math.inf, -math.inf)
     twin = problem._replace(bias=flat.requires_grad_(problem.bias.requires_grad))
     errors = _naive_errors(twin, probe, probe.formula(twin, torch.float64))
-    for name, found in probe.backend(problem, backend).items():
+    for name, found in probe.backend(problem, kernels).items():
         tolerance.assert_within(
             f"{name} (saturated rows)",
             found,

@@ -2,22 +2,34 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
-from fastattn.core import checks, dropout, indices
-from fastattn.core.problem import MAX_LENGTH, UNBOUNDED, Problem, score_dtype
+from fastattn import _torch
+from fastattn.core import checks, dropout, eager, indices
+from fastattn.core.problem import (
+    FIELDS,
+    MAX_LENGTH,
+    SIZES,
+    TYPES,
+    UNBOUNDED,
+    Field,
+    Problem,
+    score_dtype,
+)
 
 Window = tuple[int | None, int | None]
 Indices = Tensor | Sequence[int]
 
 
 class Options(TypedDict, total=False):
-    """The options that shape the result. `fastattn.attention` describes them."""
+    """The options of every attention function. `fastattn.attention` describes them.
+
+    One that has the name of a field of `Problem` is checked by that field's row of the table.
+    """
 
     mask: Tensor | None
     bias: Tensor | None
@@ -32,6 +44,12 @@ class Options(TypedDict, total=False):
     relative_bias: Tensor | None
     sinks: Tensor | None
     dropout_p: float
+    backend: str | None
+
+
+OPTIONS = tuple(Options.__annotations__)
+# The field that an option fills when it is a tensor or a list.
+OPTION_FIELDS = {"q_offset": ("q_offsets",)}
 
 
 class Packing(NamedTuple):
@@ -49,148 +67,83 @@ def build_problem(
     v: Tensor,
     packing: Packing | None = None,
     page_table: Tensor | None = None,
-    check_values: bool = True,
     /,
-    *,
-    mask: Tensor | None = None,
-    bias: Tensor | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    q_offset: int | Indices | None = None,
-    q_lengths: Indices | None = None,
-    kv_lengths: Indices | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    relative_bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout_p: float = 0.0,
+    **options: Any,
 ) -> Problem:
-    """q, k and v have rank 4, in one of the layouts that `Problem` describes.
+    """A problem that is ready for a back end."""
+    return indices.with_checked_values(from_options(q, k, v, options, packing, page_table))
 
-    A cache, which knows its own lengths and pages to be right, turns `check_values` off.
+
+def from_options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: dict[str, Any],
+    packing: Packing | None = None,
+    page_table: Tensor | None = None,
+    cast: bool = True,
+) -> Problem:
+    """A problem whose lengths, offsets and pages have yet to pass `with_checked_values`.
+
+    q, k and v have rank 4, in one of the layouts that `Problem` describes. Autocast applies to
+    them if `cast` says so.
     """
-    compiling = is_compiling()  # then limits on sizes wait for `recheck`
-    checks.inputs(q, k, v)
-    paged = page_table is not None
-    batch, heads, _, max_q, max_k, head_dim = checks.sizes(q, k, v, paged, not compiling)
-    if _is_any_autocast_enabled():
+    checks.operands(q, k, v)
+    if cast and _torch.is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    checks.dtypes(q, k, v)
-
-    cu_seqlens_q = cu_seqlens_k = q_offsets = None
+    fields = _fields_of(options)
     if packing is not None:
-        cu_seqlens_q = indices.as_tensor("cu_seqlens_q", packing.cu_seqlens_q, q, (None,))
-        batch = indices.sequence_count(cu_seqlens_q)
-        cu_seqlens_k = indices.as_tensor("cu_seqlens_k", packing.cu_seqlens_k, q, (batch + 1,))
-        max_q = indices.longest("max_seqlen_q", packing.max_seqlen_q, cu_seqlens_q, max_q)
-        max_k = indices.longest("max_seqlen_k", packing.max_seqlen_k, cu_seqlens_k, max_k)
+        fields["cu_seqlens_q"], fields["cu_seqlens_k"], fields["max_q"], fields["max_k"] = packing
     elif page_table is not None:
-        page_table = indices.as_tensor("page_table", page_table, q, (batch, None))
-        max_k *= page_table.shape[1]
-    elif q_offset is None:
-        # Without lengths both defaults agree, and a compiler need not tell L == S from the rest.
-        matters = q_lengths is not None or kv_lengths is not None or not compiling
-        q_offset = 0 if matters and max_q == max_k else None
-    if not compiling and (max_q > MAX_LENGTH or max_k > MAX_LENGTH):
-        raise ValueError(f"q and k hold at most {MAX_LENGTH} tokens, not {max_q} and {max_k}")
-
-    if q_offset is not None:
-        if type(q_offset) is not int and isinstance(q_offset, (Tensor, Sequence)):
-            q_offsets, q_offset = indices.as_tensor("q_offset", q_offset, q, (batch,)), None
-        else:
-            q_offset = checks.integer("q_offset", q_offset, -MAX_LENGTH, MAX_LENGTH)
-    if q_lengths is not None:
-        q_lengths = indices.as_tensor("q_lengths", q_lengths, q, (batch,))
-    if kv_lengths is not None:
-        kv_lengths = indices.as_tensor("kv_lengths", kv_lengths, q, (batch,))
-    left, right = reach(window, causal)
-    dropout_p = checks.number("dropout_p", dropout_p, 0, 1)
-
-    scores_shape = (batch, heads, max_q, max_k)
-    problem = Problem(
-        q,
-        k,
-        v,
-        None if bias is None else _bias(bias, q, scores_shape),
-        None if relative_bias is None else _relative_bias(relative_bias, q),
-        None if sinks is None else _table("sinks", sinks, q, [(heads,)]),
-        None if alibi_slopes is None else _alibi_slopes(alibi_slopes, q, batch),
-        None if mask is None else _mask(mask, q, scores_shape),
-        dropout.draw_seed(q.device) if dropout_p > 0 else None,
-        q_lengths,
-        kv_lengths,
-        q_offsets,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        page_table,
-        batch,
-        max_q,
-        max_k,
-        q_offset,
-        left,
-        right,
-        1 / math.sqrt(head_dim) if scale is None else checks.number("scale", scale),
-        0.0 if softcap is None else checks.number("softcap", softcap, checks.SMALLEST_FLOAT),
-        dropout_p,
-        0,
-        0,
-    )
-    if page_table is not None:
-        checks.no_gradient_through_pages(problem)
-    elif q_lengths is kv_lengths is q_offsets is packing is None:
-        return problem
-    if check_values and not indices.values_are_hidden():
-        indices.check_values(problem)
-    return problem if q.is_cpu else indices.moved_beside_q(problem)
+        fields["page_table"] = page_table
+    elif ("q_lengths" in fields) != ("kv_lengths" in fields) and options.get("q_offset") is None:
+        # Self-attention with one side's lengths: the other side is padded alike.
+        fields["q_offset"] = 0 if q.shape[2] == k.shape[2] else None
+    problem = _validated(q, k, v, fields, with_limits=not is_compiling())
+    checks.gradients_exist(problem)
+    if problem.dropout_p > 0:
+        return problem._replace(seed=dropout.draw_seed(q.device))
+    return problem
 
 
-def recheck(p: Problem) -> Problem:
-    """A traced problem, with the sizes, strides and values that it turns out to have."""
-    packing = None
-    if p.cu_seqlens_q is not None and p.cu_seqlens_k is not None:
-        packing = Packing(p.cu_seqlens_q, p.cu_seqlens_k, p.max_q, p.max_k)
-    with torch._C._DisableAutocast(), torch.no_grad():
-        checked = build_problem(
-            p.q,
-            p.k,
-            p.v,
-            packing,
-            p.page_table,
-            mask=p.mask,
-            bias=p.bias,
-            window=(p.left, p.right),
-            q_offset=p.q_offset if p.q_offsets is None else p.q_offsets,
-            q_lengths=p.q_lengths,
-            kv_lengths=p.kv_lengths,
-            scale=p.scale,
-            softcap=p.softcap or None,
-            alibi_slopes=p.alibi_slopes,
-            relative_bias=p.relative_bias,
-            sinks=p.sinks,
-        )
-    if indices.values_are_hidden():
-        indices.check_values(checked)
-    has_lengths = p.q_lengths is not None or p.kv_lengths is not None
-    return checked._replace(
-        q_offset=p.q_offset if has_lengths else checked.q_offset,
-        seed=p.seed,
-        dropout_p=p.dropout_p,
-        dropout_q_origin=p.dropout_q_origin,
-        dropout_k_origin=p.dropout_k_origin,
-    )
+def recheck(traced: Problem) -> Problem:
+    """A traced problem, with the sizes and strides that it turns out to have."""
+    q, k, v = traced[:3]
+    checks.operands(q, k, v)
+    fields = {name: x for name, x in zip(FIELDS, traced, strict=True) if x is not None}
+    for name in ("q", "k", "v"):
+        del fields[name]
+    return _validated(q, k, v, fields, with_limits=True)
+
+
+def convert(name: str, value: Any, q: Tensor) -> Tensor:
+    """A valid argument in the form of its field."""
+    field = FIELDS[name]
+    if field.kind == "operand":
+        return autocast(value)
+    if field.kind == "indices":
+        return indices.as_int64(value)
+    if field.kind == "seed":
+        return dropout.draw_seed(q.device)
+    missing_axes = 4 - field.axes.count(".") - value.dim()
+    if missing_axes:
+        value = value[(None,) * missing_axes]
+    if field.kind == "table":
+        return _in_score_dtype(value, q).contiguous()
+    if not (value.requires_grad and torch.is_grad_enabled()):
+        value = _unexpanded(value)
+    if field.kind == "mask":
+        return value.bool()
+    is_readable = value.dtype in (q.dtype, torch.float32, torch.float16, torch.bfloat16)
+    return value if is_readable else _in_score_dtype(value, q)
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """Cast as autocast casts the inputs of torch's own attention."""
-    device = tensor.device.type
-    # The compiler of torch 2.11 cannot trace the question, so it is not asked of these two.
-    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
-    if not (available and torch.is_autocast_enabled(device)):
+    dtype = eager.autocast_dtype(tensor.device.type)
+    if dtype is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor
-    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device))
+    return tensor.to(dtype)
 
 
 def reach(window: Window | None, causal: bool) -> tuple[int, int]:
@@ -207,47 +160,88 @@ def reach(window: Window | None, causal: bool) -> tuple[int, int]:
     return left, 0 if checks.flag("causal", causal) else right
 
 
-def _mask(mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
-    checks.tensor_beside("mask", mask, q)
-    if mask.is_floating_point() or mask.is_complex():
-        raise TypeError(
-            f"mask must be bool or integer (nonzero = attend), not {mask.dtype}. "
-            "Pass values to add to the scores, such as 0 and -inf, as bias"
-        )
-    checks.broadcasts("mask", mask, scores_shape)
-    mask = _unexpanded(mask)
-    return mask if mask.dtype is torch.bool else mask.bool()
+def _fields_of(options: dict[str, Any]) -> dict[str, Any]:
+    fields = {}
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise TypeError(f"there is no option {name!r}: the options are {', '.join(OPTIONS)}")
+        if value is not None and name in FIELDS:
+            fields[name] = value
+    fields["left"], fields["right"] = reach(options.get("window"), options.get("causal", False))
+    if isinstance(fields.get("q_offset"), (Tensor, Sequence)):
+        fields["q_offsets"] = fields.pop("q_offset")
+    if "softcap" in fields:
+        checks.number("softcap", fields["softcap"], checks.SMALLEST_FLOAT)
+    return fields
 
 
-def _bias(bias: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
-    checks.floats_beside("bias", bias, q)
-    checks.broadcasts("bias", bias, scores_shape)
-    if not (bias.requires_grad and torch.is_grad_enabled()):
-        bias = _unexpanded(bias)
-    if bias.dtype in (q.dtype, torch.float32, torch.float16, torch.bfloat16):
-        return bias
-    return _in_score_dtype(bias, q)
+def _validated(
+    q: Tensor, k: Tensor, v: Tensor, fields: dict[str, Any], with_limits: bool
+) -> Problem:
+    """Limits on sizes wait for `recheck` while compiling, where they would become guards."""
+    batch, heads, max_q, max_k = checks.sizes(q, k, v, "page_table" in fields, with_limits)
+    checks.dtypes(q, k, v)
+    found: dict[str, Any] = {"scale": 1 / math.sqrt(q.shape[3])}
+    if "cu_seqlens_q" in fields:
+        q_edges = indices.as_tensor("cu_seqlens_q", fields.pop("cu_seqlens_q"), q, (None,))
+        batch = indices.sequence_count(q_edges)
+        k_edges = indices.as_tensor("cu_seqlens_k", fields.pop("cu_seqlens_k"), q, (batch + 1,))
+        max_q = _bound("q", fields["max_q"], q_edges, q)
+        max_k = _bound("k", fields["max_k"], k_edges, k)
+        found |= {"cu_seqlens_q": q_edges, "cu_seqlens_k": k_edges}
+    elif "page_table" in fields:
+        table = indices.as_tensor("page_table", fields.pop("page_table"), q, (batch, None))
+        max_k *= table.shape[1]
+        found["page_table"] = table
+    if with_limits and (max_q > MAX_LENGTH or max_k > MAX_LENGTH):
+        raise ValueError(f"q and k hold at most {MAX_LENGTH} tokens, not {max_q} and {max_k}")
+
+    sizes = {"B": batch, "H": heads, "L": max_q, "S": max_k, "N": None}
+    for name, value in fields.items():
+        if FIELDS[name].axes:
+            found[name] = _tensor(name, value, q, sizes)
+        elif name not in SIZES and value is not None:
+            found[name] = _scalar(name, value)
+    return Problem(q, k, v, batch=batch, max_q=max_q, max_k=max_k, **found)
 
 
-def _relative_bias(table: Tensor, q: Tensor) -> Tensor:
-    table = _table("relative_bias", table, q, [(q.shape[1], None)])
-    if table.shape[1] % 2 == 0:
+def _bound(side: str, stated: int | None, edges: Tensor, tokens: Tensor) -> int:
+    if stated is None:
+        return indices.longest(f"cu_seqlens_{side}", edges, tokens)
+    return checks.integer(f"max_seqlen_{side}", stated, 0, MAX_LENGTH)
+
+
+def _tensor(name: str, value: Any, q: Tensor, sizes: dict[str, Any]) -> Tensor:
+    field = FIELDS[name]
+    shape = tuple([sizes[letter] for letter in field.axes if letter != "."])
+    if field.kind in ("indices", "seed"):
+        return indices.as_tensor("q_offset" if name == "q_offsets" else name, value, q, shape)
+    if field.kind == "mask":
+        checks.mask(name, value, q)
+    else:
+        checks.floats_beside(name, value, q)
+    if len(shape) == 4:
+        checks.broadcasts(name, value, shape)
+    else:
+        _check_table(name, value, field, shape)
+    return convert(name, value, q)
+
+
+def _check_table(name: str, table: Tensor, field: Field, shape: checks.Shape) -> None:
+    # A table that the batch may share can leave that axis out.
+    is_shared = "B" in field.broadcasts
+    checks.shape(name, table, [shape[1:], shape, (1, *shape[1:])] if is_shared else [shape])
+    if name == "relative_bias" and table.shape[1] % 2 == 0:
         raise ValueError(f"relative_bias must have 2R+1 columns, not {table.shape[1]}")
-    return table
 
 
-def _alibi_slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
-    heads = q.shape[1]
-    slopes = _table("alibi_slopes", slopes, q, [(heads,), (batch, heads)])
-    if slopes.requires_grad and torch.is_grad_enabled():
-        raise ValueError("alibi_slopes has no gradient: detach it, or train a relative_bias")
-    return slopes[None] if slopes.dim() == 1 else slopes
-
-
-def _table(name: str, table: Tensor, q: Tensor, shapes: list[checks.Shape]) -> Tensor:
-    checks.floats_beside(name, table, q)
-    checks.shape(name, table, shapes)
-    return _in_score_dtype(table, q).contiguous()
+def _scalar(name: str, value: Any) -> Any:
+    field, kind = FIELDS[name], TYPES[name]
+    if field.choices:
+        return checks.choice(name, value, field.choices)
+    if kind is bool:
+        return checks.flag(name, value)
+    return (checks.number if kind is float else checks.integer)(name, value, *field.limits)
 
 
 def _in_score_dtype(values: Tensor, q: Tensor) -> Tensor:
@@ -261,7 +255,7 @@ def _in_score_dtype(values: Tensor, q: Tensor) -> Tensor:
 
 def _unexpanded(tensor: Tensor) -> Tensor:
     """Undo `expand`, so that nothing is converted or scanned twice."""
-    if indices.values_are_hidden():
+    if eager.is_traced():
         return tensor
     for axis, stride in enumerate(tensor.stride()):
         if stride == 0 and tensor.shape[axis] > 1:

@@ -13,17 +13,12 @@ def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tens
 
     The axes keep their order in memory, so a (B,L,H,D) or (L,B,H,D) model copies nothing.
     """
-    batch, heads, rows, columns = tensor.shape
-    width = columns if width is None else width
-    batch_step, head_step, row_step, _ = tensor.stride()
-    if 0 < head_step < batch_step < row_step:
-        layout = (heads * width, width, batch * heads * width, 1)
-    elif 0 < head_step < row_step:
-        layout = (rows * heads * width, width, heads * width, 1)
-    else:
-        layout = (heads * rows * width, rows * width, width, 1)
-    buffer = tensor.new_empty_strided((batch, heads, rows, width), layout)
-    return _poison_gaps(problem, buffer)
+    buffer = None
+    if width is None or width == tensor.shape[3]:
+        buffer = torch.empty_like(tensor)  # as torch's own kernels do
+    if buffer is None or buffer.stride(3) != 1:
+        buffer = _with_unit_stride(tensor, width or tensor.shape[3])
+    return buffer if problem.cu_seqlens_q is None else _poison_gaps(problem, buffer)
 
 
 def new_output(problem: Problem) -> Tensor:
@@ -42,6 +37,18 @@ def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
     row_max, log_sum = stats
     share = torch.exp(sinks[:, None] - row_max.nan_to_num(math.nan, math.inf, 0.0) - log_sum)
     return -(share * delta).sum((0, 2))
+
+
+def _with_unit_stride(tensor: Tensor, width: int) -> Tensor:
+    batch, heads, rows, _ = tensor.shape
+    batch_step, head_step, row_step, _ = tensor.stride()
+    if 0 < head_step < batch_step < row_step:
+        layout = (heads * width, width, batch * heads * width, 1)
+    elif 0 < head_step < row_step:
+        layout = (rows * heads * width, width, heads * width, 1)
+    else:
+        layout = (heads * rows * width, rows * width, width, 1)
+    return tensor.new_empty_strided((batch, heads, rows, width), layout)
 
 
 def _poison_gaps(problem: Problem, buffer: Tensor) -> Tensor:

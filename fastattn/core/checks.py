@@ -7,30 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor, strided
 
-from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem, Wanted
+from fastattn.core import eager
+from fastattn.core.problem import FIELDS, LARGEST_FLOAT, MAX_HEAD_DIM, MAX_LENGTH, TENSORS, Problem
 
 Shape = tuple[int | None, ...]  # None stands for any size
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-LARGEST_FLOAT = torch.finfo(torch.float32).max
 SMALLEST_FLOAT = torch.finfo(torch.float32).tiny
 _NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 
-def inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if not (
-        type(q) is type(k) is type(v) is Tensor
-        and q.is_cpu & k.is_cpu & v.is_cpu
-        and q.layout is k.layout is v.layout is strided
-        and not q.is_nested | k.is_nested | v.is_nested
-        and q.ndim == k.ndim == v.ndim == 4
-    ):  # the usual case is quicker to see at once
-        for name, value in (("q", q), ("k", k), ("v", v)):
-            _rank_4_beside(name, value, q)
+def operands(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        tensor_beside(name, value, q)
+        if value.ndim != 4:
+            raise ValueError(
+                f"{name} must be (batch, heads, length, head dim), not {tuple(value.shape)}"
+            )
 
 
 def sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> tuple[int, ...]:
-    """B, H, Hk, L, S and D, where S is a page's size if the keys are paged."""
+    """B, H, L and S, where S is a page's size if the keys are paged."""
     batch, heads, queries, head_dim = q.shape
     k_batch, kv_heads, keys, k_dim = k.shape
     v_batch, v_heads, values, value_dim = v.shape
@@ -48,7 +45,7 @@ def sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> tu
         )
     if paged and (keys < 16 or keys & (keys - 1)):
         raise ValueError(f"the page size of k must be a power of two from 16, not {keys}")
-    return batch, heads, kv_heads, queries, keys, head_dim
+    return batch, heads, queries, keys
 
 
 def dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -67,6 +64,25 @@ def tensor_beside(name: str, value: Any, q: Tensor) -> None:
         raise TypeError(f"{name} must be a dense tensor, not sparse or nested")
     if value is not q and not (value.is_cpu and q.is_cpu) and value.device != q.device:
         raise ValueError(f"{name} is on {value.device}, but q is on {q.device}")
+    if not eager.is_traced():
+        storage(name, value)
+
+
+def storage(name: str, value: Tensor) -> None:
+    if eager.extension.lacks_storage(value):
+        raise ValueError(
+            f"{name} {tuple(value.shape)} needs more than the {value.untyped_storage().nbytes()} "
+            "bytes of its storage, which was freed or resized, as FSDP and offloading do"
+        )
+
+
+def mask(name: str, value: Any, q: Tensor) -> None:
+    tensor_beside(name, value, q)
+    if value.is_floating_point() or value.is_complex():
+        raise TypeError(
+            f"{name} must be bool or integer (nonzero = attend), not {value.dtype}. "
+            "Pass values to add to the scores, such as 0 and -inf, as bias"
+        )
 
 
 def floats_beside(name: str, value: Any, q: Tensor) -> None:
@@ -81,11 +97,11 @@ def shape(name: str, value: Tensor, allowed: list[Shape]) -> None:
             size is None or size == found for size, found in zip(sizes, value.shape, strict=True)
         ):
             return
-    expected = " or ".join(str(sizes).replace("None", "any") for sizes in allowed)
+    expected = " or ".join(dict.fromkeys(str(sizes).replace("None", "any") for sizes in allowed))
     raise ValueError(f"{name} must have shape {expected}, not {tuple(value.shape)}")
 
 
-def broadcasts(name: str, value: Tensor, scores_shape: tuple[int, ...]) -> None:
+def broadcasts(name: str, value: Tensor, scores_shape: Shape) -> None:
     sizes = value.shape
     if len(sizes) != 4:
         raise ValueError(
@@ -109,7 +125,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+def integer(name: str, value: Any, low: float, high: float = math.inf) -> int:
     if type(value) is not int and not isinstance(value, (int, torch.SymInt)):
         if not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be an integer, not {value!r}")
@@ -130,22 +146,28 @@ def number(
     return value
 
 
-def no_gradient_through_pages(problem: Problem) -> None:
-    for name in Wanted._fields:
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> Any:
+    if value is not None and value not in choices:
+        raise ValueError(f"{name} must be None or one of {choices}, not {value!r}")
+    return value
+
+
+def gradients_exist(problem: Problem) -> None:
+    """Refuses a tensor that needs a gradient which no kernel gives."""
+    if not torch.is_grad_enabled():
+        return
+    for name in TENSORS:
         tensor = getattr(problem, name)
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        if tensor is None or not tensor.requires_grad:
+            continue
+        if not FIELDS[name].gradient:
+            advice = ", or train a relative_bias" if name == "alibi_slopes" else ""
+            raise ValueError(f"{name} has no gradient: detach it{advice}")
+        if problem.is_paged:
             raise ValueError(
                 f"{name} requires a gradient, but attention over pages has no backward: "
                 "call it under torch.no_grad()"
             )
-
-
-def _rank_4_beside(name: str, value: Tensor, q: Tensor) -> None:
-    tensor_beside(name, value, q)
-    if value.ndim != 4:
-        raise ValueError(
-            f"{name} must be (batch, heads, length, head dim), not {tuple(value.shape)}"
-        )
 
 
 def _pair(first_name: str, first: Tensor, second_name: str, second: Tensor) -> str:

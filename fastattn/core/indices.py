@@ -1,50 +1,36 @@
 """Lengths, offsets and page tables. Values on the CPU are checked here, others in the kernels."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_compiling
 
-from fastattn.autograd import dtensor
-from fastattn.core import checks
-from fastattn.core.problem import MAX_LENGTH, Problem
-
-FIELDS = ("q_lengths", "kv_lengths", "q_offsets", "cu_seqlens_q", "cu_seqlens_k", "page_table")
-
-
-def values_are_hidden() -> bool:
-    """Whether a tracer or transform stands between us and the tensors' values and strides."""
-    return (
-        is_compiling()
-        or _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack() > 0
-        or _is_tracing()
-    )
+from fastattn.core import checks, eager
+from fastattn.core.problem import INDICES, MAX_LENGTH, Problem
 
 
 def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: checks.Shape) -> Tensor:
     """Contiguous int64, on the CPU or the device of q."""
-    if type(values) is Tensor and values.dtype is torch.int64 and not values.is_nested:
-        checks.tensor_beside(name, values, values if values.is_cpu else q)
-        if values.shape == shape:  # the usual case, in a third of the time
-            return values.contiguous()
     if isinstance(values, (list, tuple)):
         bound = 2**63 - 1
-        items = [checks.integer(f"each of {name}", item, -bound, bound) for item in values]
-        values = torch.tensor(items, dtype=torch.int64, device="cpu")
+        values = as_int64([checks.integer(f"each of {name}", x, -bound, bound) for x in values])
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor or a list, not {type(values).__name__}")
     checks.tensor_beside(name, values, values if values.is_cpu else q)
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{name} must have an integer dtype, not {values.dtype}")
     checks.shape(name, values, [shape])
-    if dtensor.is_dtensor(values):
+    if eager.is_dtensor(values):
         values = cast(Any, values).full_tensor()
-    return values.long().contiguous()
+    return as_int64(values)
+
+
+def as_int64(values: Tensor | Sequence[int]) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.long().contiguous()
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
 def sequence_count(cu_seqlens_q: Tensor) -> int:
@@ -53,32 +39,61 @@ def sequence_count(cu_seqlens_q: Tensor) -> int:
     return cu_seqlens_q.shape[0] - 1
 
 
-def longest(name: str, stated: int | None, cu_seqlens: Tensor, total: int) -> int:
-    """A bound on the sequences' lengths, found without waiting for a GPU."""
-    if stated is not None:
-        return checks.integer(name, stated, 0, MAX_LENGTH)
-    if not cu_seqlens.is_cpu or values_are_hidden():
+def longest(name: str, cu_seqlens: Tensor | Sequence[int], tokens: Tensor) -> int:
+    """A bound on the lengths of the sequences in (1,H,T,D), found without waiting for a GPU."""
+    edges, total = as_tensor(name, cu_seqlens, tokens, (None,)), tokens.shape[2]
+    if not edges.is_cpu or eager.is_traced():
         return total
-    return min(max([0, *cu_seqlens.diff().tolist()]), total)
+    return min(max([0, *(end - begin for begin, end in pairwise(edges.tolist()))]), total)
 
 
-def moved_beside_q(problem: Problem) -> Problem:
-    device = problem.q.device
-    # A pinned source would be read after we return, when the caller may have changed it.
-    moved = {
-        name: tensor.clone().to(device, non_blocking=True)
-        for name in FIELDS
+def are_present(problem: Problem) -> bool:
+    return any([getattr(problem, name) is not None for name in INDICES])  # noqa: C419
+
+
+def with_checked_values(problem: Problem) -> Problem:
+    """Check the values that are on the CPU, and move them to the device of q."""
+    if not eager.is_traced():
+        check_values(problem)
+    if problem.q.is_cpu:
+        return problem
+    moved: dict[str, Any] = {
+        name: to_device(tensor, problem.q.device)
+        for name in INDICES
         if (tensor := getattr(problem, name)) is not None and tensor.is_cpu
     }
     return problem._replace(**moved) if moved else problem
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """A copy of CPU values, made without waiting for the device."""
+    if device.type == "cuda" and not eager.is_traced() and torch.cuda.is_current_stream_capturing():
+        return _filled(values, device)
+    # A pinned source would be read after we return, when the caller may have changed it.
+    return values.clone().to(device, non_blocking=True)
+
+
+def _filled(values: Tensor, device: torch.device) -> Tensor:
+    """A CUDA graph cannot copy from pageable memory, but it keeps the arguments of a fill."""
+    copy, start = torch.empty_like(values, device=device), 0
+    for value, run in groupby(values.flatten().tolist()):
+        end = start + len(list(run))
+        copy.view(-1)[start:end].fill_(value)
+        start = end
+    return copy
+
+
 def check_values(p: Problem) -> None:
-    q_extents = _extents("q", p.cu_seqlens_q, p.q.shape[2], p.max_q)
-    k_extents = _extents("k", p.cu_seqlens_k, p.k.shape[2], p.max_k)
-    check_range("q_lengths", p.q_lengths, 0, q_extents or [p.max_q] * p.batch)
-    check_range("kv_lengths", p.kv_lengths, 0, k_extents or [p.max_k] * p.batch)
-    check_range("q_offset", p.q_offsets, -MAX_LENGTH, [MAX_LENGTH] * p.batch)
+    q_extents = k_extents = None
+    if p.cu_seqlens_q is not None:
+        q_extents = _extents("q", p.cu_seqlens_q, p.q.shape[2], p.max_q)
+        k_extents = _extents("k", p.cu_seqlens_k, p.k.shape[2], p.max_k)
+    if p.q_lengths is not None:
+        check_range("q_lengths", p.q_lengths, 0, q_extents or [p.max_q] * p.batch)
+    if p.kv_lengths is not None:
+        check_range("kv_lengths", p.kv_lengths, 0, k_extents or [p.max_k] * p.batch)
+    if p.q_offsets is not None:
+        check_range("q_offset", p.q_offsets, -MAX_LENGTH, [MAX_LENGTH] * p.batch)
     if p.page_table is not None and p.page_table.is_cpu:
         _check_pages(p, p.page_table)
 
@@ -113,8 +128,10 @@ def check_list(name: str, values: list[int], low: int, highs: list[int]) -> None
 
 def _check_pages(p: Problem, table: Tensor) -> None:
     pages, _, page_size, _ = p.k.shape
-    if table.numel() and table.min().item() >= 0 and table.max().item() < pages:
-        return
+    if table.numel():
+        lowest, highest = table.aminmax()
+        if lowest.item() >= 0 and highest.item() < pages:
+            return
     bad = (table < 0) | (table >= pages)
     if p.kv_lengths is not None:
         if not p.kv_lengths.is_cpu:

@@ -1,6 +1,9 @@
-"""The validated description of one attention call, which every back end reads."""
+"""The validated description of one attention call, and the table of its fields."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable
+from operator import itemgetter
+from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -9,6 +12,36 @@ MAX_HEAD_DIM = 512
 # These two keep every sum of a position, an offset and a window within 32 bits.
 MAX_LENGTH = 2**28
 UNBOUNDED = 2**30
+LARGEST_FLOAT = torch.finfo(torch.float32).max
+BACKENDS = ("cpu", "triton", "cuda", "reference")
+
+
+class Field(NamedTuple):
+    """What the layers must know of a field of `Problem`, beside its type."""
+
+    # A tensor's axes, among batch, heads, rows and columns, with a dot for one that it lacks:
+    # B sequences, H heads, L queries, S keys, and N any other size.
+    axes: str = ""
+    # "operand": q, k and v. "addend": a 16- or 32-bit float, or q's dtype. "table": contiguous, in
+    # the dtype of scores. "mask": bool. "indices": contiguous int64, whose values need checking.
+    kind: Literal["", "operand", "addend", "table", "mask", "indices", "seed"] = ""
+    broadcasts: str = ""  # the axes that may have size 1
+    gradient: bool = False
+    limits: tuple[float, float] = (0, math.inf)  # of a number
+    choices: tuple[str, ...] = ()  # of a string
+
+    def axis(self, letter: str) -> int | None:
+        """Which of the tensor's own axes has this letter."""
+        own = self.axes.replace(".", "")
+        return own.index(letter) if letter in own else None
+
+
+_QUERIES = Field("BHLN", "operand", gradient=True)
+_KEYS = Field("BHSN", "operand", gradient=True)
+_PER_SEQUENCE = Field("B...", "indices")
+_EDGES = Field("...N", "indices")
+_COUNT = Field(limits=(0, MAX_LENGTH))
+_REACH = Field(limits=(0, UNBOUNDED))
 
 
 class Problem(NamedTuple):
@@ -21,35 +54,43 @@ class Problem(NamedTuple):
     - paged (`page_table`): k and v are (pages,Hk,page size,D). It has no backward.
 
     In each, the indices i and j of masks, biases, positions and dropout count from the start of
-    their own sequence. q, k, v, mask and bias have any strides; the other tensors are contiguous.
+    their own sequence. A field's default is the value at which it does nothing. Stored programs
+    call our operator with these fields in this order, so a new one goes last.
     """
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor | None  # fp16, bf16, fp32 or q's dtype; broadcasts to (B,H,L,S)
-    relative_bias: Tensor | None  # (H,2R+1), in score_dtype
-    sinks: Tensor | None  # (H,), in score_dtype
-    alibi_slopes: Tensor | None  # (B,H) or (1,H), in score_dtype
-    mask: Tensor | None  # bool; broadcasts to (B,H,L,S)
-    seed: Tensor | None  # (1,) int64; present exactly when dropout_p > 0
-    q_lengths: Tensor | None  # (B,) int64
-    kv_lengths: Tensor | None  # (B,) int64
-    q_offsets: Tensor | None  # (B,) int64; takes the place of q_offset
-    cu_seqlens_q: Tensor | None  # (B+1,) int64
-    cu_seqlens_k: Tensor | None  # (B+1,) int64
-    page_table: Tensor | None  # (B,pages a sequence) int64; only the pages in use are read
-    batch: int  # B
-    max_q: int  # L: no sequence has more queries
-    max_k: int  # S: no sequence has more keys
-    q_offset: int | None  # query i stands at p = i + q_offset; None: valid keys - valid queries
-    left: int  # key j is visible when p - left <= j <= p + right
-    right: int  # causal is right = 0
-    scale: float
-    softcap: float  # 0 for none
-    dropout_p: float
-    dropout_q_origin: int  # added to i and j in the dropout counter, for a block of a longer call
-    dropout_k_origin: int
+    q: Annotated[Tensor, _QUERIES]
+    k: Annotated[Tensor, _KEYS]
+    v: Annotated[Tensor, _KEYS]
+    bias: Annotated[Tensor | None, Field("BHLS", "addend", "BHLS", gradient=True)] = None
+    # Its N is 2R+1, for the distances from -R to R.
+    relative_bias: Annotated[Tensor | None, Field(".H.N", "table", gradient=True)] = None
+    sinks: Annotated[Tensor | None, Field(".H..", "table", gradient=True)] = None
+    alibi_slopes: Annotated[Tensor | None, Field("BH..", "table", "B")] = None
+    mask: Annotated[Tensor | None, Field("BHLS", "mask", "BHLS")] = None
+    # One int64, present exactly when dropout_p > 0.
+    seed: Annotated[Tensor | None, Field("...N", "seed")] = None
+    q_lengths: Annotated[Tensor | None, _PER_SEQUENCE] = None
+    kv_lengths: Annotated[Tensor | None, _PER_SEQUENCE] = None
+    q_offsets: Annotated[Tensor | None, _PER_SEQUENCE] = None  # takes the place of q_offset
+    cu_seqlens_q: Annotated[Tensor | None, _EDGES] = None  # B+1 offsets
+    cu_seqlens_k: Annotated[Tensor | None, _EDGES] = None
+    # Only the pages in use are read.
+    page_table: Annotated[Tensor | None, Field("B..N", "indices")] = None
+    batch: Annotated[int, _COUNT] = 0  # B
+    max_q: Annotated[int, _COUNT] = 0  # L: no sequence has more queries
+    max_k: Annotated[int, _COUNT] = 0  # S: no sequence has more keys
+    # Query i stands at p = i + q_offset. None stands for valid keys - valid queries.
+    q_offset: Annotated[int | None, Field(limits=(-MAX_LENGTH, MAX_LENGTH))] = None
+    left: Annotated[int, _REACH] = UNBOUNDED  # key j is visible when p - left <= j <= p + right
+    right: Annotated[int, _REACH] = UNBOUNDED  # causal is right = 0
+    scale: Annotated[float, Field(limits=(-LARGEST_FLOAT, LARGEST_FLOAT))] = 1.0
+    softcap: Annotated[float, Field(limits=(0, LARGEST_FLOAT))] = 0.0
+    dropout_p: Annotated[float, Field(limits=(0, 1))] = 0.0
+    # Added to i and j in the dropout counter, for a block of a longer call.
+    dropout_q_origin: Annotated[int, _COUNT] = 0
+    dropout_k_origin: Annotated[int, _COUNT] = 0
+    backend: Annotated[str | None, Field(choices=BACKENDS)] = None  # None chooses
+    deterministic: Annotated[bool, Field()] = False  # whether gradients must repeat bit for bit
 
     @property
     def heads(self) -> int:
@@ -80,6 +121,44 @@ class Problem(NamedTuple):
     def is_empty(self) -> bool:
         """Whether there is no score at all. Back ends never see such a problem."""
         return not (self.batch and self.max_q and self.max_k and self.q.numel() and self.k.numel())
+
+    def options(self) -> set[str]:
+        """The fields in use. A path that serves only some lists those, and so refuses a new one."""
+        return {
+            name
+            for name, default in _DEFAULTS.items()
+            if (
+                getattr(self, name) is not None
+                if default is None
+                else getattr(self, name) != default
+            )
+        }
+
+
+_HINTS = get_type_hints(Problem, include_extras=True)
+FIELDS: dict[str, Field] = {name: hint.__metadata__[0] for name, hint in _HINTS.items()}
+TYPES: dict[str, Any] = get_type_hints(Problem)
+TENSORS = tuple(name for name, field in FIELDS.items() if field.axes)
+SCALARS = tuple(name for name, field in FIELDS.items() if not field.axes)
+DIFFERENTIABLE = tuple(name for name, field in FIELDS.items() if field.gradient)
+INDICES = tuple(name for name, field in FIELDS.items() if field.kind == "indices")
+SIZES = ("batch", "max_q", "max_k")
+_DEFAULTS = {name: value for name, value in Problem._field_defaults.items() if name not in SIZES}
+
+
+def _getter(names: Iterable[str], among: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    return itemgetter(*map(among.index, names))
+
+
+tensors_of = _getter(TENSORS, Problem._fields)
+scalars_of = _getter(SCALARS, Problem._fields)
+differentiable_of = _getter(DIFFERENTIABLE, Problem._fields)
+_in_order = _getter(Problem._fields, SCALARS + TENSORS)
+
+
+def joined(scalars: tuple[Any, ...], tensors: tuple[Any, ...]) -> Problem:
+    """The inverse of `scalars_of` and `tensors_of`. Further tensors are ignored."""
+    return tuple.__new__(Problem, _in_order(scalars + tensors))
 
 
 class Result(NamedTuple):

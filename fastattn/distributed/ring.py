@@ -8,15 +8,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastattn.autograd import function
+from fastattn import _torch
 from fastattn.backends import choice
-from fastattn.core import buffers, checks, indices
+from fastattn.core import buffers, checks, eager, indices
 from fastattn.core.arguments import build_problem
-from fastattn.core.problem import MAX_LENGTH, UNBOUNDED, Problem, Result, Wanted
+from fastattn.core.problem import (
+    MAX_LENGTH,
+    UNBOUNDED,
+    Problem,
+    Result,
+    Wanted,
+    differentiable_of,
+    joined,
+    scalars_of,
+    tensors_of,
+)
 from fastattn.distributed import blocks, zigzag
 from fastattn.distributed.blocks import Whole
 from fastattn.distributed.peers import Group, Transfer, agreement, rank_and_size
-from fastattn.functional import check_backend_name
 
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2
 
@@ -24,7 +33,6 @@ _KEYS_TAG, _GRADIENTS_TAG = 0, 2
 class _Ring(NamedTuple):
     group: Group
     whole: Whole
-    backend: str | None
 
     def rows_at(self, step: int) -> int:
         """How many keys this rank holds at a step."""
@@ -43,7 +51,7 @@ class _Ring(NamedTuple):
         yield self.whole.blocks(local, k, v, self.owner_at(self.whole.ranks - 1))
 
 
-@torch._disable_dynamo  # unlike torch.compiler.disable, this loads the compiler only when called
+@_torch.without_dynamo
 def ring_attention(
     q: Tensor,
     k: Tensor,
@@ -51,7 +59,6 @@ def ring_attention(
     *,
     group: Group = None,
     return_lse: bool = False,
-    backend: str | None = None,
     **options: Any,
 ) -> Any:
     """`fastattn.attention` over a sequence that `shard` has split among the ranks of `group`.
@@ -64,7 +71,7 @@ def ring_attention(
     rank, ranks = rank_and_size(group)
     with agreement(group, getattr(q, "device", torch.device("cpu"))) as statement:
         checks.flag("return_lse", return_lse)
-        local, extents = _local_problem(q, k, v, group, backend, options)
+        local, extents = _local_problem(q, k, v, group, options)
         statement.common = _description(local) | extents
         statement.own = (local.max_q, local.max_k, None if local.seed is None else int(local.seed))
     q_shares, k_shares, seeds = zip(*statement.everyone, strict=True)
@@ -72,12 +79,12 @@ def ring_attention(
     if local.seed is not None:
         local = local._replace(seed=torch.full_like(local.seed, seeds[0]))
     whole = Whole(queries, keys, *_checked(local.batch, queries, keys, **extents), rank, ranks)
-    out, lse = _RingAttention.apply(_Ring(group, whole, backend), *local)
+    out, lse = _RingAttention.apply(_Ring(group, whole), local, *differentiable_of(local))
     return (out, lse) if return_lse else out
 
 
 def _local_problem(
-    q: Tensor, k: Tensor, v: Tensor, group: Group, backend: str | None, options: dict[str, Any]
+    q: Tensor, k: Tensor, v: Tensor, group: Group, options: dict[str, Any]
 ) -> tuple[Problem, dict[str, list[int] | None]]:
     """The call on this rank's tensors, and apart from it the options that count tokens."""
     for name in ("mask", "bias"):
@@ -88,13 +95,11 @@ def _local_problem(
             )
     given = {name: options.pop(name, None) for name in ("q_lengths", "kv_lengths", "q_offset")}
     local = build_problem(q, k, v, **options)
-    tensors = [field for field in local if isinstance(field, Tensor)]
-    if not function.hold_their_values(tensors):
+    if not eager.extension.hold_their_values(tensors_of(local)):
         raise TypeError("ring_attention takes plain tensors: no DTensor, meta tensor or transform")
     if q.is_cuda and dist.get_backend(group) == "gloo":
         raise ValueError("gloo cannot pass GPU tensors round a ring: give an NCCL group")
-    check_backend_name(backend)
-    choice.choose(local, backend)
+    choice.choose(local)
     if given["q_offset"] is not None and not isinstance(given["q_offset"], (Tensor, list, tuple)):
         given["q_offset"] = [given["q_offset"]] * local.batch
     return local, {
@@ -135,10 +140,11 @@ def _checked(
 ) -> tuple[list[int], list[int], list[int]]:
     """Lengths and offsets with their defaults. Every rank has the same, so all raise or none."""
     checks.integer("the whole length", max(queries, keys), 0, MAX_LENGTH)
+    is_padded_alike = queries == keys and (q_lengths is None) != (kv_lengths is None)
     q_lengths, kv_lengths = q_lengths or [queries] * batch, kv_lengths or [keys] * batch
     if q_offset is None:
         ends = zip(q_lengths, kv_lengths, strict=True)
-        q_offset = [0 if queries == keys else k_end - q_end for q_end, k_end in ends]
+        q_offset = [0 if is_padded_alike else k_end - q_end for q_end, k_end in ends]
     indices.check_list("q_lengths", q_lengths, 0, [queries] * batch)
     indices.check_list("kv_lengths", kv_lengths, 0, [keys] * batch)
     # A block's own offset lies up to a whole length further out.
@@ -148,27 +154,26 @@ def _checked(
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ring: _Ring, *fields: Any) -> tuple[Tensor, Tensor]:
-        local = Problem(*fields)
+    def forward(ctx: Any, ring: _Ring, local: Problem, *tensors: Any) -> tuple[Tensor, Tensor]:
         total = blocks.before_any_key(local)
         for step in ring.steps(local):
             for queries, _, problem in step:
-                part = choice.forward(problem, ring.backend, with_stats=True)
+                part = choice.forward(problem, with_stats=True)
                 blocks.merge(blocks.rows_of(total, queries), part)
         assert total.stats is not None
         out = total.out.to(local.q.dtype)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*fields[: function.TENSORS], out, total.stats)
-        ctx.ring, ctx.scalars = ring, fields[function.TENSORS :]
+        ctx.save_for_backward(*tensors_of(local), out, total.stats)
+        ctx.ring, ctx.scalars = ring, scalars_of(local)
         return out, total.stats.sum(0)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("ring_attention has no double backward: leave create_graph off")
-        *tensors, out, stats = ctx.saved_tensors
-        local = Problem(*tensors, *ctx.scalars)
-        wanted = Wanted(*ctx.needs_input_grad[1 : 1 + len(Wanted._fields)])
+        saved = ctx.saved_tensors
+        local, (out, stats) = joined(ctx.scalars, saved), saved[-2:]
+        wanted = Wanted(*ctx.needs_input_grad[2:])
         d_out = torch.zeros_like(out) if d_out is None else d_out
         found = _gradients(ctx.ring, local, Result(out, stats), d_out, d_lse, wanted)
         if wanted.sinks and local.sinks is not None:
@@ -176,7 +181,7 @@ class _RingAttention(torch.autograd.Function):
             delta = torch.where(ctx.ring.whole.valid_rows(out.device), delta, 0)
             delta = delta if d_lse is None else delta - d_lse
             found["sinks"] = buffers.sink_gradient(stats, local.sinks, delta)
-        return None, *(found.get(name) for name in Problem._fields)
+        return None, None, *map(found.get, Wanted._fields)
 
 
 def _gradients(
@@ -193,7 +198,6 @@ def _gradients(
         assert stats is not None
         part = choice.backward(
             problem,
-            ring.backend,
             Result(out, stats.contiguous()),
             queries.of(d_out),
             None if d_lse is None else queries.of(d_lse),

@@ -2,7 +2,8 @@
 
 import functools
 
-from fastattn.functional import check_backend_name
+from fastattn.core import checks
+from fastattn.core.problem import BACKENDS
 
 NAME = "fastattn"
 
@@ -12,7 +13,7 @@ def register(name: str = NAME, *, backend: str | None = None) -> None:
 
     With a `backend`, every call runs on it. Without one, calls that torch runs faster go to torch.
     """
-    check_backend_name(backend)
+    checks.choice("backend", backend, BACKENDS)
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
     except ModuleNotFoundError as error:

@@ -1,7 +1,7 @@
 import pytest
 
-from fastattn import shortcut
 from fastattn.backends import cards, choice
+from fastattn.core import eager
 from tests.choice.stand_ins import INTERPRETER, forget
 from tests.targets.triton import activate
 
@@ -17,8 +17,7 @@ def cache_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def interpreted_card(monkeypatch):
     """CPU tensors count as being on a card, whose only kernels are Triton's, interpreted."""
-    with activate(interpreted=True) as launches:
+    with activate(interpreted=True) as launches, eager.observed():
         monkeypatch.setattr(cards, "at", lambda device: INTERPRETER)
         monkeypatch.setattr(choice, "_MEANS_THE_CPU", ("cpu",))
-        monkeypatch.setattr(shortcut, "attend", lambda *args: None)
         yield launches

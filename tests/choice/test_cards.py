@@ -34,19 +34,19 @@ def test_every_card_dtype_and_install_has_a_way(architecture, installed):
     with pretended(architecture, installed.split()):
         for dtype, order in orders:
             q, usable = on_gpu(dtype), [name for name in order.split() if name in installed]
-            name, why = choice.choose(build_problem(q, q, q), None)
+            name, why = choice.choose(build_problem(q, q, q))
             assert name == [*usable, "reference"][0], dtype
             assert (handover.why_torch(q, q, q, "unfused") is None) == bool(usable)
             for other in {"triton", "cuda"} - set(usable):
                 assert usable or f"the {other} back end cannot run this call" in why
                 with pytest.raises(RuntimeError, match=f"the {other} back end cannot run"):
-                    choice.choose(build_problem(q, q, q), other)
+                    choice.choose(build_problem(q, q, q, backend=other))
 
 
 def test_a_head_dim_that_only_the_missing_back_end_takes():
     with pretended("sm_80", ["cuda"]):
         q = on_gpu(dim=320)
-        assert choice.choose(build_problem(q, q, q), None)[0] == "reference"
+        assert choice.choose(build_problem(q, q, q))[0] == "reference"
         assert "head dims to 256" in handover.why_torch(q, q, q, "masked")
 
 
@@ -102,12 +102,12 @@ def test_the_choice_follows_a_stored_tuning(shipped, tmp_path, monkeypatch):
         card = cards.at(q.device)
         path = tmp_path / "pretend-sm_90.json" if shipped else tuning.path_for(card)
         Tuning(card, {}, [], TIMINGS).save(path)
-        assert choice.choose(build_problem(q, q, q), None) == (
+        assert choice.choose(build_problem(q, q, q)) == (
             "cuda",
             "fastattn tune measured it on this card",
         )
-        assert choice.choose(build_problem(q, q, q), None, with_stats=True)[0] == "triton"
-        assert choice.choose(build_problem(q, q, q, causal=True), None)[0] == "triton"
+        assert choice.choose(build_problem(q, q, q), with_stats=True)[0] == "triton"
+        assert choice.choose(build_problem(q, q, q, causal=True))[0] == "triton"
         assert handover.why_torch(q, q, q, "dense") is None
         assert "measured torch faster" in handover.why_torch(small, small, small, "dense")
         assert "measured torch faster" in handover.why_torch(trained, q, q, "dense")
@@ -134,7 +134,7 @@ def test_a_damaged_tuning_is_named_and_ignored(damage):
         Tuning(card, {}, [], TIMINGS).save(path)
         path.write_text(damage(path.read_text()))
         with pytest.warns(UserWarning, match="tuning.json is not a result of fastattn tune"):
-            assert choice.choose(build_problem(q, q, q), None)[0] == "triton"
+            assert choice.choose(build_problem(q, q, q))[0] == "triton"
 
 
 def test_the_compiler_traces_the_rule_for_a_gpu_without_guarding_lengths(monkeypatch):

@@ -20,9 +20,11 @@ def with_values(problem, field, values):
 
 
 def out_and_gradients(target, problem):
-    result = choice.forward(problem, target.backend, with_stats=True)
+    result = choice.forward(problem._replace(backend=target.backend), with_stats=True)
     d_out, wanted = torch.ones_like(result.out), Wanted(True, True, True, False, False, False)
-    return result.out, *choice.backward(problem, target.backend, result, d_out, None, wanted)[:3]
+    return result.out, *choice.backward(
+        problem._replace(backend=target.backend), result, d_out, None, wanted
+    )[:3]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +47,7 @@ def test_a_bad_page_gives_its_sequence_nan(target, launches, queries, bad):
     q, pool = randn(target, 2, 1, queries, 16), randn(target, 4, 1, 64, 16)
     problem = build_problem(q, pool, pool, None, torch.tensor([[0, 1], [2, 3]]))
     sound, spoilt = (
-        choice.forward(p, target.backend, with_stats=False).out
+        choice.forward(p._replace(backend=target.backend), with_stats=False).out
         for p in (problem, with_values(problem, "page_table", [[0, bad], [2, 3]]))
     )
     assert spoilt[0].isnan().all()
@@ -57,7 +59,7 @@ def test_keys_that_run_past_a_packed_batch_give_their_sequence_nan(target, launc
     q, k = randn(target, 1, 1, 2 * queries, 16), randn(target, 1, 1, 80, 16)
     problem = build_problem(q, k, k, Packing([0, queries, 2 * queries], [0, 40, 80]))
     sound, spoilt = (
-        choice.forward(p, target.backend, with_stats=False).out
+        choice.forward(p._replace(backend=target.backend), with_stats=False).out
         for p in (problem, with_values(problem, "cu_seqlens_k", [0, 40, 10**9]))
     )
     assert torch.equal(spoilt[:, :, :queries], sound[:, :, :queries])

@@ -58,7 +58,7 @@ def test_the_high_half_of_the_seed_counts():
 def test_every_back_end_drops_the_same_weights(target, launches, queries):
     problem = build_problem(*revealing_inputs(target.device, queries), dropout_p=0.3)
     problem = problem._replace(dropout_q_origin=2**27, dropout_k_origin=77)
-    kept = choice.forward(problem, target.backend, with_stats=False).out.cpu() != 0
+    kept = choice.forward(problem._replace(backend=target.backend), with_stats=False).out.cpu() != 0
     b, h, i, j = torch.meshgrid(*map(torch.arange, kept.shape), indexing="ij")
     assert torch.equal(kept, keep_mask(problem.seed.cpu(), 0.3, b, h, i + 2**27, j + 77))
     assert launches() > 0

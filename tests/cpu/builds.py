@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from csrc.recipes import cpu as recipe
-from csrc.recipes.compiling import CSRC, Unit, compile_units
+from csrc.recipes.compiling import CSRC, GNU_FLAGS, Unit, compile_units
 from tests.targets import Unavailable
 
 ROOT = CSRC.parent
@@ -26,7 +26,7 @@ def tool(name):
 @functools.cache
 def simulated_avx512():
     """The extension with the AVX-512 kernels on SIMDe, which needs only AVX2."""
-    command = [tool("g++"), *recipe.GNU_FLAGS, "-O1", "-Wno-psabi"]
+    command = [tool("g++"), *GNU_FLAGS, "-O1", "-Wno-psabi"]
     probe = b"#include <simde/simde-common.h>\n"
     if subprocess.run([*command, "-E", "-xc++", "-"], input=probe, capture_output=True).returncode:
         raise Unavailable("SIMDe is not installed (libsimde-dev)")
@@ -45,7 +45,7 @@ def simulated_avx512():
 def sanitized(names):
     """The path of an extension with these variants, under AddressSanitizer and UBSan."""
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    command = [tool("g++"), *recipe.GNU_FLAGS, "-O1", "-g1", "-fopenmp", *checks]
+    command = [tool("g++"), *GNU_FLAGS, "-O1", "-g1", "-fopenmp", *checks]
     variants = [VARIANTS[name] for name in names]
     units = [
         *(recipe.kernel_unit(variant, command) for variant in variants),
@@ -57,13 +57,25 @@ def sanitized(names):
 
 
 def neon_server():
-    command = [tool("aarch64-linux-gnu-g++"), *recipe.GNU_FLAGS, "-O2"]
+    command = [tool("aarch64-linux-gnu-g++"), *GNU_FLAGS, "-O2"]
     units = [
         recipe.kernel_unit(VARIANTS["neon"], command),
         recipe.runtime_unit("runtime", command),
         Unit("replay", NATIVE / "replay.cpp", [*command, f"-I{CSRC}"]),
     ]
     return _link("neon", units, [*command, "-static"], "replay")
+
+
+@functools.cache
+def neon_relay():
+    """The path of an extension that has no kernels, and passes its calls on."""
+    command = [tool("g++"), *GNU_FLAGS, "-O0"]
+    units = [
+        recipe.module_unit([VARIANTS["neon"]], command),
+        recipe.plain_unit("runtime", command),
+        Unit("relay", NATIVE / "relay.cpp", [*command, f"-I{CSRC}"]),
+    ]
+    return _link("relay", units, [*command, "-shared"], "_cpu.so")
 
 
 @functools.cache

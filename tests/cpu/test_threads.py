@@ -31,7 +31,7 @@ def case_of(shape, features, dtype):
 
 def results(call):
     problem = call.problem()
-    out, _ = function.run(problem, "cpu", with_lse=False)
+    out = function.run(problem)
     trained = [t for t in problem[:6] if t is not None and t.requires_grad]
     return out, *torch.autograd.grad(out, trained, call.d_out)
 

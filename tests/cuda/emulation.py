@@ -4,7 +4,10 @@ import contextlib
 import ctypes
 from unittest import mock
 
-from fastattn.backends import cuda, native
+import torch
+from torch.utils._pytree import tree_leaves
+
+from fastattn.backends import cuda
 from tests.cuda.building import emulated_extension
 
 LAUNCHERS = ("forward", "decode", "row_terms", "query_gradients", "key_gradients")
@@ -16,11 +19,19 @@ class CountingExtension:
     def __init__(self, extension):
         self.extension = extension
         self.launched = []
+        self.on_tensor = lambda tensor: None
 
     def __getattr__(self, name):
         if name in LAUNCHERS:
             self.launched.append(name)
-        return getattr(self.extension, name)
+        member = getattr(self.extension, name)
+
+        def call(*args):
+            for tensor in filter(torch.is_tensor, tree_leaves(args)):
+                self.on_tensor(tensor)
+            return member(*args)
+
+        return call if callable(member) else member
 
 
 @contextlib.contextmanager
@@ -35,6 +46,7 @@ class Emulator:
 
     def __init__(self, kernels):
         self.launched = kernels.launched
+        kernels.on_tensor = self.allow
         self.library = ctypes.CDLL(kernels.__file__)
 
     def seed_order(self, seed):
@@ -53,14 +65,6 @@ class Emulator:
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         size = (last + 1) * tensor.element_size() if tensor.numel() else 0
         self.library.allow_memory(ctypes.c_size_t(tensor.data_ptr()), ctypes.c_size_t(size))
-
-    def allowing_its_tensor(self, function):
-        def wrapper(tensor):
-            if tensor is not None:
-                self.allow(tensor)
-            return function(tensor)
-
-        return wrapper
 
     def with_no_memory_allowed(self, function):
         def wrapper(*args, **kwargs):
@@ -81,18 +85,13 @@ def emulate(architecture=80):
     with contextlib.ExitStack() as stack:
         emulator = Emulator(stack.enter_context(counting(emulated_extension(architecture))))
         emulator.seed_order(0)
-        # A kernel may touch only the tensors whose addresses its own call has passed.
+        # A kernel may touch only the tensors that its own call has passed.
         passes = {
             name: emulator.with_no_memory_allowed(getattr(cuda, name))
             for name in ("describe", "forward", "backward")
         }
-        addresses = {
-            name: emulator.allowing_its_tensor(getattr(native, name))
-            for name in ("view", "address")
-        }
         machine = {"DEVICE_TYPE": "cpu", "unavailable": lambda: None, "current_stream": lambda _: 0}
         stack.enter_context(mock.patch.multiple(cuda, **machine, **passes))
-        stack.enter_context(mock.patch.multiple(native, **addresses))
         _forget_devices()
         stack.callback(_forget_devices)
         yield emulator

@@ -61,11 +61,11 @@ def test_compiled_with_dynamic_shapes(backend):
 @pytest.mark.parametrize("head_dim", [64, 20])
 def test_results_are_laid_out_as_the_compiler_expects(backend, head_dim):
     q, k, v = randn(3, 70, 2, 4, head_dim).permute(0, 2, 3, 1, 4)
-    arguments = *build_problem(q, k[:, :2], v[:, :2].contiguous()), backend, False
+    arguments = tuple(build_problem(q, k[:, :2], v[:, :2].contiguous(), backend=backend))
     out, _, stats = operators.forward(*arguments)
     upstream = out, stats, torch.randn_like(out), None, [True] * 3 + [False] * 3
     torch.library.opcheck(operators.forward, arguments, test_utils="test_faketensor")
-    torch.library.opcheck(operators.backward, (*arguments, *upstream), test_utils="test_faketensor")
+    torch.library.opcheck(operators.backward, (*upstream, *arguments), test_utils="test_faketensor")
 
 
 @each_backend

@@ -202,10 +202,10 @@ def example_problem(layout):
 )
 def test_opcheck(layout):
     problem = example_problem(layout)
-    torch.library.opcheck(operators.forward, (*problem, None, False))
+    torch.library.opcheck(operators.forward, tuple(problem))
     if layout != "paged":
         fields = [field.detach() if torch.is_tensor(field) else field for field in problem]
-        out, lse, stats = operators.forward(*fields, None, False)
+        out, lse, stats = operators.forward(*fields)
         upstream = out, stats, torch.randn_like(out), torch.randn_like(lse)
         wanted = [tensor is not None for tensor in problem[:6]]
-        torch.library.opcheck(operators.backward, (*fields, None, False, *upstream, wanted))
+        torch.library.opcheck(operators.backward, (*upstream, wanted, *fields))

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from torch import nn
 
-from fastattn.backends import choice
+from fastattn.backends import choice, cpu
 from fastattn.models import Encoder, Transformer, TransformerConfig
 from fastattn.models.architecture.layers import Dropout
 from tests.models.toys import model_options, source_lists, tiny_model
@@ -79,13 +79,13 @@ def test_every_parameter_gets_a_gradient(options):
 
 
 def test_all_attention_runs_on_our_kernels_with_no_mask_or_bias(monkeypatch):
-    problems, forward = [], choice.forward
+    problems, forward = [], cpu.forward
 
     def recording(problem, *args, **options):
         problems.append(problem)
         return forward(problem, *args, **options)
 
-    monkeypatch.setattr(choice, "forward", recording)
+    monkeypatch.setattr(cpu, "forward", recording)
     model, ids = tiny_model(positions="relative"), torch.tensor([[3, 4, 5], [6, 7, 0]])
     with torch.no_grad():
         model(ids, ids, ids > 0, ids > 0)
@@ -93,7 +93,7 @@ def test_all_attention_runs_on_our_kernels_with_no_mask_or_bias(monkeypatch):
     model.generate([[3, 4, 5], [6]], beams=3, max_new_tokens=4, min_new_tokens=4)
     assert len(problems) == 6 + 2 + 4 * 2 * 2
     assert all(p.mask is None and p.bias is None for p in problems)
-    assert {choice.choose(p, None)[0] for p in problems} == {"cpu"}
+    assert {choice.choose(p)[0] for p in problems} == {"cpu"}
     # Six beams are the queries of the four source tokens' keys, which are stored once.
     first, last = problems[9], problems[-3]
     assert (last.q.shape[2], last.k.shape[2]) == (6, 4)

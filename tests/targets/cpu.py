@@ -20,9 +20,9 @@ class _Counting:
     def __getattr__(self, attribute):
         return getattr(self.extension, attribute)
 
-    def forward(self, name, call):
+    def forward(self, name, *call):
         self.launches += name == self.name
-        self.extension.forward(name, call)
+        self.extension.forward(name, *call)
 
 
 @contextlib.contextmanager
@@ -61,13 +61,10 @@ def simulated_avx512():
     return using(builds.simulated_avx512(), "avx512")
 
 
-@contextlib.contextmanager
 def neon_on_qemu():
     from tests.cpu import neon
 
-    installed()
-    with neon.extension() as extension, using(extension, "neon") as count:
-        yield count
+    return using(neon.Extension(), "neon")
 
 
 WITH_FP64 = Limits((torch.float32, torch.bfloat16, torch.float16, torch.float64))

@@ -64,8 +64,10 @@ def test_a_bad_length_spoils_the_gradients_of_biases_and_sinks(target, launches)
     tables = {"relative_bias": randn(target, 1, 5), "sinks": randn(target, 1)}
     problem = build_problem(q, q, q, bias=bias, **tables)
     problem = problem._replace(kv_lengths=torch.tensor([21, 20], device=target.device))
-    result = choice.forward(problem, "triton", with_stats=True)
-    found = choice.backward(problem, "triton", result, q, None, Wanted(*[True] * 6))
+    result = choice.forward(problem._replace(backend="triton"), with_stats=True)
+    found = choice.backward(
+        problem._replace(backend="triton"), result, q, None, Wanted(*[True] * 6)
+    )
     for spoilt in (result.stats[:, 0], found.bias[0], found.relative_bias, found.sinks):
         assert spoilt.isnan().all()
     assert found.bias[1].isfinite().all()
@@ -76,12 +78,12 @@ def test_backward_takes_the_result_of_another_back_end(target, launches):
     q, k, v, d_out = randn(target, 4, 1, 2, 40, 16)
     problem = build_problem(q, k, v, mask=randn(target, 1, 1, 40, 40) > 0)
     wanted = Wanted(True, True, True, False, False, False)
-    own = choice.forward(problem, "triton", with_stats=True)
+    own = choice.forward(problem._replace(backend="triton"), with_stats=True)
     foreign = own._replace(
         out=own.out.float(), tiles=torch.zeros_like(own.tiles, dtype=torch.uint8)
     )
     expected, found = (
-        choice.backward(problem, "triton", result, d_out, None, wanted)[:3]
+        choice.backward(problem._replace(backend="triton"), result, d_out, None, wanted)[:3]
         for result in (own, foreign)
     )
     torch.testing.assert_close(found, expected)

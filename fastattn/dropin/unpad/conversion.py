@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from fastattn.core import indices
+from fastattn.core import eager
 from fastattn.dropin.unpad import heads, hf_stacks, safeguards, torch_stacks
 from fastattn.hf.switching import transformers_models
 
@@ -74,7 +74,7 @@ def _unpadding_class(original: Any, runner: Runner) -> Any:
     @functools.wraps(original.forward)  # Trainer and generate read the signature.
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # The packed length depends on the mask's values, which a traced graph must not.
-        if indices.values_are_hidden() or heads.padding_is_read.get():
+        if eager.is_traced() or heads.padding_is_read.get():
             return original.forward(self, *args, **kwargs)
 
         def stock(replaced: heads.Arguments | None = None) -> Any:

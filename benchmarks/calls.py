@@ -1,0 +1,166 @@
+"""Times each public interface beside its counterpart in torch, on a small and a large input.
+
+    python benchmarks/calls.py [--rounds N] [row ...]
+
+Each ratio is the peer's time over ours, as the median of interleaved pairs, after checking that
+their results agree.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fastattn
+from fastattn.bench import timing
+from fastattn.cli.options import positive
+from fastattn.compat import flash_attn
+
+CPU = torch.device("cpu")
+Shape = tuple[int, int, int, int, int]  # B, H, L, S, D
+torch_attention = F.scaled_dot_product_attention
+
+
+class Contest(NamedTuple):
+    title: str
+    shape: Shape
+    peer: Callable[[], Any]
+    ours: Callable[[], Any]
+    with_gradients: bool = False
+
+
+def operands(shape: Shape, trained: bool = False) -> list[Tensor]:
+    batch, heads, queries, keys, width = shape
+    rows = (queries, keys, keys)
+    return [torch.randn(batch, heads, n, width, requires_grad=trained) for n in rows]
+
+
+def padding_mask(shape: Shape) -> Tensor:
+    batch, _, _, keys, _ = shape
+    lengths = torch.linspace(0.9 * keys, 0.5 * keys, batch).long()
+    return torch.arange(keys) < lengths[:, None, None, None]
+
+
+def forward() -> Iterator[Contest]:
+    sdpa = fastattn.scaled_dot_product_attention
+    for shape in ((1, 12, 1, 40, 64), (2, 6, 9, 23, 48), (4, 12, 384, 384, 64)):
+        x, mask = operands(shape), padding_mask(shape)
+        peer, masked_peer = partial(torch_attention, *x), partial(torch_attention, *x, mask)
+        yield Contest("`attention`", shape, peer, partial(fastattn.attention, *x))
+        yield Contest("`scaled_dot_product_attention`", shape, peer, partial(sdpa, *x))
+        ours = partial(fastattn.attention, *x, mask=mask)
+        yield Contest("`attention`, padding mask", shape, masked_peer, ours)
+        ours = partial(sdpa, *x, mask)
+        yield Contest("`scaled_dot_product_attention`, padding mask", shape, masked_peer, ours)
+
+
+def backward() -> Iterator[Contest]:
+    def step(function: Any, x: list[Tensor], d_out: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(function(*x), x, d_out)
+
+    for shape in ((1, 12, 12, 12, 32), (4, 12, 384, 384, 64)):
+        x = operands(shape, trained=True)
+        d_out = torch.randn_like(x[0])
+        for function in (fastattn.attention, fastattn.scaled_dot_product_attention):
+            peer, ours = (partial(step, f, x, d_out) for f in (torch_attention, function))
+            yield Contest(f"`{function.__name__}` with backward", shape, peer, ours, True)
+
+
+def compiled() -> Iterator[Contest]:
+    for shape in ((1, 12, 64, 64, 64), (4, 12, 384, 384, 64)):
+        x = operands(shape)
+        peer = torch.compile(lambda q, k, v: torch_attention(q, k, v), dynamic=False)
+        ours = torch.compile(lambda q, k, v: fastattn.attention(q, k, v), dynamic=False)
+        yield Contest("`attention`, compiled", shape, partial(peer, *x), partial(ours, *x))
+
+
+def packed() -> Iterator[Contest]:
+    """torch has no packed function for the CPU, so it gets the same sequences as a dense batch."""
+
+    def transposed(function: Any, *x: Tensor) -> Tensor:
+        return function(*(t.transpose(1, 2) for t in x)).transpose(1, 2)
+
+    for shape in ((2, 12, 16, 16, 64), (4, 12, 384, 384, 64)):
+        batch, _, length, _, _ = shape
+        x = [t.transpose(1, 2).contiguous() for t in operands(shape)]
+        edges = torch.arange(batch + 1) * length
+        peer = partial(transposed, torch_attention, *x)
+        tokens = [t.flatten(0, 1) for t in x]
+        ours = partial(fastattn.varlen_attention, *tokens, edges, edges)
+        yield Contest("`varlen_attention`", shape, peer, ours)
+        yield Contest("`flash_attn_func`", shape, peer, partial(flash_attn.flash_attn_func, *x))
+
+
+def decoding() -> Iterator[Contest]:
+    """The peer writes the token into a buffer. Our caches also `truncate`, to repeat the step."""
+
+    def into_buffer(q: Tensor, k: Tensor, v: Tensor, past: Tensor, keys: int) -> Tensor:
+        past[0][:, :, keys : keys + 1] = k
+        past[1][:, :, keys : keys + 1] = v
+        return torch_attention(q, past[0][:, :, : keys + 1], past[1][:, :, : keys + 1])
+
+    def step(cache: Any, q: Tensor, k: Tensor, v: Tensor, keys: int) -> Tensor:
+        cache.append(k, v)
+        out = cache.attend(q)
+        cache.truncate(keys)
+        return out
+
+    for shape in ((1, 12, 1, 64, 64), (4, 12, 1, 2048, 64)):
+        batch, heads, _, keys, width = shape
+        new = operands((batch, heads, 1, 1, width))
+        past: Any = [torch.randn(batch, heads, 2 * keys, width) for _ in "kv"]
+        peer = partial(into_buffer, *new, past, keys)
+        for kind in (fastattn.KVCache, fastattn.PagedKVCache):
+            cache = kind(batch, heads, 2 * keys, width)
+            cache.append(past[0][:, :, :keys], past[1][:, :, :keys])
+            yield Contest(f"`{kind.__name__}` step", shape, peer, partial(step, cache, *new, keys))
+        q, k, v, *caches = (t.transpose(1, 2).contiguous() for t in (*new, *past))
+        lengths = torch.full((batch,), keys, dtype=torch.int32)
+        ours = partial(flash_attn.flash_attn_with_kvcache, q, *caches, k, v, cache_seqlens=lengths)
+        yield Contest("`flash_attn_with_kvcache`", shape, peer, ours)
+
+
+ROWS = {rows.__name__: rows for rows in (forward, backward, compiled, packed, decoding)}
+
+
+def flattened(result: Any) -> Tensor:
+    parts = [result] if isinstance(result, Tensor) else [x for x in result if x is not None]
+    return torch.cat([part.flatten() for part in parts])
+
+
+def measure(contest: Contest, rounds: int) -> str:
+    functions = {"peer": contest.peer, "ours": contest.ours}
+    with torch.set_grad_enabled(contest.with_gradients):
+        expected, found = flattened(contest.peer()), flattened(contest.ours())
+        torch.testing.assert_close(
+            found, expected, rtol=1e-3, atol=1e-4 * expected.abs().max().item()
+        )
+        estimates = {name: timing.seconds_a_call(f, CPU, 3) for name, f in functions.items()}
+        samples = timing.interleave(functions, estimates, CPU, timing.Effort(rounds, seconds=60))
+    ratio = statistics.median(a / b for a, b in zip(*samples.values(), strict=True))
+    peer, ours = (1e6 * statistics.median(times) for times in samples.values())
+    shape = ", ".join(map(str, contest.shape))
+    return f"| {contest.title} | {shape} | {peer:,.1f} | {ours:,.1f} | {ratio:.2f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--rounds", type=positive, default=15)
+    args = parser.parse_args()
+    if unknown := set(args.rows) - set(ROWS):
+        parser.error(f"there are no rows named {', '.join(sorted(unknown))}")
+    print("| interface | B, H, L, S, D | peer, µs | ours, µs | ratio |")
+    print("| --- | --- | --: | --: | --: |")
+    for name in args.rows or ROWS:
+        for contest in ROWS[name]():
+            print(measure(contest, args.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Tells an ordinary eager call, whose tensors a kernel may be handed, from every other kind."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch.compiler import is_compiling
+
+from fastattn import _torch
+
+
+class _NotBuilt:
+    """Lets `import fastattn` work without the extension, so that `fastattn info` can run."""
+
+    def __init__(self, error: ImportError) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError(
+            f"fastattn's compiled extension did not load ({self._error}). "
+            "Build it with `pip install .` in the checkout, or `pip install -e .` to work there"
+        )
+
+
+def is_traced() -> bool:
+    """Whether a tracer or transform stands between us and the tensors' values and strides."""
+    return (
+        is_compiling()
+        or _torch.are_transforms_active()
+        or _torch.dispatch_modes() > 0
+        or _torch.is_jit_tracing()
+    )
+
+
+def are_ordinary(tensors: tuple[torch.Tensor | None, ...]) -> bool:
+    """Whether their memory holds their values, and no tracer or mode must see the call."""
+    return not is_compiling() and extension.are_ordinary(tensors)
+
+
+def is_dtensor(value: Any) -> bool:
+    # Importing the class would slow every import of this package.
+    return type(value) is not torch.Tensor and hasattr(value, "device_mesh")
+
+
+def is_observed() -> bool:
+    """Whether the profiler or a report wants to see each call pass through `backends.choice`."""
+    return bool(_observers) or _torch.is_profiler_enabled()
+
+
+@contextlib.contextmanager
+def observed() -> Iterator[None]:
+    """Within the block, no thread's call follows a cached plan straight to its kernel."""
+    _observers.append(None)
+    try:
+        yield
+    finally:
+        _observers.pop()
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """What autocast turns floats into on this kind of device, if it is on."""
+    # The compiler of torch 2.11 cannot trace the question, so it is not asked of these two.
+    available = device_type in ("cpu", "cuda") or torch.amp.is_autocast_available(device_type)
+    if available and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def _autocast_state() -> tuple[str, str] | None:
+    if not _torch.is_any_autocast_enabled():
+        return None
+    return str(autocast_dtype("cpu")), str(autocast_dtype("cuda"))
+
+
+_observers: list[None] = []
+_TRACERS = (
+    _torch.are_transforms_active,
+    _torch.dispatch_modes,
+    _torch.is_function_mode_enabled,
+    _torch.is_jit_tracing,
+    _torch.is_dual_level_open,
+)
+_OBSERVERS = (_observers.__len__, _torch.is_profiler_enabled, _torch.is_context_parallel)
+# All global state that the validator reads, or that decides how a call runs. It is part of each
+# signature, so each function gives a number, a string or a tuple of them.
+_SETTINGS = (torch.is_grad_enabled, _autocast_state)
+
+extension: Any
+try:
+    extension = importlib.import_module("fastattn._plans")
+except ImportError as error:
+    extension = _NotBuilt(error)
+else:
+    extension.configure(_TRACERS, _OBSERVERS, _SETTINGS)
