@@ -11,7 +11,7 @@ constexpr int kKeyTile = 96;
 // A partly masked tile is scanned again in strips of this many queries.
 constexpr int kStrip = 16;
 
-constexpr int kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 1024;
 
 // What a mask or a bias does to one tile. Keys count from the start of the tile.
 //
@@ -34,6 +34,9 @@ FASTATTN_INLINE int64_t scanned_tiles(const View& view) {
          ceil_div<int64_t>(view.size[3], kKeyTile);
 }
 
+// The arithmetic of the products: floats, 16-bit integers or 8-bit integers.
+enum class Precision : int { kExact, kHigh, kInt8 };
+
 struct Call {
   Problem problem;
   View out;
@@ -41,6 +44,9 @@ struct Call {
   TileScan* tiles = nullptr;  // the mask's, then the bias's; none if nobody keeps the scan
   bool scanned = false;       // whether `tiles` is filled already
   int threads = 1;
+  Precision precision = Precision::kExact;  // the lowest that is allowed
+  bool has_dot_products = false;            // whether the processor's integer ones may be used
+  bool rounds_at_any_size = false;          // for tests: integers even where floats are faster
 };
 
 // Any but `d_out` may be none. All that are written have a last stride of 1.
@@ -59,6 +65,7 @@ struct Gradients {
 struct Description {
   double skipped;
   bool decodes;
+  Precision precision;  // the lowest that any sequence runs in
 };
 
 // These throw std::bad_alloc when memory runs out.

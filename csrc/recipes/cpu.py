@@ -20,6 +20,8 @@ class Variant(NamedTuple):
     msvc_flags: tuple[str, ...] = ()
     # A use of its instructions. It is built only where the compiler takes this.
     probe: str = ""
+    # Whether it has integer products. Those that need a dot product instruction are probed apart.
+    integers: bool = False
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -44,17 +46,24 @@ VARIANTS = (
         _AVX512,
         ("/arch:AVX512",),
         _INTRINSICS + "__m512 f(__m512 x) { return _mm512_scalef_ps(x, x); }",
+        integers=True,
     ),
-    Variant("avx2", ("FASTATTN_AVX2",), _AVX2, ("/arch:AVX2",), _X86),
+    Variant("avx2", ("FASTATTN_AVX2",), _AVX2, ("/arch:AVX2",), _X86, integers=True),
     Variant("avx2_fp64", ("FASTATTN_AVX2", "FASTATTN_FP64"), _AVX2, ("/arch:AVX2",), _X86),
     Variant(
         "neon",
         ("FASTATTN_NEON",),
         probe="#include <arm_neon.h>\nfloat32x4_t f(float32x4_t x) { return vzip1q_f32(x, x); }",
+        integers=True,
     ),
     Variant("portable"),
     Variant("portable_fp64", ("FASTATTN_FP64",)),
 )
+_DOT_PROBE = """
+#include "cpu/vectors/integers.h"
+using namespace fastattn::cpu::FASTATTN_UNIT;
+void f(float* x) { store(x, dot_bytes(load(x), load(x), load(x))); }
+"""
 _OPENMP_PROBE = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }"
 
 
@@ -74,7 +83,7 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
         if not variant.probe
         or _builds([*command, *_flags(variant, command), "-c"], variant.probe, directory)
     ]
-    units = [kernel_unit(variant, command) for variant in variants]
+    units = [kernel_unit(with_dot_products(v, command, directory), command) for v in variants]
     units += [module_unit(variants, command), runtime_unit("processor", command)]
     units.append(runtime_unit("runtime", [*command, *openmp]))
     # Where objects share an inline function the linker keeps the first: the baseline's.
@@ -82,8 +91,21 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
     return True
 
 
+def with_dot_products(variant: Variant, command: list[str], directory: Path) -> Variant:
+    """The variant with its integer dot products, if the compiler and its assembler know them."""
+    if not variant.integers:
+        return variant
+    defines = (*variant.defines, "FASTATTN_DOT_PRODUCTS")
+    if Path(command[0]).stem == "cl":  # it has no inline assembly
+        defines += ("FASTATTN_DOT_INTRINSICS",)
+    wider = variant._replace(defines=defines)
+    builds = _builds([*kernel_unit(wider, command).command, "-c"], _DOT_PROBE, directory)
+    return wider if builds else variant
+
+
 def kernel_unit(variant: Variant, command: list[str]) -> Unit:
     defines = [f"-D{name}" for name in (f"FASTATTN_UNIT={variant.name}", *variant.defines)]
+    defines += ["-DFASTATTN_INTEGERS"] * variant.integers
     flags = [*_flags(variant, command), *defines, f"-I{CSRC}"]
     return Unit(variant.name, SOURCES / "kernels.cpp", [*command, *flags])
 

@@ -31,6 +31,7 @@ def simulated_avx512():
     if subprocess.run([*command, "-E", "-xc++", "-"], input=probe, capture_output=True).returncode:
         raise Unavailable("SIMDe is not installed (libsimde-dev)")
     flags = (*VARIANTS["avx2"].gnu_flags, "-include", str(NATIVE / "simulated_avx512.h"))
+    flags += ("-DFASTATTN_DOT_PRODUCTS", "-DFASTATTN_DOT_INTRINSICS")
     variants = [VARIANTS[name]._replace(gnu_flags=flags) for name in ("avx512", "avx512_bf16")]
     units = [
         *(recipe.kernel_unit(variant, command) for variant in variants),
@@ -45,7 +46,15 @@ def simulated_avx512():
 def sanitized(names):
     """The path of an extension with these variants, under AddressSanitizer and UBSan."""
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    command = [tool("g++"), *GNU_FLAGS, "-O1", "-g1", "-fopenmp", *checks]
+    command = [
+        tool("g++"),
+        *GNU_FLAGS,
+        "-O1",
+        "-g1",
+        "-fopenmp",
+        "-DFASTATTN_DOT_PRODUCTS",
+        *checks,
+    ]
     variants = [VARIANTS[name] for name in names]
     units = [
         *(recipe.kernel_unit(variant, command) for variant in variants),
@@ -57,7 +66,7 @@ def sanitized(names):
 
 
 def neon_server():
-    command = [tool("aarch64-linux-gnu-g++"), *GNU_FLAGS, "-O2"]
+    command = [tool("aarch64-linux-gnu-g++"), *GNU_FLAGS, "-O2", "-DFASTATTN_DOT_PRODUCTS"]
     units = [
         recipe.kernel_unit(VARIANTS["neon"], command),
         recipe.runtime_unit("runtime", command),

@@ -1,6 +1,8 @@
 // Runs the jobs of a backward pass. schedule.h says how they share the work.
 #pragma once
 
+#include <new>
+
 #include "cpu/backward/accumulator.h"
 #include "cpu/backward/differentiate.h"
 
@@ -78,7 +80,8 @@ class BackwardPass {
     const int batch_group = int(job / d.parts / d.head_groups);
     double* table = tables_.data() + (int64_t(batch_group) * d.parts + part) * table_size_;
     const View d_q = d_q_.view(part, thread);
-    TiledGradients tiled(call_, g_, batch_, visibility_, d.tiles_in_block);
+    // A group's sequences can differ in their arithmetic. Each kind is set up when it is first met.
+    void* tiled_for[2] = {};
 
     const Range group = d.group(batch_group);
     for (int member = group.begin; member < group.end; ++member) {
@@ -92,13 +95,20 @@ class BackwardPass {
           clear(sums.k, p_.head_dim, share);
           clear(sums.v, p_.value_dim, share);
         }
-        for (QueryBlock block = block_from(share, 0); block.tiles > 0;) {
-          const QueryBlock next = block_from(share, block.first_tile + d.tiles_in_block);
-          tiled.run(block,
-                    next.tiles > 0 ? next : block_from(likely_after(share, member, group), 0), sums,
-                    d_q, round > 0);
-          block = next;
-        }
+        with_arithmetic<2>(batch_, b, [&](auto arithmetic) {
+          using Tiled = TiledGradients<decltype(arithmetic)>;
+          void*& tiled = tiled_for[word_for(batch_, b) != Word::kFloat];
+          if (!tiled)
+            tiled =
+                new (scratch<Tiled>(1)) Tiled(call_, g_, arithmetic, visibility_, d.tiles_in_block);
+          for (QueryBlock block = block_from(share, 0); block.tiles > 0;) {
+            const QueryBlock next = block_from(share, block.first_tile + d.tiles_in_block);
+            const QueryBlock ahead =
+                next.tiles > 0 ? next : block_from(likely_after(share, member, group), 0);
+            static_cast<Tiled*>(tiled)->run(block, ahead, sums, d_q, round > 0);
+            block = next;
+          }
+        });
         if (d_k_.kind == Accumulator::kPerThread) write_out(sums.k, g_.k, share);
         if (d_v_.kind == Accumulator::kPerThread) write_out(sums.v, g_.v, share);
       }

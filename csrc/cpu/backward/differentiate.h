@@ -3,7 +3,7 @@
 
 #include "cpu/backward/bias_gradients.h"
 #include "cpu/backward/schedule.h"
-#include "cpu/tiles/few_queries.h"
+#include "cpu/tiles/arithmetic.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
@@ -13,31 +13,33 @@ struct KeySums {
   double* relative;  // a table for each query head of the whole problem
 };
 
+template <class Arithmetic>
 class TiledGradients {
  public:
-  TiledGradients(const Call& call, const Gradients& gradients, const Batch& batch,
+  TiledGradients(const Call& call, const Gradients& gradients, const Arithmetic& arithmetic,
                  const Visibility& visibility, int most_tiles)
       : call_(call),
         g_(gradients),
-        batch_(batch),
-        p_(batch.p),
+        arithmetic_(arithmetic),
+        batch_(arithmetic.batch),
+        p_(batch_.p),
         visibility_(visibility),
         key_pitch_(pitch_for(p_.head_dim)),
         value_pitch_(pitch_for(p_.value_dim)),
-        key_room_(scratch(kKeyTile * key_pitch_)),
-        key_word_room_(scratch(kKeyTile * key_pitch_)),
-        value_room_(scratch(kKeyTile * value_pitch_)),
+        keys_(arithmetic_, p_.k, kForBoth),
+        values_(arithmetic_, p_.v, kForScores),
+        row_room_(scratch(2 * kQueryTile * greater(key_pitch_, value_pitch_))),
         weights_(scratch(kTileSize)),
         d_scores_(scratch(kTileSize)),
         cap_slopes_(p_.softcap != 0 ? scratch(kTileSize) : nullptr),
         room_(scratch(kTileSize)),
-        few_queries_(batch) {
+        few_queries_(batch_) {
     for (int t = 0; t < most_tiles; ++t) {
       Item& item = items_[t];
-      item.q_columns = scratch(greater(p_.head_dim * kQueryPitch, kFewQueries * key_pitch_));
-      item.d_out_columns = scratch(greater(p_.value_dim * kQueryPitch, kFewQueries * value_pitch_));
-      item.q_room = scratch(kQueryTile * key_pitch_);
-      item.d_out_room = scratch(kQueryTile * value_pitch_);
+      item.q.allocate(arithmetic_, p_.q, kForBoth);
+      item.d_out.allocate(arithmetic_, g_.d_out, kForBoth);
+      item.few_q = scratch(kFewQueries * key_pitch_);
+      item.few_d_out = scratch(kFewQueries * value_pitch_);
       item.d_q = scratch(kQueryTile * key_pitch_);
     }
   }
@@ -64,7 +66,10 @@ class TiledGradients {
       const Visit visit = next;
       next =
           visibility_.first_visit(items_, count, {visit.key_tile + stride, key_tiles.end}, stride);
-      if (!has_few_queries_) read_keys(b, kv_head, visit.keys);
+      if (!has_few_queries_) {
+        keys_.read(b, kv_head, visit.keys);
+        values_.read(b, kv_head, visit.keys);
+      }
       ahead_.clear();
       if (next.keys.empty()) {
         prefetch_next_block(block, next_block);
@@ -92,9 +97,9 @@ class TiledGradients {
  private:
   struct Item {
     QueryTile tile;
-    Real *q_columns, *d_out_columns;  // transposed, unless there are few queries
-    Real *q_room, *d_out_room, *d_q;
-    Lines<const Real> q_rows, d_out_rows;
+    typename Arithmetic::Queries q, d_out;
+    Real *few_q, *few_d_out;  // the rows as floats, if there are few queries
+    Real* d_q;
     Real max[kQueryTile], log_sum[kQueryTile], delta[kQueryTile];
     bool with_soft_masked;
     bool is_unwritten;  // whether d_q is yet to be written
@@ -105,17 +110,15 @@ class TiledGradients {
     const int count = length(tile.rows), first = batch_[tile.b].q_start + tile.rows.begin;
     const Matrix q = batch_.queries(p_.q, tile), d_out = batch_.queries(g_.d_out, tile);
     if (has_few_queries_) {
-      load_matrix(q, item.q_columns, key_pitch_);
-      load_matrix(d_out, item.d_out_columns, value_pitch_);
-    } else {
-      load_words(q, true, item.q_columns, kQueryPitch);
-      load_words(d_out, true, item.d_out_columns, kQueryPitch);
+      load_matrix(q, item.few_q, key_pitch_);
+      load_matrix(d_out, item.few_d_out, value_pitch_);
     }
-    item.q_rows = read_lines(q, kWidestRight, item.q_room, key_pitch_);
-    item.d_out_rows = read_lines(d_out, kWidestRight, item.d_out_room, value_pitch_);
-    find_delta(item);
-    pair_lines(item.q_room, key_pitch_, count, p_.head_dim);
-    pair_lines(item.d_out_room, value_pitch_, count, p_.value_dim);
+    item.q.read(q, has_few_queries_ ? kForWeighing : kForBoth);
+    item.d_out.read(d_out, has_few_queries_ ? kForWeighing : kForBoth);
+    // Each row's sum(d_out * out).
+    dot_lines(read_lines(batch_.queries(call_.out, tile), INT32_MAX, row_room_, value_pitch_),
+              read_lines(d_out, INT32_MAX, row_room_ + kQueryTile * value_pitch_, value_pitch_),
+              count, p_.value_dim, item.delta);
 
     const View& stats = call_.stats;
     for (int i = 0; i < count; ++i) {
@@ -132,34 +135,6 @@ class TiledGradients {
       }
     }
     item.with_soft_masked = visibility_.needs_soft_masked_keys(tile, item.max);
-  }
-
-  // Each row's sum(d_out * out).
-  void find_delta(Item& item) {
-    const int count = length(item.tile.rows);
-    const Lines<const Real> out =
-        read_lines(batch_.queries(call_.out, item.tile), INT32_MAX, value_room_, value_pitch_);
-    for (int first = 0; first < count; first += kLanes) {
-      Vec sums[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        Vec sum = zero();
-        if (first + i < count) {
-          const Real *a = out.from(first + i).data, *b = item.d_out_rows.from(first + i).data;
-          for (int d = 0; d < p_.value_dim; d += kLanes) sum = fma(load(a + d), load(b + d), sum);
-        }
-        sums[i] = sum;
-      }
-      store(item.delta + first, sum_each(sums));
-    }
-  }
-
-  void read_keys(int b, int kv_head, Range keys) {
-    keys_ = batch_.read_keys(p_.k, b, kv_head, keys, false, kWidestRight, key_room_, key_pitch_);
-    values_ =
-        batch_.read_keys(p_.v, b, kv_head, keys, true, kWidestLeft, value_room_, value_pitch_);
-    key_words_ = {pair_lanes(keys_.data, key_word_room_, key_pitch_, length(keys), p_.head_dim),
-                  keys_.pitch};
-    pair_lines(key_room_, key_pitch_, length(keys), p_.head_dim);
   }
 
   void prefetch_next_block(const QueryBlock& block, const QueryBlock& next) {
@@ -186,55 +161,32 @@ class TiledGradients {
       fill(d_q, length(rows) * key_pitch_, Real(0));
     if (span.keys.empty()) return;
     const ScoreTile tile{item.tile.b, item.tile.h, rows, span.keys, false, weights_};
-    const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
+    const int keys = tile.lines(), queries = tile.lanes();
+    const Weights weights{weights_, {first, first + keys}, {lane, lane + queries}};
+    const Weights d_scores{d_scores_, weights.keys, weights.queries};
     const int kv_head = tile.h / p_.group_size();
     Lookahead soon;
     look_ahead(soon, p_, tile, span);
 
     // Scores are summed exactly as in the forward pass, or a huge one would miss its row's maximum.
-    const auto against_queries = [&](const View& view, Lines<const Real> lines, const Real* columns,
-                                     Real scale, Real* result) {
-      if (has_few_queries_) {
-        few_queries_.score(view, tile.b, kv_head, span.keys, columns, queries, scale, room_);
-        const Matrix scores = buffer_matrix(room_, kKeyPitch, queries, keys);
-        return load_matrix(scores.transposed(), result, kQueryPitch);
-      }
-      Product product;
-      product.left = {lines.from(first).data, lines.pitch, 1};
-      product.right = {columns + lane, kQueryPitch};
-      product.result = {result, kQueryPitch};
-      product.rows = keys, product.columns = queries, product.depth = words(int(view.size[3]));
-      product.overwrite = true;
-      product.scale = scale;
-      multiply(soon.is_pending() ? soon : ahead_, product);
-    };
-    const auto add_to_keys = [&](const Real* scores, Lines<const Real> lines, int width,
-                                 Lines<Real> total) {
-      if (!total.data) return;
-      Product product;
-      product.left = {pair_lanes(scores, room_, kQueryPitch, keys, queries), kQueryPitch, 1};
-      product.right = lines.from(lane / kPerWord);
-      product.result = total.from(span.keys.begin);
-      product.rows = keys, product.columns = width, product.depth = words(queries);
-      multiply(ahead_, product);
+    const auto score = [&](const View& view, const auto& rows, const auto& columns,
+                           const Real* few_rows, Real scale, const Weights& result) {
+      if (!has_few_queries_)
+        return rows.score(soon.is_pending() ? soon : ahead_, columns, scale, result, room_);
+      few_queries_.score(view, tile.b, kv_head, span.keys, few_rows, queries, scale, room_);
+      load_matrix(buffer_matrix(room_, kKeyPitch, queries, keys).transposed(), result.data,
+                  kQueryPitch);
     };
 
-    against_queries(p_.k, key_words_, item.q_columns, Real(p_.scale), weights_);
+    score(p_.k, keys_, item.q, item.few_q, Real(p_.scale), weights);
     make_logits(batch_, tile, span, room_, cap_slopes_);
-    against_queries(p_.v, values_, item.d_out_columns, 1, d_scores_);
+    score(p_.v, values_, item.d_out, item.few_d_out, 1, d_scores);
     differentiate(item, tile, sums);
-    add_to_keys(weights_, item.d_out_rows, p_.value_dim, sums.v);
-    add_to_keys(d_scores_, item.q_rows, p_.head_dim, sums.k);
+    if (sums.v.data) item.d_out.weigh(ahead_, weights, {sums.v.from(span.keys.begin)}, room_);
+    if (sums.k.data) item.q.weigh(ahead_, d_scores, {sums.k.from(span.keys.begin)}, room_);
     if (!g_.q) return;
     if (has_few_queries_) return weigh_keys(tile, kv_head, d_q);
-    pair_lines(d_scores_, kQueryPitch, keys, queries, lead);
-    Product product;
-    product.left = {d_scores_, 1, kQueryPitch};
-    product.right = keys_.from(first / kPerWord);
-    product.result = {d_q, key_pitch_};
-    product.rows = queries, product.columns = p_.head_dim, product.depth = words(lead + keys);
-    product.overwrite = item.is_unwritten;
-    multiply(ahead_, product);
+    keys_.weigh(ahead_, d_scores, {{d_q, key_pitch_}, item.is_unwritten});
   }
 
   // Adds to the gradient of few queries. The tile is summed by itself first, as a product's is.
@@ -242,9 +194,9 @@ class TiledGradients {
     const int keys = tile.lines(), queries = tile.lanes();
     load_matrix(buffer_matrix(d_scores_, kQueryPitch, keys, queries).transposed(), room_,
                 kKeyPitch);
-    fill(key_room_, queries * key_pitch_, Real(0));
-    few_queries_.weigh(p_.k, tile.b, kv_head, tile.keys, room_, queries, key_room_);
-    add_to_matrix(buffer_matrix(d_q, key_pitch_, queries, p_.head_dim), key_room_, key_pitch_);
+    fill(row_room_, queries * key_pitch_, Real(0));
+    few_queries_.weigh(p_.k, tile.b, kv_head, tile.keys, room_, queries, row_room_);
+    add_to_matrix(buffer_matrix(d_q, key_pitch_, queries, p_.head_dim), row_room_, key_pitch_);
   }
 
   // From the logits and the weights' gradients to the weights and the products' gradients.
@@ -284,7 +236,7 @@ class TiledGradients {
           // Stats from another back end may lie a rounding below our own scores.
           x[i] = min(zero(), load(weights + (first + i) * kQueryPitch) - top - log_sum);
         }
-        exponentiate(x);
+        exponentiate<Arithmetic::kExp>(x);
         FASTATTN_UNROLL
         for (int i = 0; i < kCount; ++i) {
           const int at = (first + i) * kQueryPitch;
@@ -303,14 +255,15 @@ class TiledGradients {
 
   const Call& call_;
   const Gradients& g_;
+  const Arithmetic arithmetic_;
   const Batch& batch_;
   const Problem& p_;
   const Visibility& visibility_;
   const int key_pitch_, value_pitch_;
-  Real *key_room_, *key_word_room_, *value_room_, *weights_, *d_scores_, *cap_slopes_, *room_;
+  typename Arithmetic::Keys keys_, values_;
+  Real *row_room_, *weights_, *d_scores_, *cap_slopes_, *room_;
   FewQueries few_queries_;
-  bool has_few_queries_ = false;  // if so, k and v are read in place and the next line is unused
-  Lines<const Real> keys_{}, key_words_{}, values_{};
+  bool has_few_queries_ = false;  // if so, k and v are read in place by `few_queries_`
   Item items_[kMostTilesInBackwardBlock];
   Lookahead ahead_;
 };

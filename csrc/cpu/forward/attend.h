@@ -5,51 +5,54 @@
 #pragma once
 
 #include "cpu/forward/output.h"
+#include "cpu/tiles/arithmetic.h"
 #include "cpu/tiles/scores.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 // One step of online softmax. `rescale` takes the factors for what the rows held before.
+template <const auto& kSeries>
 FASTATTN_NOINLINE void softmax_step(Real* scores, int keys, int queries, const SoftmaxState& rows,
                                     Real* rescale) {
-  constexpr int kTogether = 4;
-  const int whole = keys / kTogether * kTogether;
+  // exp is a long chain of dependent steps, so as many go together as the registers hold.
+  constexpr int kTogether = 2 * kBlockVectors;
+  const int whole = keys / 4 * 4;
   for (int lane = 0; lane < queries; lane += kLanes) {
     Real* column = scores + lane;
     const auto at = [=](int key) { return load(column + key * kQueryPitch); };
     const Vec old_max = load(rows.max + lane);
     Vec new_max = old_max;
-    for (int j = 0; j < whole; j += kTogether) {
+    for (int j = 0; j < whole; j += 4) {
       new_max = max(max(max(at(j), at(j + 1)), max(at(j + 2), at(j + 3))), new_max);
     }
     for (int j = whole; j < keys; ++j) new_max = max(at(j), new_max);
 
     const Vec top = finite_max(new_max), factor = exp(old_max - top);
     Vec sum = zero();
-    for (int j = 0; j < whole; j += kTogether) {
-      exponentiate_vectors<kTogether>(column + j * kQueryPitch, kQueryPitch, top, sum);
-    }
-    for (int j = whole; j < keys; ++j)
-      exponentiate_vectors<1>(column + j * kQueryPitch, kQueryPitch, top, sum);
+    in_pieces<kTogether>(keys, [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
+      exponentiate_vectors<decltype(size)::value, kSeries>(column + first * kQueryPitch,
+                                                           kQueryPitch, top, sum);
+    });
     store(rows.max + lane, new_max);
     store(rows.sum + lane, fma(load(rows.sum + lane), factor, sum));
     store(rescale + lane, factor);
   }
 }
 
+template <class Arithmetic>
 class TiledAttention {
  public:
-  TiledAttention(const Batch& batch, const Visibility& visibility, const Output& output,
+  TiledAttention(const Arithmetic& arithmetic, const Visibility& visibility, const Output& output,
                  const QueryBlock& block, const QueryBlock& next_block)
-      : batch_(batch),
-        p_(batch.p),
+      : arithmetic_(arithmetic),
+        batch_(arithmetic.batch),
+        p_(batch_.p),
         visibility_(visibility),
         output_(output),
         block_(block),
         next_block_(next_block),
-        key_pitch_(pitch_for(p_.head_dim)),
-        key_room_(scratch(kKeyTile * key_pitch_)),
-        value_room_(scratch(kKeyTile * output.pitch)),
+        keys_(arithmetic_, p_.k, kForScores),
+        values_(arithmetic_, p_.v, kForWeighing),
         scores_(scratch(kTileSize)),
         room_(scratch(kTileSize)) {}
 
@@ -59,13 +62,19 @@ class TiledAttention {
     for (int t = 0; t < block_.tiles; ++t) {
       Item& item = items[t];
       item.tile = batch_.query_tile(block_.b, block_.kv_head, block_.first_tile + t);
-      item.queries = scratch(p_.head_dim * kQueryPitch);
       Real* stats = scratch(2 * kQueryTile);
       item.rows = {stats, stats + kQueryTile, scratch(kQueryTile * output_.pitch)};
-      load_words(batch_.queries(p_.q, item.tile), true, item.queries, kQueryPitch);
       key_tiles = hull(key_tiles, visibility_.key_tiles(item.tile));
     }
     key_tiles = block_.own_run(key_tiles);
+    if constexpr (Arithmetic::kCentresKeys) {
+      arithmetic_.centre_keys(block_.b, block_.kv_head,
+                              visibility_.keys_seen_by_all(items, block_.tiles));
+    }
+    for (int t = 0; t < block_.tiles; ++t) {
+      items[t].queries.allocate(arithmetic_, p_.q, kForScores);
+      items[t].queries.read(batch_.queries(p_.q, items[t].tile), kForScores);
+    }
 
     // The rows' largest scores are known only afterwards, so a tile whose soft-masked keys turn out
     // to matter starts again.
@@ -85,7 +94,7 @@ class TiledAttention {
  private:
   struct Item {
     QueryTile tile;
-    Real* queries;  // transposed
+    typename Arithmetic::Queries queries;
     SoftmaxState rows;
     bool with_soft_masked;
     bool is_unwritten;  // whether it has met no key yet
@@ -102,7 +111,8 @@ class TiledAttention {
     while (!next.keys.empty()) {
       const Visit visit = next;
       next = visibility_.first_visit(items, count, {visit.key_tile + 1, key_tiles.end}, 1);
-      read_keys(visit.keys);
+      keys_.read(block_.b, block_.kv_head, visit.keys);
+      values_.read(block_.b, block_.kv_head, visit.keys);
       ahead_.clear();
       if (next.keys.empty()) {
         prefetch_next_block(items, count);
@@ -119,13 +129,6 @@ class TiledAttention {
         item.is_unwritten = false;
       }
     }
-  }
-
-  void read_keys(Range keys) {
-    const int b = block_.b, h = block_.kv_head;
-    keys_ = batch_.read_keys(p_.k, b, h, keys, true, kWidestLeft, key_room_, key_pitch_);
-    values_ = batch_.read_keys(p_.v, b, h, keys, false, kWidestRight, value_room_, output_.pitch);
-    pair_lines(value_room_, output_.pitch, length(keys), p_.value_dim);
   }
 
   void prefetch_next_block(const Item* items, int count) {
@@ -149,40 +152,25 @@ class TiledAttention {
       return;
     }
     const ScoreTile tile{block_.b, item.tile.h, rows, span.keys, false, scores_};
-    const int keys = tile.lines(), queries = tile.lanes(), lead = first % kPerWord;
+    const Weights weights{scores_, {first, first + tile.lines()}, {lane, lane + tile.lanes()}};
     Lookahead soon;
     look_ahead(soon, p_, tile, span);
-    Product scores;
-    scores.left = {keys_.from(first).data, keys_.pitch, 1};
-    scores.right = {item.queries + lane, kQueryPitch};
-    scores.result = {scores_, kQueryPitch};
-    scores.rows = keys, scores.columns = queries, scores.depth = words(p_.head_dim);
-    scores.overwrite = true;
-    scores.scale = Real(p_.scale);
-    multiply(soon.is_pending() ? soon : ahead_, scores);
+    keys_.score(soon.is_pending() ? soon : ahead_, item.queries, Real(p_.scale), weights, room_);
     make_logits(batch_, tile, span, room_);
     Real rescale[kQueryTile];
-    softmax_step(scores_, keys, queries, running, rescale);
+    softmax_step<Arithmetic::kExp>(scores_, tile.lines(), tile.lanes(), running, rescale);
     if (p_.seed) drop(p_, tile);
-    pair_lines(scores_, kQueryPitch, keys, queries, lead);
-    Product weighted;
-    weighted.left = {scores_, 1, kQueryPitch};
-    weighted.right = values_.from(first / kPerWord);
-    weighted.result = {running.values, output_.pitch};
-    weighted.rows = queries, weighted.columns = p_.value_dim, weighted.depth = words(lead + keys);
-    weighted.overwrite = item.is_unwritten;
-    weighted.row_factors = rescale;
-    multiply(ahead_, weighted);
+    values_.weigh(ahead_, weights, {{running.values, output_.pitch}, item.is_unwritten, rescale});
   }
 
+  Arithmetic arithmetic_;
   const Batch& batch_;
   const Problem& p_;
   const Visibility& visibility_;
   const Output& output_;
   const QueryBlock block_, next_block_;
-  const int key_pitch_;
-  Real *key_room_, *value_room_, *scores_, *room_;
-  Lines<const Real> keys_, values_;
+  typename Arithmetic::Keys keys_, values_;
+  Real *scores_, *room_;
   Lookahead ahead_;
 };
 

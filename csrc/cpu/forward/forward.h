@@ -10,9 +10,14 @@ class ForwardJobs {
  public:
   explicit ForwardJobs(const Batch& batch) : batch_(batch), p_(batch.p), ends_(p_.batch) {
     // As many tiles as stay in the second-level cache, if that leaves enough jobs to end level.
-    tiles_in_block_ = clamp(1024 / (p_.head_dim + p_.value_dim), 2, kMostTilesInBlock);
-    while (count_jobs() < int64_t(3) * tiles_in_block_ * batch.threads && batch.threads > 1 &&
-           tiles_in_block_ > 1) {
+    // Integers take less room, and each block has to round the keys again.
+    const bool rounds = batch.word != Word::kFloat;
+    const int most = rounds ? kMostTilesInBlock : kMostTilesInBlock / 2;
+    tiles_in_block_ = clamp(128 * most / (p_.head_dim + p_.value_dim), 2, most);
+    const auto enough_jobs = [&] {
+      return int64_t(rounds ? 6 : 3 * tiles_in_block_) * batch.threads;
+    };
+    while (count_jobs() < enough_jobs() && batch.threads > 1 && tiles_in_block_ > 1) {
       tiles_in_block_ /= 2;
     }
     double total = 0;
@@ -109,7 +114,9 @@ inline void forward(const Call& call) {
     if (jobs.decodes(block.b)) {
       decode(batch, visibility, output, block, jobs.heads_in_job(block.b));
     } else {
-      TiledAttention(batch, visibility, output, block, jobs.block((job + 1) % count)).run();
+      with_arithmetic<4>(batch, block.b, [&](const auto& arithmetic) {
+        TiledAttention(arithmetic, visibility, output, block, jobs.block((job + 1) % count)).run();
+      });
     }
   });
   if (!jobs.splits_keys()) return;
@@ -131,8 +138,12 @@ inline Description describe(const Call& call) {
   const ForwardJobs jobs(batch);
   const Visibility visibility(call, batch, !jobs.all_decode());
   double all = 0, visited = 0;
+  Precision precision = Precision::kExact;
   for (int b = 0; b < p.batch; ++b) {
     const Sequence& s = batch[b];
+    if (word_for(batch, b) != Word::kFloat) {
+      precision = batch.word == Word::kInt8 ? Precision::kInt8 : Precision::kHigh;
+    }
     all += double(batch.query_tiles(b)) * p.kv_heads * ceil_div(s.k_extent, kKeyTile);
     for (int64_t number = 0; number < batch.query_tiles(b) * p.kv_heads; ++number) {
       const QueryTile tile = batch.query_tile(b, int(number % p.kv_heads), number / p.kv_heads);
@@ -146,7 +157,7 @@ inline Description describe(const Call& call) {
       }
     }
   }
-  return {all > 0 ? 1 - visited / all : 0, jobs.all_decode()};
+  return {all > 0 ? 1 - visited / all : 0, jobs.all_decode(), precision};
 }
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

@@ -47,7 +47,7 @@ inline Matrix rows_of(const View& view, int64_t b, int h, int start, Range rows)
   return part_of(view, b, h, {start + rows.begin, start + rows.end}, {0, int(view.size[3])});
 }
 
-inline Matrix buffer_matrix(Real* data, int pitch, int lines, int lanes) {
+inline Matrix buffer_matrix(Real* data, int64_t pitch, int lines, int lanes) {
   constexpr int64_t size = sizeof(Real);
   return {reinterpret_cast<char*>(data), kRealDType, lines, lanes, pitch * size, size};
 }

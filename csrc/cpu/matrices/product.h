@@ -1,70 +1,10 @@
 // The one matrix product behind all seven of the forward and backward passes.
-//
-// Operands are made of words. A word is one number, or with FASTATTN_PAIRS two bf16 numbers that
-// follow each other along the summed axis. Without pairs, the functions that make them do nothing.
 #pragma once
 
 #include "cpu/matrices/prefetch.h"
+#include "cpu/matrices/words.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
-
-#ifdef FASTATTN_PAIRS
-constexpr int kPerWord = 2;
-FASTATTN_INLINE Vec dot_words(Vec a, Vec b, Vec sum) { return dot_pairs(a, b, sum); }
-#else
-constexpr int kPerWord = 1;
-FASTATTN_INLINE Vec dot_words(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
-#endif
-
-constexpr int words(int numbers) { return ceil_div(numbers, kPerWord); }
-
-// Words for a sum over the lines, in place. With `lead` 1, a line of zeros comes first.
-inline void pair_lines([[maybe_unused]] Real* values, [[maybe_unused]] int pitch,
-                       [[maybe_unused]] int lines, [[maybe_unused]] int lanes,
-                       [[maybe_unused]] int lead = 0) {
-#ifdef FASTATTN_PAIRS
-  Real* to = values;
-  for (int line = -lead; line < lines; line += 2, to += pitch) {
-    for (int lane = 0; lane < lanes; lane += kLanes) {
-      const Vec even = line >= 0 ? load(values + line * pitch + lane) : zero();
-      const Vec odd = line + 1 < lines ? load(values + (line + 1) * pitch + lane) : zero();
-      store(to + lane, interleave(even, odd));
-    }
-  }
-#endif
-}
-
-// Words for a sum over the lanes: `values` itself, or else written to `room`, which may be it.
-inline const Real* pair_lanes(const Real* values, [[maybe_unused]] Real* room,
-                              [[maybe_unused]] int pitch, [[maybe_unused]] int lines,
-                              [[maybe_unused]] int lanes) {
-#ifdef FASTATTN_PAIRS
-  for (int line = 0; line < lines; ++line) {
-    const Real* from = values + line * pitch;
-    for (int lane = 0; lane < lanes; lane += 2 * kLanes) {
-      const Vec second = lane + kLanes < lanes ? load(from + lane + kLanes) : zero();
-      store(room + line * pitch + lane / 2, concatenate(load(from + lane), second));
-    }
-  }
-  return room;
-#else
-  return values;
-#endif
-}
-
-// Loads words for a sum over the lanes of `from`, transposed if asked.
-inline void load_words(Matrix from, bool transposed, Real* to, int pitch) {
-  // Dense bf16 lines are pairs already, and move as the bits of floats.
-  const bool paired = kPerWord == 2 && from.lane_step == 2 && from.lanes % 2 == 0;
-  if (paired) from = {from.data, DType::kFloat32, from.lines, from.lanes / 2, from.line_step, 4};
-  load_matrix(transposed ? from.transposed() : from, to, pitch);
-  if (paired) return;
-  if (transposed) {
-    pair_lines(to, pitch, from.lanes, from.lines);
-  } else {
-    pair_lanes(to, to, pitch, from.lines, from.lanes);
-  }
-}
 
 // The left operand. Its words are broadcast one by one, so it can lie either way round.
 struct Left {
@@ -86,7 +26,7 @@ constexpr int kWidestLeft = 1024, kWidestRight = 256;  // in bytes
 
 // Whether a product can read the lines where they lie, which saves a copy.
 inline bool is_fit_for_product(const Matrix& lines, int widest) {
-  return kPerWord == 1 && lines.dtype == kRealDType && lines.lane_step == sizeof(Real) &&
+  return kFloatsPerWord == 1 && lines.dtype == kRealDType && lines.lane_step == sizeof(Real) &&
          lines.lanes % kLanes == 0 && lines.line_step <= widest;
 }
 
@@ -101,18 +41,87 @@ inline Lines<const Real> read_lines(const Matrix& lines, int widest, Real* room,
   return {room, pitch};
 }
 
+// Each line's dot product with its counterpart. A pitch of 0 repeats one line.
+inline void dot_lines(Lines<const Real> a, Lines<const Real> b, int lines, int lanes,
+                      Real* result) {
+  for (int first = 0; first < lines; first += kLanes) {
+    Vec sums[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      Vec sum = zero();
+      if (first + i < lines) {
+        const Real *x = a.from(first + i).data, *y = b.from(first + i).data;
+        for (int d = 0; d < lanes; d += kLanes) sum = fma(load(x + d), load(y + d), sum);
+      }
+      sums[i] = sum;
+    }
+    store(result + first, sum_each(sums));
+  }
+}
+
 // result = result * row_factors + left * right, or with `overwrite`, left * right * scale.
 struct Product {
+  Word word = Word::kFloat;
   Left left;
   Lines<const Real> right;
   Lines<Real> result;
-  int rows, columns, depth;
+  int rows, columns, depth;  // the depth counts words
   bool overwrite = false;
-  Real scale = 1;
+  Real scale = 1;                     // for floats
   const Real* row_factors = nullptr;  // none means ones
+
+  // An integer sum stands for sum * row_step. With column steps, which need `overwrite`, it stands
+  // for sum * column_step * row_step, or in 8 bits for
+  // (sum * column_step + column_zero) * row_step + column_offset.
+  const Real *row_steps = nullptr, *column_steps = nullptr;
+  const Real *column_zeros = nullptr, *column_offsets = nullptr;
 };
 
-template <int kRows, int kVectors>
+// Writes a block of integer sums to the result.
+template <Word kWord, class V, int kRows, int kVectors>
+FASTATTN_INLINE void store_integer_sums(const Product& p, int row, int column,
+                                        V (&sums)[kRows][kVectors]) {
+  const int64_t pitch = p.result.pitch;
+  const Real* steps = p.row_steps + row;
+  Real* result = p.result.data + row * pitch + column;
+  if (p.column_steps) {
+    FASTATTN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int at = column + v * kLanes;
+      const Vec column_step = load(p.column_steps + at);
+      const Vec column_zero = kWord == Word::kInt8 ? load(p.column_zeros + at) : zero();
+      const Vec offset = kWord == Word::kInt8 ? load(p.column_offsets + at) : zero();
+      FASTATTN_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec sum = from_integers(sums[r][v]), step = splat(steps[r]);
+        store(result + r * pitch + v * kLanes,
+              kWord == Word::kInt8 ? fma(fma(sum, column_step, column_zero), step, offset)
+                                   : sum * column_step * step);
+      }
+    }
+    return;
+  }
+  FASTATTN_UNROLL
+  for (int r = 0; r < kRows; ++r, result += pitch) {
+    const Vec step = splat(steps[r]);
+    const auto add_to = [&](auto before) FASTATTN_INLINE_LAMBDA {
+      FASTATTN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        store(result + v * kLanes,
+              fma(from_integers(sums[r][v]), step, before(result + v * kLanes)));
+      }
+    };
+    if (p.overwrite) {
+      add_to([](const Real*) { return zero(); });
+    } else if (p.row_factors) {
+      add_to(
+          [factor = splat(p.row_factors[row + r])](const Real* at) { return load(at) * factor; });
+    } else {
+      add_to([](const Real* at) { return load(at); });
+    }
+  }
+}
+
+template <Word kWord, int kRows, int kVectors>
 FASTATTN_INLINE void multiply_block(const Product& p, int row, int column) {
   Vec sums[kRows][kVectors];
   FASTATTN_UNROLL
@@ -122,7 +131,6 @@ FASTATTN_INLINE void multiply_block(const Product& p, int row, int column) {
   const Real* left = p.left.words + row * row_step;
   const Real* right = p.right.data + column;
   const int depth = p.depth;
-  FASTATTN_UNROLL_TWICE
   for (int step = 0; step < depth; ++step) {
     Vec line[kVectors];
     FASTATTN_UNROLL
@@ -131,12 +139,13 @@ FASTATTN_INLINE void multiply_block(const Product& p, int row, int column) {
     for (int r = 0; r < kRows; ++r) {
       const Vec word = splat(left[r * row_step]);
       FASTATTN_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = dot_words(word, line[v], sums[r][v]);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = dot_words<kWord>(word, line[v], sums[r][v]);
     }
     left += depth_step;
     right += pitch;
   }
 
+  if constexpr (kWord != Word::kFloat) return store_integer_sums<kWord>(p, row, column, sums);
   const int64_t result_pitch = p.result.pitch;
   Real* result = p.result.data + row * result_pitch + column;
   if (p.overwrite) {
@@ -165,40 +174,58 @@ constexpr int next_block(int left, int most) {
   return left <= most ? left : left < most + most / 2 ? (left + 1) / 2 : most;
 }
 
-// A panel that is one vector wide needs more rows to fill the pipelines.
-constexpr int most_rows(int vectors) { return vectors == 1 ? 8 : kBlockRows; }
+// A narrow panel needs more rows to fill the pipelines. Two vectors get them if registers allow.
+constexpr int most_rows(int vectors) {
+  return vectors == 1 || (vectors == 2 && kBlockVectors == 4) ? 8 : kBlockRows;
+}
 
-// Does blocks of kRows for as long as that is the size to take, and hands on the rest.
-template <int kRows, int kVectors>
-FASTATTN_NOINLINE void multiply_rows(const Product& p, Lookahead& ahead, int row, int column) {
-  for (; next_block(p.rows - row, most_rows(kVectors)) == kRows; row += kRows) {
+// Only some heights are compiled: the most that fit, and the powers of two below that.
+constexpr int next_height(int rows) { return rows > 4 ? 4 : rows / 2; }
+
+// Does blocks of kRows, and hands on the rest. It leaves two blocks of four in place of a last
+// block too small to fill the pipelines.
+template <Word kWord, int kRows, int kVectors>
+FASTATTN_NOINLINE void multiply_rows(const Product& product, Lookahead& ahead, int row,
+                                     int column) {
+  const Product p = product;  // a copy that no store can change
+  for (; p.rows - row >= kRows && (kRows != 6 || p.rows - row != 8); row += kRows) {
     if (ahead.is_pending()) ahead.fetch_during(kRows * kVectors * kLanes * p.depth);
-    multiply_block<kRows, kVectors>(p, row, column);
+    multiply_block<kWord, kRows, kVectors>(p, row, column);
   }
   if constexpr (kRows > 1) {
-    if (row < p.rows) multiply_rows<kRows - 1, kVectors>(p, ahead, row, column);
+    if (row < p.rows)
+      multiply_rows<kWord, next_height(kRows), kVectors>(product, ahead, row, column);
   }
 }
 
 // A panel of `right` stays in the first-level cache while all the rows pass over it.
-template <int kVectors = kBlockVectors>
+template <Word kWord, int kVectors = kBlockVectors>
 void multiply_panels(Lookahead& ahead, const Product& p, int column = 0) {
   const auto next = [&] { return next_block(ceil_div(p.columns - column, kLanes), kBlockVectors); };
   for (; next() == kVectors; column += kVectors * kLanes) {
-    multiply_rows<most_rows(kVectors), kVectors>(p, ahead, 0, column);
+    multiply_rows<kWord, most_rows(kVectors), kVectors>(p, ahead, 0, column);
   }
   if constexpr (kVectors > 1) {
-    if (column < p.columns) multiply_panels<kVectors - 1>(ahead, p, column);
+    if (column < p.columns) multiply_panels<kWord, kVectors - 1>(ahead, p, column);
   }
 }
 
+template <Word kWord>
+void multiply_if_built(Lookahead& ahead, const Product& p) {
+  if constexpr (is_built(kWord)) multiply_panels<kWord>(ahead, p);
+}
+
 FASTATTN_NOINLINE void multiply(Lookahead& ahead, const Product& p) {
-  if (p.depth > 3) return multiply_panels(ahead, p);
+  if (p.word == Word::kInt16) return multiply_if_built<Word::kInt16>(ahead, p);
+  if (p.word == Word::kInt16WithoutVnni)
+    return multiply_if_built<Word::kInt16WithoutVnni>(ahead, p);
+  if (p.word == Word::kInt8) return multiply_if_built<Word::kInt8>(ahead, p);
+  if (p.depth > 3) return multiply_panels<Word::kFloat>(ahead, p);
   // So few terms leave only the result's memory to wait for, which is quickest row by row.
   const Product thin = p;  // a copy that no store can change
   for (int row = 0; row < thin.rows; ++row) {
     in_pieces<4>(ceil_div(thin.columns, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
-      multiply_block<1, decltype(size)::value>(thin, row, first * kLanes);
+      multiply_block<Word::kFloat, 1, decltype(size)::value>(thin, row, first * kLanes);
     });
   }
 }

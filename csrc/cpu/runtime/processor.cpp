@@ -52,7 +52,8 @@ bool has(uint32_t flags, std::initializer_list<int> bits) {
 Processor detect_processor() {
   enum { kFma = 12, kXsave = 27, kAvx = 28, kF16c = 29 };
   enum { kAvx2 = 5, kFoundation = 16, kDq = 17, kBw = 30, kVl = 31 };
-  enum { kBf16 = 5 };
+  enum { kAvx512Vnni = 11 };
+  enum { kAvxVnni = 4, kBf16 = 5 };
   enum { kXmm = 1, kYmm = 2, kMasks = 5, kZmmLow = 6, kZmmHigh = 7 };
   Processor found;
   if (cpuid(0, 0).a < 7 || !has(cpuid(1, 0).c, {kFma, kXsave, kAvx, kF16c})) return found;
@@ -62,7 +63,10 @@ Processor detect_processor() {
                  has(saved_state(), {kMasks, kZmmLow, kZmmHigh});
   // The bf16 dot product has twice the rate of fp32 on AMD's processors, and half on Intel's.
   const bool is_amd = cpuid(0, 0).b == 0x68747541;  // "Auth" of "AuthenticAMD"
-  found.avx512_bf16 = is_amd && found.avx512 && extended.a >= 1 && has(cpuid(7, 1).a, {kBf16});
+  const uint32_t newer = extended.a >= 1 ? cpuid(7, 1).a : 0;
+  found.avx512_bf16 = is_amd && found.avx512 && has(newer, {kBf16});
+  found.avx_vnni = found.avx2 && has(newer, {kAvxVnni});
+  found.avx512_vnni = found.avx512 && has(extended.c, {kAvx512Vnni});
   return found;
 }
 
@@ -70,6 +74,19 @@ Processor detect_processor() {
 
 #else
 
-fastattn::cpu::Processor fastattn::cpu::detect_processor() { return {}; }
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+fastattn::cpu::Processor fastattn::cpu::detect_processor() {
+  Processor found;
+#if defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kDotProduct = 1 << 20;  // HWCAP_ASIMDDP
+  found.neon_dot = getauxval(AT_HWCAP) & kDotProduct;
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.neon_dot = true;  // every Mac with an Arm processor has it
+#endif
+  return found;
+}
 
 #endif

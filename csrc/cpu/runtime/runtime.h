@@ -8,7 +8,7 @@
 namespace fastattn::cpu {
 
 constexpr int kCacheLine = 64;
-constexpr size_t kScratchBytes = size_t(8) << 20;  // address space: little of it is ever touched
+constexpr size_t kScratchBytes = size_t(16) << 20;  // address space: little of it is ever touched
 
 // Aligned to a cache line. Throws std::bad_alloc.
 void* allocate(int64_t count, size_t size);

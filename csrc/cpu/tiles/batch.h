@@ -38,8 +38,14 @@ class Batch {
   const Problem& p;
   double work = 0;  // about the multiply-adds of a forward pass
   int threads;
+  const Word word;  // for the sequences that gain from it
+  const bool rounds_at_any_size;
 
-  explicit Batch(const Call& call) : p(call.problem), sequences_(p.batch) {
+  explicit Batch(const Call& call)
+      : p(call.problem),
+        word(fastest_word(call)),
+        rounds_at_any_size(call.rounds_at_any_size),
+        sequences_(p.batch) {
     for (int b = 0; b < p.batch; ++b) {
       Sequence& s = sequences_[b] = sequence(p, b);
       if (p.page_table && !has_valid_pages(b)) {
@@ -156,8 +162,7 @@ class Batch {
 
   // Kernels flush denormals to zero. An extreme scale would bring some back into range.
   void keep_denormals_if_scaled() const {
-    const double size = ::fabs(p.scale);
-    if (size > 0x1p30 || (size < 0x1p-30 && size > 0)) keep_denormals();
+    if (has_extreme_scale()) keep_denormals();
   }
 
   // Into how many parts to cut `units` equal pieces of work, so that few threads stand idle.
@@ -172,6 +177,20 @@ class Batch {
   }
 
  private:
+  bool has_extreme_scale() const {
+    const double size = ::fabs(p.scale);
+    return size > 0x1p30 || (size < 0x1p-30 && size > 0);
+  }
+
+  Word fastest_word(const Call& call) const {
+    if (call.precision == Precision::kExact || has_extreme_scale()) return Word::kFloat;
+    if (call.has_dot_products) {
+      if (call.precision == Precision::kInt8 && is_built(Word::kInt8)) return Word::kInt8;
+      if (is_built(Word::kInt16)) return Word::kInt16;
+    }
+    return is_built(Word::kInt16WithoutVnni) ? Word::kInt16WithoutVnni : Word::kFloat;
+  }
+
   const int64_t* pages_of(int b) const { return p.page_table + b * (p.max_k / p.k.size[2]); }
 
   bool has_valid_pages(int b) const {

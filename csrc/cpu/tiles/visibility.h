@@ -17,7 +17,7 @@ struct Span {
 };
 
 // Query tiles that share a key head go over the keys in blocks, loading each key tile once.
-constexpr int kMostTilesInBlock = 8;
+constexpr int kMostTilesInBlock = 16;
 
 // What a block does with one key tile.
 struct Visit {
@@ -103,6 +103,31 @@ class Visibility {
       }
     }
     return visit;
+  }
+
+  // Some keys that every query of the items sees, or none. They lie in one tile. Those that a
+  // (B,1,1,S) mask hides may be among them, since they are read as zeros.
+  template <class Item>
+  Range keys_seen_by_all(const Item* items, int count) const {
+    if (p_.relative_bias) return {0, 0};  // it may hold -inf
+    Range seen{0, kMaxLength};
+    for (int t = 0; t < count; ++t) {
+      const QueryTile& tile = items[t].tile;
+      if (tile.rows.empty()) continue;
+      seen = intersection(seen, batch_[tile.b].keys_seen_by_all(tile.rows.begin, tile.rows.end));
+    }
+    seen.end = lesser(seen.end, batch_[items[0].tile.b].k_length);
+    for (int key_tile = seen.begin / kKeyTile; key_tile * kKeyTile < seen.end; ++key_tile) {
+      Range keys = intersection(seen, {key_tile * kKeyTile, (key_tile + 1) * kKeyTile});
+      for (int t = 0; t < count && !keys.empty(); ++t) {
+        if (items[t].tile.rows.empty()) continue;
+        const Span own = span(items[t].tile, key_tile, false);
+        const bool is_partial = own.biased || (own.masked && !p_.has_key_mask());
+        keys = is_partial ? Range{0, 0} : intersection(keys, own.keys);
+      }
+      if (length(keys) >= kStrip) return keys;
+    }
+    return {0, 0};
   }
 
   // Whether the soft-masked keys can matter, given a lower bound on each row's largest score.

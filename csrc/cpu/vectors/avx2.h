@@ -62,6 +62,7 @@ FASTATTN_INLINE Vec operator/(Vec a, Vec b) { return {_mm256_div_ps(a.v, b.v)}; 
 FASTATTN_INLINE Vec fma(Vec a, Vec b, Vec c) { return {_mm256_fmadd_ps(a.v, b.v, c.v)}; }
 FASTATTN_INLINE Vec max(Vec a, Vec b) { return {_mm256_max_ps(a.v, b.v)}; }
 FASTATTN_INLINE Vec min(Vec a, Vec b) { return {_mm256_min_ps(a.v, b.v)}; }
+FASTATTN_INLINE Vec abs(Vec x) { return {_mm256_andnot_ps(_mm256_set1_ps(-0.f), x.v)}; }
 FASTATTN_INLINE Vec where_less(Vec a, Vec b, Vec x, Vec y) {
   return {_mm256_blendv_ps(y.v, x.v, _mm256_cmp_ps(a.v, b.v, _CMP_LT_OQ))};
 }
@@ -89,19 +90,21 @@ FASTATTN_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Adding after each round of shuffles halves what the next one has to move.
-FASTATTN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+// Combining after each round of shuffles halves what the next one has to move.
+template <class F>
+FASTATTN_INLINE Vec fold_each(Vec (&rows)[kLanes], F combine) {
+  const auto fold = [=](__m256 a, __m256 b) { return combine(Vec{a}, Vec{b}).v; };
   __m256 twos[4], fours[2];
   for (int i = 0; i < 4; ++i) {
     const __m256 a = rows[2 * i].v, b = rows[2 * i + 1].v;
-    twos[i] = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+    twos[i] = fold(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
   }
   for (int i = 0; i < 2; ++i) {
     const __m256 a = twos[2 * i], b = twos[2 * i + 1];
-    fours[i] = _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xEE));
+    fours[i] = fold(_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xEE));
   }
-  return {_mm256_add_ps(_mm256_permute2f128_ps(fours[0], fours[1], 0x20),
-                        _mm256_permute2f128_ps(fours[0], fours[1], 0x31))};
+  return {fold(_mm256_permute2f128_ps(fours[0], fours[1], 0x20),
+               _mm256_permute2f128_ps(fours[0], fours[1], 0x31))};
 }
 
 FASTATTN_INLINE Bits splat_bits(uint32_t x) { return {_mm256_set1_epi32(int(x))}; }

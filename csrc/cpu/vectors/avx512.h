@@ -72,6 +72,7 @@ FASTATTN_INLINE Vec operator/(Vec a, Vec b) { return {_mm512_div_ps(a.v, b.v)}; 
 FASTATTN_INLINE Vec fma(Vec a, Vec b, Vec c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)}; }
 FASTATTN_INLINE Vec max(Vec a, Vec b) { return {_mm512_max_ps(a.v, b.v)}; }
 FASTATTN_INLINE Vec min(Vec a, Vec b) { return {_mm512_min_ps(a.v, b.v)}; }
+FASTATTN_INLINE Vec abs(Vec x) { return {_mm512_abs_ps(x.v)}; }
 FASTATTN_INLINE Vec where_less(Vec a, Vec b, Vec x, Vec y) {
   return {_mm512_mask_mov_ps(y.v, _mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ), x.v)};
 }
@@ -105,21 +106,23 @@ FASTATTN_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Adding after each round of shuffles halves what the next one has to move.
-FASTATTN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+// Combining after each round of shuffles halves what the next one has to move.
+template <class F>
+FASTATTN_INLINE Vec fold_each(Vec (&rows)[kLanes], F combine) {
+  const auto fold = [=](__m512 a, __m512 b) { return combine(Vec{a}, Vec{b}).v; };
   __m512 twos[8], fours[4];
   for (int i = 0; i < 8; ++i) {
     const __m512 a = rows[2 * i].v, b = rows[2 * i + 1].v;
-    twos[i] = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+    twos[i] = fold(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
   }
   for (int i = 0; i < 4; ++i) {
     const __m512 a = twos[2 * i], b = twos[2 * i + 1];
-    fours[i] = _mm512_add_ps(_mm512_shuffle_ps(a, b, 0x44), _mm512_shuffle_ps(a, b, 0xEE));
+    fours[i] = fold(_mm512_shuffle_ps(a, b, 0x44), _mm512_shuffle_ps(a, b, 0xEE));
   }
-  const auto add_quarters = [](__m512 a, __m512 b) {
-    return _mm512_add_ps(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD));
+  const auto fold_quarters = [=](__m512 a, __m512 b) {
+    return fold(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD));
   };
-  return {add_quarters(add_quarters(fours[0], fours[1]), add_quarters(fours[2], fours[3]))};
+  return {fold_quarters(fold_quarters(fours[0], fours[1]), fold_quarters(fours[2], fours[3]))};
 }
 
 FASTATTN_INLINE Bits splat_bits(uint32_t x) { return {_mm512_set1_epi32(int(x))}; }

@@ -35,6 +35,10 @@ constexpr Series<5> kExpSeries{
     {0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f}};
 #endif
 
+// The integer products need less. These are off by at most 1.1e-4 and 2e-3.
+constexpr Series<3> kCubicExpSeries{{0.693282954f, 0.242211178f, 0.0550089089f}};
+constexpr Series<2> kQuadraticExpSeries{{0.702942458f, 0.239863110f}};
+
 // e^x = 2^n * 2^f, with a whole n.
 struct Exponent {
   Vec f, n, biased;
@@ -50,17 +54,17 @@ FASTATTN_INLINE Exponent split_exponent(Vec x) {
 }
 
 // For x <= 0 or NaN. Several at once, since one alone is a long chain of dependent steps.
-template <int N>
+template <const auto& kSeries = kExpSeries, int N>
 FASTATTN_INLINE void exponentiate(Vec (&x)[N]) {
   Exponent parts[N];
   FASTATTN_UNROLL
   for (int i = 0; i < N; ++i) {
     parts[i] = split_exponent(x[i]);
-    x[i] = splat(kExpSeries.term[kExpSeries.kTerms - 1]);
+    x[i] = splat(kSeries.term[kSeries.kTerms - 1]);
   }
   FASTATTN_UNROLL
-  for (int k = kExpSeries.kTerms - 2; k >= -1; --k) {
-    const Vec term = splat(k < 0 ? 1 : kExpSeries.term[k]);
+  for (int k = kSeries.kTerms - 2; k >= -1; --k) {
+    const Vec term = splat(k < 0 ? 1 : kSeries.term[k]);
     FASTATTN_UNROLL
     for (int i = 0; i < N; ++i) x[i] = fma(x[i], parts[i].f, term);
   }
@@ -75,12 +79,12 @@ FASTATTN_INLINE Vec exp(Vec x) {
 }
 
 // Turns kCount vectors, `step` apart, into e^(x - top), and adds them to `sum`.
-template <int kCount>
+template <int kCount, const auto& kSeries = kExpSeries>
 FASTATTN_INLINE void exponentiate_vectors(Real* scores, int step, Vec top, Vec& sum) {
   Vec x[kCount];
   FASTATTN_UNROLL
   for (int i = 0; i < kCount; ++i) x[i] = load(scores + i * step) - top;
-  exponentiate(x);
+  exponentiate<kSeries>(x);
   FASTATTN_UNROLL
   for (int i = 0; i < kCount; ++i) store(scores + i * step, x[i]);
   FASTATTN_UNROLL

@@ -27,12 +27,10 @@
 #define FASTATTN_NOINLINE inline __attribute__((noinline))
 #define FASTATTN_INLINE_LAMBDA __attribute__((always_inline))
 #define FASTATTN_UNROLL _Pragma("GCC unroll 32")
-#define FASTATTN_UNROLL_TWICE _Pragma("GCC unroll 2")
 #else
 #define FASTATTN_NOINLINE inline __declspec(noinline)
 #define FASTATTN_INLINE_LAMBDA
 #define FASTATTN_UNROLL
-#define FASTATTN_UNROLL_TWICE
 #endif
 
 namespace fastattn::cpu::FASTATTN_UNIT {
@@ -74,7 +72,12 @@ FASTATTN_INLINE void in_pieces(int count, F f, int first = 0) {
 }
 
 FASTATTN_INLINE Vec zero() { return splat(0); }
-FASTATTN_INLINE Vec abs(Vec x) { return max(zero() - x, x); }
+
+// An instruction set may have its own.
+template <class V>
+FASTATTN_INLINE V abs(V x) {
+  return max(zero() - x, x);
+}
 
 FASTATTN_INLINE Vec lane_numbers() {
   static constexpr Real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -82,13 +85,21 @@ FASTATTN_INLINE Vec lane_numbers() {
   return load(numbers);
 }
 
-// Lane i of the result is the sum of the lanes of rows[i]. An instruction set may have its own.
-template <class V>
-FASTATTN_INLINE V sum_each(V (&rows)[kLanes]) {
+// Lane i of the result combines the lanes of rows[i]. An instruction set may have its own.
+template <class V, class F>
+FASTATTN_INLINE V fold_each(V (&rows)[kLanes], F combine) {
   transpose(rows);
   FASTATTN_UNROLL
-  for (int i = kLanes - 1; i > 0; --i) rows[(i - 1) / 2] = rows[(i - 1) / 2] + rows[i];
+  for (int i = kLanes - 1; i > 0; --i) rows[(i - 1) / 2] = combine(rows[(i - 1) / 2], rows[i]);
   return rows[0];
+}
+
+FASTATTN_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  return fold_each(rows, [](Vec a, Vec b) { return a + b; });
+}
+
+FASTATTN_INLINE Vec max_each(Vec (&rows)[kLanes]) {
+  return fold_each(rows, [](Vec a, Vec b) { return max(a, b); });
 }
 
 template <class F>

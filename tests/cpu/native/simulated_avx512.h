@@ -63,6 +63,7 @@ inline simde__m512 shuffle_f32x4(const simde__m512& a, const simde__m512& b, int
 
 // clang-format off
 #undef _mm512_cvtepi32_epi16
+#undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepu8_epi32
@@ -72,6 +73,7 @@ inline simde__m512 shuffle_f32x4(const simde__m512& a, const simde__m512& b, int
 #undef _mm512_cvtne2ps_pbh
 #undef _mm512_shuffle_f32x4
 #define _mm512_cvtepi32_epi16(x) simulated::convert<__m256i, uint16_t, uint32_t>(x, simulated::same)
+#define _mm512_cvtepi32_epi8(x) simulated::convert<__m128i, uint8_t, uint32_t>(x, simulated::same)
 #define _mm512_cvtepi32_ps(x) simulated::convert<simde__m512, float, int32_t>(x, simulated::same)
 #define _mm512_cvtepu16_epi32(x) simulated::convert<simde__m512i, uint32_t, uint16_t>(x, simulated::same)
 #define _mm512_cvtepu8_epi32(x) simulated::convert<simde__m512i, uint32_t, uint8_t>(x, simulated::same)

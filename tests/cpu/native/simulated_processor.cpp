@@ -4,7 +4,11 @@
 
 namespace fastattn::cpu {
 
-Processor detect_processor() { return {true, true, true}; }
+Processor detect_processor() {
+  Processor found;
+  found.avx2 = found.avx512 = found.avx512_bf16 = found.avx512_vnni = true;
+  return found;
+}
 
 const Kernels portable::kKernels{"portable", nullptr, nullptr, nullptr, nullptr};
 const Kernels portable_fp64::kKernels = portable::kKernels;
