@@ -42,10 +42,6 @@ def module_hooks(module: object = None) -> list[object]:
 
 # Modules
 
-# The formula
-
-count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", "reading sequences' lengths")
-
 # The encoder-decoder
 
 foreach_add_ = _find("torch:_foreach_add_", "the Muon optimiser")
@@ -81,7 +77,6 @@ single_level_functions = _find(
 )
 BelowAutograd = _find("torch._C:_AutoDispatchBelowAutograd", _OPERATORS)
 KEYS_AFTER_AUTOGRAD = _find("torch._C:_after_autograd_keyset", _OPERATORS)
-ExcludeKey = _find("torch._C:_SetExcludeDispatchKeyGuard", _OPERATORS)
 is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled", _OPERATORS)
 set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", _OPERATORS)
 transform_stack = _find("torch._C._functorch:get_interpreter_stack", _OPERATORS)

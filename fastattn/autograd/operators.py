@@ -1,7 +1,8 @@
 """The `torch.library` operators, through which tracers and tensor subclasses reach the kernels.
 
-The forward one takes the fields of a `Problem`, and the backward one takes those of `Upstream`
-before them. rules.py gives both their derivatives, and vmap.py their batching rules.
+The forward one takes the fields of a `Problem`. Before those, the backward one takes `Upstream`'s,
+and the tangent one takes a tangent for each differentiable field. rules.py gives them their
+derivatives, and vmap.py their batching rules.
 """
 
 from functools import partial
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
-from fastattn import _torch
 from fastattn.backends import choice
 from fastattn.core import arguments, buffers, checks, indices
 from fastattn.core.plans import Call, Interface
-from fastattn.core.problem import FIELDS, TENSORS, TYPES, Problem, Result, Wanted
+from fastattn.core.problem import DIFFERENTIABLE, FIELDS, TENSORS, TYPES, Problem, Result, Wanted
+from fastattn.reference import derivatives
 
 
 class Upstream(NamedTuple):
@@ -86,12 +87,7 @@ def _compute_backward(*args: Any) -> tuple[Tensor, ...]:
         checks.storage(name, tensor)
     if wanted.bias:
         problem = problem._replace(bias=given.bias)
-    # A dispatch mode switches torch.func off, and the reference back end needs it.
-    with (
-        _torch.ExcludeKey(torch.DispatchKey.FuncTorchDynamicLayerFrontMode, False),
-        _torch.ExcludeKey(torch.DispatchKey.FuncTorchDynamicLayerBackMode, False),
-    ):
-        found = choice.backward(problem, Result(out, stats.contiguous()), d_out, d_lse, wanted)
+    found = choice.backward(problem, Result(out, stats.contiguous()), d_out, d_lse, wanted)
     return tuple(
         out.new_empty(0) if gradient is None or not want else _laid_out(name, gradient)
         for name, want, gradient in zip(Wanted._fields, wanted, found, strict=True)
@@ -113,6 +109,25 @@ def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
 
     wanted = zip(Wanted._fields, upstream.wanted, strict=True)
     return tuple(room_for(name) if want else problem.q.new_empty(0) for name, want in wanted)
+
+
+def split_tangents(args: tuple[Any, ...]) -> tuple[dict[str, Tensor], Problem]:
+    """The arguments of the tangent operator: the tangents that are given, and the problem."""
+    given = {name: t for name, t in zip(DIFFERENTIABLE, args, strict=False) if t is not None}
+    return given, Problem(*args[len(DIFFERENTIABLE) :])
+
+
+def compute_tangents(*args: Any) -> tuple[Tensor, Tensor]:
+    """Those of the output and of the log-sum-exp."""
+    given, problem = split_tangents(args)
+    t_out, t_lse = derivatives.tangents(problem, given)
+    return t_out.contiguous(), t_lse.contiguous()
+
+
+def _fake_tangents(*args: Any) -> tuple[Tensor, Tensor]:
+    _, p = split_tangents(args)
+    rows = p.q.shape[:3]
+    return p.q.new_empty(*rows, p.v.shape[3]), p.q.new_empty(rows, dtype=p.score_dtype)
 
 
 def _define(name: str, types: dict[str, Any], outputs: int, kernel: Any, fake: Any) -> Any:
@@ -138,4 +153,11 @@ backward = _define(
     len(Wanted._fields),
     _compute_backward,
     _fake_backward,
+)
+tangents = _define(
+    "attention_tangents",
+    {f"t_{name}": Tensor | None for name in DIFFERENTIABLE} | TYPES,
+    2,
+    compute_tangents,
+    _fake_tangents,
 )

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastattn import _torch
 from fastattn.autograd import operators, vmap
 from fastattn.core.problem import (
     DIFFERENTIABLE,
+    TENSORS,
     Problem,
     differentiable_of,
     joined,
@@ -26,7 +28,7 @@ def traceable_gradients(
     """The gradients of `DIFFERENTIABLE`, in steps that autograd and tracers can follow."""
     out, stats, d_out, d_lse, wanted = upstream
     if _in_forward_mode():
-        names = [name for name, want in zip(DIFFERENTIABLE, wanted, strict=True) if want]
+        names = _needed(DIFFERENTIABLE, wanted)
         found = derivatives.first(problem, _present([("d_out", d_out), ("d_lse", d_lse)]), names)
         return tuple(found.get(name) for name in DIFFERENTIABLE)
     gradients = operators.backward(out.detach(), stats, d_out, d_lse, wanted, *problem)
@@ -40,7 +42,15 @@ class _Forward(_torch.SingleLevelFunction):
         out, lse, stats = call(*fields)
         ctx.mark_non_differentiable(stats)
         _save(ctx, Problem(*fields), out, stats)
+        ctx.save_for_forward(*tensors_of(fields))
         return out, lse, stats
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, Tensor, None]:
+        # torch switches forward mode off here, which would hide the result from an outer `jvp`.
+        with _torch.set_forward_grad_enabled(True):
+            problem = joined(ctx.scalars, tuple(_unpacked(t).primal for t in ctx.saved_tensors))
+            return *operators.tangents(*differentiable_of(tangents), *problem), None
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: None) -> tuple[Any, ...]:
@@ -66,22 +76,54 @@ class _Backward(_torch.SingleLevelFunction):
         problem, d_out, d_lse = _restore(ctx)
         # `out` and `stats` get nothing: the formula recomputes them from the inputs.
         names = ("", "", "", "d_out", "d_lse", "", *Problem._fields)
-        needed = [n for n, need in zip(names, ctx.needs_input_grad, strict=True) if n and need]
+        needed = _needed(names, ctx.needs_input_grad)
         given = _present(zip(DIFFERENTIABLE, cotangents, strict=True))
         upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
         found = derivatives.second(problem, upstream, given, needed) if given and needed else {}
         return tuple(map(found.get, names))
 
 
-def _save(ctx: Any, problem: Problem, first: Tensor, second: Tensor | None) -> None:
+class _Tangents(_torch.SingleLevelFunction):
+    """It keeps no scores, so a tangent takes linear memory even where gradients are recorded."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *args: Any) -> tuple[Tensor, ...]:
+        _save(ctx, operators.split_tangents(args)[1], *args[: len(DIFFERENTIABLE)])
+        return call(*args)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+        problem, *tangents = _restore(ctx)
+        needs, count = ctx.needs_input_grad[1:], len(DIFFERENTIABLE)
+        upstream = _present([("d_out", d_out), ("d_lse", d_lse)])
+        names = _needed(DIFFERENTIABLE, needs[:count])
+        for_tangents = derivatives.first(problem, upstream, names) if upstream and names else {}
+        names = _needed(Problem._fields, needs[count:])
+        given = _present(zip(DIFFERENTIABLE, tangents, strict=True))
+        found = derivatives.second(problem, upstream, given, names) if upstream and names else {}
+        return None, *map(for_tangents.get, DIFFERENTIABLE), *map(found.get, Problem._fields)
+
+
+def _save(ctx: Any, problem: Problem, *others: Tensor | None) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors_of(problem), first, second)
+    ctx.save_for_backward(*tensors_of(problem), *others)
     ctx.scalars = scalars_of(problem)
 
 
-def _restore(ctx: Any) -> tuple[Problem, Tensor, Tensor]:
+def _restore(ctx: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
-    return joined(ctx.scalars, saved), saved[-2], saved[-1]
+    return joined(ctx.scalars, saved), *saved[len(TENSORS) :]
+
+
+def _needed(names: Iterable[str], needs: Iterable[bool]) -> list[str]:
+    return [name for name, need in zip(names, needs, strict=True) if name and need]
+
+
+def _unpacked(value: Any) -> forward_ad.UnpackedDualTensor:
+    """A field without its tangent at the current transform's level, and that tangent."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return forward_ad.UnpackedDualTensor(value, None)
+    return forward_ad.unpack_dual(value, level=0)
 
 
 def _present(pairs: Iterable[tuple[str, Tensor | None]]) -> dict[str, Tensor]:
@@ -95,7 +137,7 @@ def _in_forward_mode() -> bool:
 
 
 def _record(node: Any, op: Any, keys: Any, *args: Any) -> tuple[Tensor, ...]:
-    """Run `op` below autograd. A tangent that reaches `node` raises, and is never lost."""
+    """Run `op` below autograd. A tangent raises if `node` has no rule for it, and is never lost."""
     modes = torch.is_grad_enabled(), _torch.is_forward_grad_enabled()
 
     def call(*args: Any) -> tuple[Tensor, ...]:
@@ -113,12 +155,14 @@ def _record(node: Any, op: Any, keys: Any, *args: Any) -> tuple[Tensor, ...]:
 
 def _differentiable_forward(keys: Any, *fields: Any) -> tuple[Tensor, ...]:
     # The dispatcher leaves out the trailing arguments that have their defaults.
-    problem = Problem(*fields)
-    if not _in_forward_mode():
-        return _record(_Forward, operators.forward, keys, *problem)
-    fixed = [field.detach() if isinstance(field, Tensor) else field for field in problem]
-    out, lse, stats = _record(_Forward, operators.forward, keys, *fixed)
-    return *derivatives.with_tangents(problem, out, lse), stats
+    return _record(_Forward, operators.forward, keys, *Problem(*fields))
+
+
+def _differentiable_tangents(keys: Any, *args: Any) -> tuple[Tensor, ...]:
+    if _in_forward_mode() and any(_unpacked(arg).tangent is not None for arg in args):
+        return operators.compute_tangents(*args)
+    problem = operators.split_tangents(args)[1]
+    return _record(_Tangents, operators.tangents, keys, *args[: len(DIFFERENTIABLE)], *problem)
 
 
 def _differentiable_backward(keys: Any, *args: Any) -> tuple[Tensor, ...]:
@@ -132,3 +176,7 @@ for _operator, _derivative, _batching_rule in (
 ):
     operators.library.impl(_operator, _derivative, "Autograd", with_keyset=True)
     torch.library.register_vmap(_operator, _batching_rule, lib=operators.library)
+operators.library.impl(operators.tangents, _differentiable_tangents, "Autograd", with_keyset=True)
+operators.library.impl(
+    operators.tangents, operators.compute_tangents, "FuncTorchBatchedDecomposition"
+)

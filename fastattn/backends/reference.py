@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastattn.core import buffers
 from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
-from fastattn.reference import blocks, derivatives, formula
+from fastattn.reference import blocks, formula
 from fastattn.reference.closed_forms import Forward
 
 
@@ -25,8 +25,15 @@ def describe(problem: Problem) -> Description:
 
 @torch.no_grad()
 def forward(problem: Problem, with_stats: bool) -> Result:
-    out, stats = derivatives.attend(problem)
-    return Result(buffers.new_output(problem).copy_(out), stats.contiguous())
+    def compute(block: blocks.Block) -> blocks.Tensors:
+        forward = Forward(block)
+        weights, row_max, log_sum = formula.softmax(block.problem, forward.logits())
+        out = forward.normalise(weights).output()
+        return {"out": out, "stats": torch.stack([row_max, log_sum], -1)}
+
+    out = buffers.new_output(problem)
+    found = blocks.sum_over(problem, {"out": out.shape, "stats": (*out.shape[:3], 2)}, compute)
+    return Result(out.copy_(found["out"]), found["stats"].movedim(-1, 0).contiguous())
 
 
 @torch.no_grad()

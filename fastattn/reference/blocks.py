@@ -27,11 +27,11 @@ FEWEST_ROWS = 128
 _AXES = {
     **dict.fromkeys(("q", "out", "d_out", "lse", "d_lse", "stats"), "bhi"),
     **dict.fromkeys(("k", "v"), "bgj"),
-    **dict.fromkeys(("bias", "mask", "weights"), "bhij"),
+    **dict.fromkeys(("bias", "mask", "d_weights"), "bhij"),
     **dict.fromkeys(("relative_bias", "sinks"), "h"),
     "alibi_slopes": "bh",
 }
-_BROADCAST = ("bias", "mask", "alibi_slopes")
+_BROADCAST = ("bias", "mask", "alibi_slopes", "d_weights")
 
 Tensors = dict[str, Tensor]
 
@@ -95,10 +95,13 @@ class Block:
     def add(self, name: str, total: Tensor, part: Tensor) -> None:
         """The transpose of `take`."""
         if self._is_scattered(name):
-            _, slots, inside = self._tokens(_AXES[name][2])
+            pages, slots, inside = self._tokens(_AXES[name][2])
             heads = self._ranges[_AXES[name][1]]
-            part = torch.where(inside, part, 0).transpose(0, 1).flatten(1, 2)
-            total[0, heads.start : heads.stop].index_add_(1, slots.flatten(), part)
+            total, part = total[:, heads.start : heads.stop], torch.where(inside, part, 0)
+            if isinstance(pages, Tensor):
+                total.transpose(1, 2).index_put_((pages, slots), part.transpose(1, 2), True)
+            else:
+                total[0].index_add_(1, slots.flatten(), part.transpose(0, 1).flatten(1, 2))
         elif self._members is not None and self._has_listed_members(name, total):
             self._view(name, total).index_add_(0, self._members, part)
         else:
@@ -186,7 +189,7 @@ def sum_over(problem: Problem, shapes: dict[str, tuple[int, ...]], compute: Comp
     for name, shape in shapes.items():
         if name not in totals:
             totals[name] = problem.q.new_zeros(shape, dtype=problem.score_dtype)
-        if _AXES[name] in edges or name == "weights":
+        if _AXES[name] in edges:
             totals[name] = sequences.poison(totals[name], edges.get(_AXES[name]))
     return totals
 

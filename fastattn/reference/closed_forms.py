@@ -99,13 +99,14 @@ class Forward:
         return None if t_out is None else self._valid_rows(t_out)
 
     def backward(self, upstream: Tensors, delta: Tensor | None = None) -> Backward:
-        """Carries "d_out", "d_lse" and the gradient of "weights" back as far as the logits."""
+        """Carries any of "d_out", "d_lse" and "d_weights" back as far as the logits."""
         given = {name: self.block.take(name, x) for name, x in upstream.items()}
         d_out = self._valid_rows(given["d_out"]).contiguous() if "d_out" in given else None
         d_weights = _sum(
-            None if d_out is None else _by_rows(d_out, self.v.mT), given.get("weights")
+            None if d_out is None else _by_rows(d_out, self.v.mT), given.get("d_weights")
         )
-        assert d_weights is not None
+        if d_weights is None:
+            d_weights = torch.zeros_like(self.probabilities)
         d_probabilities = self._dropped(d_weights)
         if delta is None:
             delta = (self.probabilities * d_probabilities).sum(-1, keepdim=True)

@@ -3,36 +3,12 @@
 They are plain tensor operations, so torch can differentiate them again and map them.
 """
 
-import torch
 from torch import Tensor
 
 from fastattn.core.problem import Problem, Wanted
-from fastattn.reference import blocks, formula
+from fastattn.reference import blocks
 from fastattn.reference.blocks import Block, Tensors
 from fastattn.reference.closed_forms import Forward
-
-
-def attend(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The output and the stats, both in the scores' dtype."""
-
-    def compute(block: Block) -> Tensors:
-        forward = Forward(block)
-        weights, row_max, log_sum = formula.softmax(block.problem, forward.logits())
-        out = forward.normalise(weights).output()
-        return {"out": out, "stats": torch.stack([row_max, log_sum], -1)}
-
-    rows = problem.q.shape[:3]
-    found = blocks.sum_over(problem, {"out": _out_shape(problem), "stats": (*rows, 2)}, compute)
-    return found["out"], found["stats"].movedim(-1, 0)
-
-
-def with_tangents(problem: Problem, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """The kernels' results, carrying the formula's derivatives in both modes."""
-    slow_out, (_, log_sum) = attend(problem)
-    return (
-        out + (slow_out - slow_out.detach()).to(out.dtype),
-        lse + (log_sum - log_sum.detach()),
-    )
 
 
 def tangents(problem: Problem, given: Tensors) -> tuple[Tensor, Tensor]:
@@ -43,13 +19,14 @@ def tangents(problem: Problem, given: Tensors) -> tuple[Tensor, Tensor]:
         t = forward.tangents(given)
         return _present({"out": forward.output_tangent(t), "lse": t.lse})
 
-    shapes = {"out": _out_shape(problem), "lse": (*problem.q.shape[:3], 1)}
+    rows = problem.q.shape[:3]
+    shapes = {"out": (*rows, problem.v.shape[3]), "lse": (*rows, 1)}
     found = blocks.sum_over(problem, shapes, compute)
     return found["out"].to(problem.q.dtype), found["lse"][..., 0]
 
 
 def first(problem: Problem, upstream: Tensors, names: list[str]) -> Tensors:
-    """What a backward pass gives for `names`. `upstream` holds "d_out", and maybe "d_lse"."""
+    """What a backward pass gives for `names`. `upstream` is as for `Forward.backward`."""
     given = _with_column_axis(upstream)
 
     def compute(block: Block) -> Tensors:
@@ -93,10 +70,6 @@ def _like_sources(
 
 def _with_column_axis(tensors: Tensors) -> Tensors:
     return tensors | {"d_lse": tensors["d_lse"][..., None]} if "d_lse" in tensors else tensors
-
-
-def _out_shape(problem: Problem) -> tuple[int, ...]:
-    return *problem.q.shape[:3], problem.v.shape[3]
 
 
 def _present(terms: dict[str, Tensor | None]) -> Tensors:

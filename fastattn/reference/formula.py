@@ -43,19 +43,21 @@ def soft_cap(p: Problem, products: Tensor) -> Tensor:
 def logits(p: Problem, capped: Tensor, rows: slice = ALL_ROWS) -> Tensor:
     """Adds the three biases to the capped scores, and hides the keys that are not visible."""
     s, dtype = capped, capped.dtype
-    distance = functools.cache(lambda: distances(p, rows))
+    has_position_bias = p.alibi_slopes is not None or p.relative_bias is not None
+    if has_position_bias or p.left < UNBOUNDED or p.right < UNBOUNDED:
+        distance = distances(p, rows)
     if p.bias is not None:
         s = s + _rows_of(p.bias, rows).to(dtype)
     if p.alibi_slopes is not None:
-        s = s - (p.alibi_slopes[:, :, None, None] * distance().abs()).to(dtype)
+        s = s - (p.alibi_slopes[:, :, None, None] * distance.abs()).to(dtype)
     if p.relative_bias is not None:
-        s = s + look_up(p.relative_bias, distance()).to(dtype)
+        s = s + look_up(p.relative_bias, distance).to(dtype)
 
     conditions = []
     if p.left < UNBOUNDED:
-        conditions.append(distance() >= -p.left)
+        conditions.append(distance >= -p.left)
     if p.right < UNBOUNDED:
-        conditions.append(distance() <= p.right)
+        conditions.append(distance <= p.right)
     if p.q_lengths is not None:
         conditions.append(_query_numbers(p, rows) < _by_batch(p.q_lengths))
     if p.kv_lengths is not None:

@@ -124,7 +124,7 @@ def _group(sizes: list[_Sizes], members: list[int], queries: int, keys: int) -> 
 
 def _read(table: Tensor) -> list[list[int]] | None:
     """The values, unless vmap varies them or a tracer or CUDA graph would take them as fixed."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.count_dispatch_modes():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.dispatch_modes():
         return None
     values = torch.func.debug_unwrap(table)
     if type(values) is not Tensor or values.dim() != table.dim() or values.is_meta:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ import fastattn
 from fastattn.conformance import Limits, cases, make_call
 from fastattn.core.problem import Wanted
 from fastattn.reference import blocks, chunked, derivatives
+from tests.dropin.support import naive, randn
 from tests.reference.costs import cost_of
 
 LIMITS = Limits((torch.float64,), head_dim=8, length=17, heads=4)
@@ -42,8 +44,6 @@ def check(case, budget, varied):
 
     with mock.patch.multiple(blocks, ELEMENTS_PER_THREAD=budget, FEWEST_ROWS=6):
         close(derivatives.tangents(problem, directions), expected)
-        if problem.is_paged:
-            return
         gradients, pull_back = torch.func.vjp(backward, inputs, upstream)
         close(derivatives.first(problem, upstream, names), gradients)
         for_inputs, for_upstream = pull_back(everywhere)
@@ -67,15 +67,18 @@ def double_backward(attend, x):
     gradient.square().sum().backward()
 
 
-def jvp(attend, x):
-    torch.func.jvp(attend, (x.detach(),), (x.detach(),))
+def training_through_jvp(attend, x):
+    out, tangent = torch.func.jvp(attend, (x,), (x.cos(),))
+    (out * tangent).sum().backward()
 
 
 def on_the_reference(attend, x):
     attend(x, backend="reference").sum().backward()
 
 
-EACH_PASS = pytest.mark.parametrize("run", [double_backward, jvp, on_the_reference])
+EACH_PASS = pytest.mark.parametrize(
+    "run", [double_backward, training_through_jvp, on_the_reference]
+)
 
 
 @EACH_PASS
@@ -139,3 +142,38 @@ def test_lengths_that_vmap_varies():
         return torch.func.jvp(attend, (q,), (q.cos(),))[1]
 
     close(torch.vmap(tangent)(lengths), torch.stack([tangent(n) for n in lengths]))
+
+
+def test_a_tangent_keeps_no_scores_for_the_backward_pass():
+    x, saved = torch.randn(1, 1, 64, 4, requires_grad=True), []
+    with (
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+        torch.autograd.forward_ad.dual_level(),
+    ):
+        dual = torch.autograd.forward_ad.make_dual(x, x.detach())
+        _, tangent = torch.autograd.forward_ad.unpack_dual(fastattn.attention(dual, dual, dual))
+    assert tangent.requires_grad
+    assert max(tensor.numel() for tensor in saved) == x.numel()
+
+
+TRANSFORMS = {
+    "jvp": lambda f: lambda x: torch.func.jvp(f, (x,), (x.cos(),))[1],
+    "vjp": lambda f: lambda x: torch.func.vjp(f, x)[1](x.sin())[0],
+    "vmap": lambda f: lambda x: torch.vmap(f)(torch.stack([x, x.square()])).sum(0),
+}
+
+
+@pytest.mark.parametrize("names", list(product(TRANSFORMS, repeat=3)), ids="-".join)
+def test_any_three_transforms_nest(names):
+    x, sinks = randn(1, 2, 5, 3), randn(2)
+
+    def transformed(attend):
+        def function(x):
+            out, lse = attend(x, x.sin(), x, causal=True, softcap=2.0, sinks=sinks, return_lse=True)
+            return out * lse[..., None]
+
+        for name in names:
+            function = TRANSFORMS[name](function)
+        return function(x)
+
+    close(transformed(fastattn.attention), transformed(naive))
