@@ -1,126 +1,178 @@
-"""Times generation with t5-small beside transformers and, if it is installed, CTranslate2.
+"""Times generation with t5-small beside CTranslate2 and transformers, on the CPU.
 
-    python benchmarks/translation.py test_2016.en test_2016.de --lines 200 --beams 4
+    python benchmarks/translation.py test_2016.en test_2016.de --work batches single summaries
 
-Each contender takes text and gives text, in fp32 on the CPU. The lines are split into rounds, and
-the contenders take turns on each.
+Each contender takes text and gives text. They take turns on the same work, and a ratio is the
+median over the turns of a peer's time over ours in the same precision.
 """
 
 import argparse
+import contextlib
 import importlib.util
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from fastattn.cli.options import positive
-from fastattn.models import TextModel, scoring
-from fastattn.models.training.data import read_parallel
+from fastattn.models import GenerationConfig, TextModel, fixed_weights, scoring
+from fastattn.models.config import TRANSFORMERS_NAMES
+from fastattn.models.training.data import ParallelText, read_parallel
 
-Translate = Callable[[list[str], int], list[str]]  # lines, beams
+Generate = Callable[[list[str], GenerationConfig], list[str]]
 MAX_NEW_TOKENS = 100
+SINGLE_SENTENCES = 10
+DOCUMENTS, LINES_A_DOCUMENT = 4, 30  # about 450 tokens each
+# What T5 stores for its summarization task.
+SUMMARY = GenerationConfig(
+    beams=4,
+    min_new_tokens=29,
+    max_new_tokens=199,
+    no_repeat_ngram=3,
+    length_penalty=2.0,
+    early_stopping=True,
+)
 
 
-def with_fastattn(name: str, batch_size: int) -> Translate:
-    model = TextModel.from_pretrained(name)
-    return lambda lines, beams: model.generate(
-        lines, beams=beams, batch_size=batch_size, max_new_tokens=MAX_NEW_TOKENS
-    )
+class Work(NamedTuple):
+    title: str
+    calls: list[list[str]]
+    settings: GenerationConfig
+    references: list[str] | None
 
 
-def with_transformers(name: str, batch_size: int, sort: bool) -> Translate:
+def with_fastattn(name: str, batch_size: int, precision: str) -> Generate:
+    model = TextModel.from_pretrained(name, int8=precision == "int8")
+    return lambda lines, settings: model.generate(lines, batch_size=batch_size, **vars(settings))
+
+
+def with_transformers(name: str, batch_size: int) -> Generate:
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
-    def translate(lines: list[str], beams: int) -> list[str]:
-        order = sorted(lines, key=lambda line: len(tokenizer.encode(line))) if sort else lines
+    def generate(lines: list[str], settings: GenerationConfig) -> list[str]:
+        options = {theirs: getattr(settings, ours) for theirs, ours in TRANSFORMERS_NAMES.items()}
+        order = sorted(lines, key=lambda line: len(tokenizer.encode(line)))
         found: dict[str, str] = {}
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
             inputs = tokenizer(batch, padding=True, return_tensors="pt")
-            ids = model.generate(**inputs, num_beams=beams, max_new_tokens=MAX_NEW_TOKENS)
+            ids = model.generate(**inputs, **options, early_stopping=settings.early_stopping)
             found |= zip(batch, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True)
         return [found[line] for line in lines]
 
-    return translate
+    return generate
 
 
-def with_ctranslate2(name: str, batch_size: int) -> Translate:
+def with_ctranslate2(name: str, batch_size: int, precision: str) -> Generate:
     import ctranslate2
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(name).convert(folder, force=True)
         translator = ctranslate2.Translator(
-            folder, compute_type="float32", intra_threads=torch.get_num_threads()
+            folder, compute_type=precision, intra_threads=torch.get_num_threads()
         )
 
-    def translate(lines: list[str], beams: int) -> list[str]:
-        sources = [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(lines).input_ids]
+    def generate(lines: list[str], settings: GenerationConfig) -> list[str]:
         results = translator.translate_batch(
-            sources, max_batch_size=batch_size, beam_size=beams, max_decoding_length=MAX_NEW_TOKENS
+            [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(lines).input_ids],
+            max_batch_size=batch_size,
+            beam_size=settings.beams,
+            min_decoding_length=settings.min_new_tokens,
+            max_decoding_length=settings.max_new_tokens,
+            no_repeat_ngram_size=settings.no_repeat_ngram,
+            length_penalty=settings.length_penalty,
         )
-        ids: list[Any] = [
-            tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results
-        ]
+        ids: list[Any] = [tokenizer.convert_tokens_to_ids(r.hypotheses[0]) for r in results]
         return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
-    return translate
+    return generate
 
 
-def compare(
-    contenders: dict[str, Translate], rounds: list[list[str]], references: list[str], beams: int
-) -> None:
-    seconds = dict.fromkeys(contenders, 0.0)
-    outputs: dict[str, list[str]] = {name: [] for name in contenders}
-    for translate in contenders.values():
-        translate(rounds[0][:2], beams)
-    for lines in rounds:
-        for name, translate in contenders.items():
+def workloads(args: argparse.Namespace, text: ParallelText) -> Iterator[Work]:
+    lines, references = [args.prefix + line for line in text.sources], text.targets
+    for beams in args.beams:
+        settings = GenerationConfig(beams=beams, max_new_tokens=MAX_NEW_TOKENS)
+        if "batches" in args.work:
+            title = f"{args.lines} lines in batches of {args.batch_size}, {beams} beams"
+            yield Work(title, [lines[: args.lines]], settings, references[: args.lines])
+        if "single" in args.work:
+            calls = [[line] for line in lines[:SINGLE_SENTENCES]]
+            yield Work(f"{len(calls)} lines, one a call, {beams} beams", calls, settings, None)
+    if "summaries" in args.work:
+        starts = range(0, DOCUMENTS * LINES_A_DOCUMENT, LINES_A_DOCUMENT)
+        texts = ["summarize: " + " ".join(text.sources[i : i + LINES_A_DOCUMENT]) for i in starts]
+        yield Work(f"{DOCUMENTS} summaries of {LINES_A_DOCUMENT} lines", [texts], SUMMARY, None)
+
+
+def compare(contenders: dict[str, Generate], work: Work, turns: int) -> None:
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    outputs = {}
+    for generate in contenders.values():
+        generate(work.calls[0][:2], work.settings.updated(min_new_tokens=0, max_new_tokens=3))
+    for _ in range(turns):
+        for name, generate in contenders.items():
             start = time.perf_counter()
-            outputs[name] += translate(lines, beams)
-            seconds[name] += time.perf_counter() - start
-    print(f"\n{len(references)} lines, {beams} beams, {torch.get_num_threads()} threads")
-    print(f"{'':14}{'seconds':>8}{'its time / ours':>17}{'BLEU':>7}{'lines as ours':>15}")
+            outputs[name] = [line for call in work.calls for line in generate(call, work.settings)]
+            seconds[name].append(time.perf_counter() - start)
+    print(f"\n{work.title:46}{'seconds':>8}{'over ours':>11}{'BLEU':>7}{'as ours':>9}{'words':>7}")
     for name, lines in outputs.items():
-        bleu = scoring.score(lines, references).values["BLEU"]
-        same = sum(a == b for a, b in zip(lines, outputs["fastattn"], strict=True))
-        ratio = seconds[name] / seconds["fastattn"]
-        print(f"{name:14}{seconds[name]:8.1f}{ratio:17.2f}{bleu:7.1f}{same:15}", flush=True)
+        bleu = scoring.score(lines, work.references).values["BLEU"] if work.references else None
+        pairs = zip(seconds[name], seconds["fastattn"], strict=True)
+        print(
+            f"  {name:44}{statistics.median(seconds[name]):8.2f}"
+            f"{statistics.median(theirs / ours for theirs, ours in pairs):11.2f}"
+            f"{'' if bleu is None else f'{bleu:.1f}':>7}"
+            f"{sum(map(str.__eq__, lines, outputs['fastattn'])):9}"
+            f"{sum(len(line.split()) for line in lines):7}",
+            flush=True,
+        )
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, peers = parser.add_argument, ["ctranslate2", "transformers"]
+    add("source", type=Path)
+    add("references", type=Path)
+    add("--model", default="google-t5/t5-small")
+    add("--prefix", default="translate English to German: ")
+    add("--work", nargs="+", choices=["batches", "single", "summaries"], default=["batches"])
+    add("--precision", nargs="+", choices=["float32", "int8"], default=["float32", "int8"])
+    add("--peers", nargs="*", choices=peers, default=peers, help="transformers has no int8")
+    add("--lines", type=positive, default=200)
+    add("--turns", type=positive, default=3)
+    add("--beams", type=positive, nargs="+", default=[1, 4])
+    add("--batch-size", type=positive, default=25)
+    add("--fixed-weights", action="store_true", help="pack our fp32 weights once, not each call")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", type=Path)
-    parser.add_argument("references", type=Path)
-    parser.add_argument("--model", default="google-t5/t5-small")
-    parser.add_argument("--prefix", default="translate English to German: ")
-    parser.add_argument("--lines", type=positive, default=75)
-    parser.add_argument("--round", type=positive, default=100, help="lines in one turn")
-    parser.add_argument("--beams", type=positive, nargs="+", default=[1, 4])
-    parser.add_argument("--batch-size", type=positive, default=25)
-    parser.add_argument("--sort", action="store_true", help="sort transformers' lines by length")
-    args = parser.parse_args()
-
+    args = parse_arguments()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    text = read_parallel(args.source, args.references)
-    lines = [args.prefix + line for line in text.sources[: args.lines]]
-    rounds = [lines[start : start + args.round] for start in range(0, len(lines), args.round)]
-    contenders = {
-        "fastattn": with_fastattn(args.model, args.batch_size),
-        "transformers": with_transformers(args.model, args.batch_size, args.sort),
-    }
-    if importlib.util.find_spec("ctranslate2"):
-        contenders["CTranslate2"] = with_ctranslate2(args.model, args.batch_size)
-    else:
+    warnings.filterwarnings("ignore", "the limit on new tokens")
+    if "ctranslate2" in args.peers and not importlib.util.find_spec("ctranslate2"):
         print("CTranslate2 is left out: pip install ctranslate2")
-    for beams in args.beams:
-        compare(contenders, rounds, text.targets[: args.lines], beams)
+        args.peers = [name for name in args.peers if name != "ctranslate2"]
+    text = read_parallel(args.source, args.references)
+    for precision in args.precision:
+        print(f"\n{precision}, {torch.get_num_threads()} threads")
+        contenders = {"fastattn": with_fastattn(args.model, args.batch_size, precision)}
+        if "ctranslate2" in args.peers:
+            contenders["CTranslate2"] = with_ctranslate2(args.model, args.batch_size, precision)
+        if "transformers" in args.peers and precision == "float32":
+            contenders["transformers"] = with_transformers(args.model, args.batch_size)
+        with fixed_weights() if args.fixed_weights else contextlib.nullcontext():
+            for work in workloads(args, text):
+                compare(contenders, work, args.turns)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ foreach_add_ = _find("torch:_foreach_add_", "the Muon optimiser")
 foreach_lerp = _find("torch:_foreach_lerp", "the Muon optimiser")
 foreach_lerp_ = _find("torch:_foreach_lerp_", "the Muon optimiser")
 foreach_mul_ = _find("torch:_foreach_mul_", "the Muon optimiser")
+onednn_int8_linear = _find("torch:ops.onednn.qlinear_pointwise.default", "8-bit weights")
+onednn_pack_int8_weight = _find("torch:ops.onednn.qlinear_prepack", "8-bit weights")
 onednn_linear = _find("torch:ops.mkldnn._linear_pointwise.default", "generation")
 onednn_pack_weight = _find("torch:ops.mkldnn._reorder_linear_weight", "generation")
 

@@ -43,6 +43,7 @@ def add_parser(subparsers: Any) -> None:
     add("--batch-size", type=options.positive, default=BATCH_SIZE, metavar="N", help="lines (32)")
     precision = parser.add_mutually_exclusive_group().add_argument
     precision("--bf16", action="store_true", help="compute in bfloat16")
+    precision("--int8", action="store_true", help="round the weights to 8 bits; on the CPU")
     model_options.add_device(parser)
     model_options.add_generation(parser)
     parser.set_defaults(run=run)
@@ -55,10 +56,7 @@ def run(args: argparse.Namespace) -> None:
     options.check_outputs([args.output], [source])
     with display.one_line_warnings(), contextlib.ExitStack() as stack:
         file = None if args.text is not None else _open_input(args, stack)
-        dtype = torch.bfloat16 if args.bf16 else torch.float32
-        model = TextModel.from_pretrained(
-            args.model, device=model_options.device(args), dtype=dtype
-        )
+        model = _load(args)
         settings = _settings(args, model)
         if file is None:
             found = _Input("the text", [[args.text]], 1)
@@ -73,6 +71,15 @@ def run(args: argparse.Namespace) -> None:
         with bar, fixed_weights() if found.lines != 1 else contextlib.nullcontext():
             for piece in _answers(args, model, found, advance):
                 write(piece.encode())
+
+
+def _load(args: argparse.Namespace) -> TextModel:
+    return TextModel.from_pretrained(
+        args.model,
+        device="cpu" if args.int8 and not args.device else model_options.device(args),
+        dtype=torch.bfloat16 if args.bf16 else torch.float32,
+        int8=args.int8,
+    )
 
 
 def _settings(args: argparse.Namespace, model: TextModel) -> GenerationConfig:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastattn.core import checks
+from fastattn.models.architecture.int8 import refuse_to_save
 from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.config import MAX_BEAMS, GenerationConfig, TransformerConfig, check_choice
 from fastattn.models.generation import scheduler
@@ -117,6 +118,8 @@ class Transformer(EncoderDecoder):
         checkpoint.save(folder, self.to_stored(), overwrite)
 
     def to_stored(self) -> Stored:
+        if self.int8_output is not None:
+            refuse_to_save()
         weights: dict[str, Tensor] = dict(self.named_parameters())
         return Stored(
             config=self.config, generation=self.generation_config, tasks=self.tasks, weights=weights
@@ -129,16 +132,25 @@ class Transformer(EncoderDecoder):
         *,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
+        int8: bool = False,
     ) -> "Transformer":
-        """Load one of our checkpoints, or T5, Flan-T5 or BART, from a folder or by hub name."""
+        """Load one of our checkpoints, or T5, Flan-T5 or BART, from a folder or by hub name.
+
+        `int8` rounds the linear layers to 8 bits, for faster inference on a CPU.
+        """
         from fastattn.models.io import pretrained
 
-        return cls.from_stored(pretrained.read(name), device, dtype)
+        return cls.from_stored(pretrained.read(name), device, dtype, int8)
 
     @classmethod
     def from_stored(
-        cls, stored: Stored, device: torch.device | str, dtype: torch.dtype
+        cls, stored: Stored, device: torch.device | str, dtype: torch.dtype, int8: bool = False
     ) -> "Transformer":
+        if checks.flag("int8", int8) and (torch.device(device).type, dtype) != (
+            "cpu",
+            torch.float32,
+        ):
+            raise ValueError(f"8-bit weights need the CPU and float32, not {device} and {dtype}")
         _check_sizes(stored)
         with torch.device("meta"):
             model = cls(stored.config)
@@ -147,6 +159,9 @@ class Transformer(EncoderDecoder):
         # Copies, since the stored tensors are views of a file that may be replaced.
         weights = {name: t.to(device, dtype, copy=True) for name, t in stored.weights.items()}
         model.load_state_dict(weights, strict=False, assign=True)
+        del weights  # so that each is freed as soon as it is rounded
+        if int8:
+            model.round_to_int8()
         return model.eval()
 
 

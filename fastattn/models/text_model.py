@@ -37,15 +37,16 @@ class TextModel:
         *,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
+        int8: bool = False,
     ) -> "TextModel":
         """As `Transformer.from_pretrained`."""
         from fastattn.models.io import pretrained
 
-        return cls.from_stored(pretrained.read(name), device, dtype)
+        return cls.from_stored(pretrained.read(name), device, dtype, int8)
 
     @classmethod
     def from_stored(
-        cls, stored: Stored, device: torch.device | str, dtype: torch.dtype
+        cls, stored: Stored, device: torch.device | str, dtype: torch.dtype, int8: bool = False
     ) -> "TextModel":
         from fastattn.models import vocabulary
         from fastattn.models.io import checkpoint
@@ -54,7 +55,7 @@ class TextModel:
             raise ValueError(f"{stored.origin} has no tokenizer.json, so it cannot work on text")
         with checkpoint.naming_errors(f"the tokenizer of {stored.origin}"):
             subwords = vocabulary.Vocabulary(stored.tokenizer)
-        return cls(Transformer.from_stored(stored, device, dtype), subwords)
+        return cls(Transformer.from_stored(stored, device, dtype, int8), subwords)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         from fastattn.models.io import checkpoint

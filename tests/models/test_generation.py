@@ -10,13 +10,21 @@ from hypothesis import strategies as st
 from fastattn import _torch
 from fastattn.models import GenerationConfig
 from fastattn.models.architecture import linear
-from fastattn.models.generation import selection
-from fastattn.models.generation.decoding import Hypothesis, IncrementalDecoder
+from fastattn.models.generation import prefix_tree, selection
+from fastattn.models.generation.decoding import IncrementalDecoder
+from fastattn.models.generation.prefix_tree import Hypothesis
 from tests.models.toys import model_options, source_lists, tiny_model
 
 
 def uncached(model, source, history):
     return model(torch.tensor([source]), torch.tensor([history]))[0]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def a_cache_that_must_grow():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefix_tree, "_FIRST_CAPACITY", 2)
+        yield
 
 
 @given(model_options, source_lists, st.data())
@@ -25,7 +33,7 @@ def test_cached_decoding_equals_uncached(options, sources, data):
     """Between the steps, hypotheses are repeated, swapped and dropped, and new sentences begin."""
     model = tiny_model(**options).double()
     decoding, hypotheses, waiting = (
-        IncrementalDecoder(model, sources, batch_size=4, beams=5, max_steps=6),
+        IncrementalDecoder(model, sources, batch_size=4),
         [],
         list(range(len(sources))),
     )
@@ -241,3 +249,12 @@ def test_the_best_outputs_come_in_order_with_their_log_probabilities(sources, n)
 def test_a_wrong_keyword_is_told_ours(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tiny_model().generate([[4]], **options)
+
+
+def test_the_cache_holds_a_shared_past_once_and_reuses_dead_nodes():
+    decoder = IncrementalDecoder(tiny_model().requires_grad_(False), [[4]], batch_size=1)
+    beams = [Hypothesis(0, [0])]
+    for length in range(1, 30):
+        decoder.step(beams)
+        assert decoder._cache._step.keys == length - 1 + len(beams)
+        beams = [Hypothesis(0, [*beams[-1].history, i], len(beams) - 1) for i in range(4)]

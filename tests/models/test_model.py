@@ -78,7 +78,7 @@ def test_every_parameter_gets_a_gradient(options):
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
 
 
-def test_all_attention_runs_on_our_kernels_with_no_mask_or_bias(monkeypatch):
+def test_all_attention_runs_on_our_kernels_with_no_square_mask_or_bias(monkeypatch):
     problems, forward = [], cpu.forward
 
     def recording(problem, *args, **options):
@@ -92,7 +92,10 @@ def test_all_attention_runs_on_our_kernels_with_no_mask_or_bias(monkeypatch):
     assert len(problems) == 2 + 2 * 2
     model.generate([[3, 4, 5], [6]], beams=3, max_new_tokens=4, min_new_tokens=4)
     assert len(problems) == 6 + 2 + 4 * 2 * 2
-    assert all(p.mask is None and p.bias is None for p in problems)
+    # Only a decoding step's self-attention has either, and with a row for each beam at most.
+    steps = problems[8::2]
+    assert all(p.mask is None and p.bias is None for p in [*problems[:8], *problems[9::2]])
+    assert all(p.q.shape[2] <= 3 for p in steps)
     assert {choice.choose(p)[0] for p in problems} == {"cpu"}
     # Six beams are the queries of the four source tokens' keys, which are stored once.
     first, last = problems[9], problems[-3]

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.functional import varlen_attention
+from fastattn.models.architecture.int8 import Int8Linear, Int8Weight
 from fastattn.models.architecture.linear import linear
 from fastattn.models.architecture.packing import Packed, pack_padded, unpack
 from fastattn.models.architecture.stacks import Decoder, Encoder, Kernel, random_table
@@ -15,6 +16,8 @@ class EncoderDecoder(nn.Module):
 
     The names of the parameters are part of the checkpoint format.
     """
+
+    int8_output: Int8Weight | None = None  # the output layer, once `round_to_int8` has run
 
     def __init__(self, config: TransformerConfig | None = None) -> None:
         super().__init__()
@@ -60,7 +63,19 @@ class EncoderDecoder(nn.Module):
         return self._output_table()[:rows], bias
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if self.int8_output is not None:
+            return self.int8_output(hidden)
         return linear(hidden, self._output_table(), self.output_bias, self.config.logits)
+
+    def round_to_int8(self) -> None:
+        """Replace the weights of every linear layer, for good. The embedding stays in fp32."""
+        for module in list(self.modules()):
+            for name, child in module.named_children():
+                if isinstance(child, nn.Linear):
+                    setattr(module, name, Int8Linear(child))
+        self.int8_output = Int8Weight(*self.output_layer())
+        self.output_weight = None
+        self.requires_grad_(False)
 
     def _output_table(self) -> Tensor:
         return self.encoder.embedding.weight if self.output_weight is None else self.output_weight

@@ -17,7 +17,8 @@ from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.architecture.packing import check_tokens
 from fastattn.models.config import GenerationConfig
 from fastattn.models.generation import search
-from fastattn.models.generation.decoding import Hypothesis, IncrementalDecoder
+from fastattn.models.generation.decoding import IncrementalDecoder
+from fastattn.models.generation.prefix_tree import Hypothesis
 
 BATCH_SIZE = 32
 # Bounds the memory of a batch of long sources.
@@ -127,9 +128,7 @@ class _Batch:
             self._search = search.Greedy(settings, config.end_id, limits)
         affordable = max(1, batch_size * _SOURCE_TOKENS_A_SENTENCE // len(sources[0]))
         self._size = min(batch_size, affordable, len(sources))
-        self._decoder = IncrementalDecoder(
-            model, sources, batch_size=self._size, beams=settings.beams, max_steps=max(limits)
-        )
+        self._decoder = IncrementalDecoder(model, sources, self._size)
         self._start_id, self._count, self._begun = config.start_id, len(sources), 0
         self.running: list[Hypothesis] = []
         self.outputs = self._search.outputs

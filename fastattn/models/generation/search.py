@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastattn.models.config import GenerationConfig
 from fastattn.models.generation import selection
-from fastattn.models.generation.decoding import Hypothesis
+from fastattn.models.generation.prefix_tree import Hypothesis
 
 _NO_TOKEN = "no token can follow: the model's logits are not finite, or the settings ban them all"
 T = TypeVar("T")
