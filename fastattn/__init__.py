@@ -6,7 +6,9 @@ from types import ModuleType
 from fastattn import nn
 from fastattn.cache import CacheFullError, KVCache, PagedKVCache
 from fastattn.dropin.override import override_sdpa
-from fastattn.dropin.patching import patch
+from fastattn.dropin.patching import patch, unpatch
+from fastattn.dropin.reporting import report
+from fastattn.dropin.switch import disable, enable
 from fastattn.functional import attention, paged_attention, varlen_attention
 from fastattn.inspection import Explanation, attention_weights, explain
 from fastattn.sdpa import scaled_dot_product_attention
@@ -20,12 +22,16 @@ __all__ = [
     "PagedKVCache",
     "attention",
     "attention_weights",
+    "disable",
+    "enable",
     "explain",
     "nn",
     "override_sdpa",
     "paged_attention",
     "patch",
+    "report",
     "scaled_dot_product_attention",
+    "unpatch",
     "varlen_attention",
 ]
 

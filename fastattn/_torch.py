@@ -20,6 +20,35 @@ current_raw_stream = _find("torch._C:_cuda_getCurrentRawStream", "the cuda back 
 
 # Converted models
 
+_SWITCH = "patch, enable and override_sdpa"
+torch_sdpa = _find("torch._C._nn:scaled_dot_product_attention", _SWITCH)
+current_graph_task = _find("torch._C:_current_graph_task_id", _SWITCH)
+is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled", _SWITCH)
+function_modes = _find("torch.overrides:_get_current_function_mode_stack", _SWITCH)
+CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame", _SWITCH)
+destroy_library = _find("torch.library:Library._destroy", _SWITCH)
+tracing_context = _find("torch._guards:TracingContext.try_get", _SWITCH)
+_KeySet = _find("torch._C:DispatchKeySet", _SWITCH)
+_Key = _find("torch._C:DispatchKey", _SWITCH)
+_no_dispatch = _find("torch._C:_disabled_torch_dispatch_impl", _SWITCH)
+JAGGED_OPERATORS = "torch.nested._internal.ops"  # imported when the switch is first used
+record_function = _find("torch._C._profiler:_RecordFunctionFast", "the profiler's events")
+
+
+def no_dispatch_keys() -> Any:
+    return _KeySet(_Key.Undefined)
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not _no_dispatch
+
+
+def remove_forward_pre_hook(module: Any, hook: object) -> None:
+    """For a hook whose handle is gone, as after unpickling."""
+    hooks = module._forward_pre_hooks
+    for key in [key for key, found in hooks.items() if found is hook]:
+        del hooks[key]
+
 
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would load the compiler at import."""

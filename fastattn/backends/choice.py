@@ -1,16 +1,21 @@
 """Chooses a problem's back end and runs a pass on it, outside autograd."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fastattn import backends
-from fastattn.backends import cards, tuning, verdicts
+from fastattn._torch import is_profiler_enabled, record_function
+from fastattn.backends import cards, events, tuning, verdicts
 from fastattn.backends.cards import Card
+from fastattn.backends.events import listeners
 from fastattn.backends.variants import Variant, variant_of
 from fastattn.core.problem import Gradients, Problem, Result, Wanted
 
+T = TypeVar("T")
 Candidate = tuple[str, str]  # a back end, and why it would be chosen
 
 _MEANS_THE_CPU = (None, "cpu")
@@ -18,18 +23,26 @@ _MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q"}
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
-    return _backend_for(problem, with_stats, None).forward(problem, with_stats)
+    chosen = _backend_for(problem, with_stats, None)
+    if listeners or is_profiler_enabled():
+        run = functools.partial(chosen.forward, problem, with_stats)
+        return _observed(run, problem, with_stats, None)
+    return chosen.forward(problem, with_stats)
 
 
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
+    given = problem
     if torch.are_deterministic_algorithms_enabled():
         problem = problem._replace(deterministic=True)
     chosen = _backend_for(problem, True, wanted)
-    is_open = result.tiles is not None and not problem.q.is_cpu
-    if is_open and chosen is not _backend_for(problem, True, None):
+    may_differ = result.tiles is not None and not problem.q.is_cpu
+    if may_differ and chosen is not _backend_for(given, True, None):
         result = result._replace(tiles=None)  # the forward pass's scan is in another's format
+    if listeners or is_profiler_enabled():
+        run = functools.partial(chosen.backward, problem, result, d_out, d_lse, wanted)
+        return _observed(run, problem, True, wanted)
     return chosen.backward(problem, result, d_out, d_lse, wanted)
 
 
@@ -101,3 +114,16 @@ def _backend_for(problem: Problem, with_stats: bool, wanted: Wanted | None) -> b
         chosen = backends.load(choose(problem, with_stats, wanted)[0])
     # With no scores there is nothing to fuse, and the formula knows what sinks then give.
     return backends.load("reference") if problem.is_empty else chosen
+
+
+def _observed(run: Callable[[], T], problem: Problem, with_stats: bool, wanted: Wanted | None) -> T:
+    """Runs a pass as a named event of torch's profiler, and tells `fastattn.report` of it."""
+    name, why = choose(problem, with_stats, wanted)
+    step, qkv = "backward" if wanted else "forward", (problem.q, problem.k, problem.v)
+    with record_function(f"fastattn::{name}_{step}", list(qkv)):
+        if not listeners or problem.is_empty or not events.can_time(problem.q):
+            return run()
+        result, seconds = events.timed(run, problem.q)
+    kernel, skipped, _ = backends.load(name).describe(problem)
+    events.publish(name, kernel, step, qkv, seconds, skipped, why)
+    return result

@@ -1,84 +1,102 @@
-"""Redirects calls of torch's `scaled_dot_product_attention` to ours."""
+"""Makes torch's `scaled_dot_product_attention` ours for a block, or for the calls of a function."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from fastattn import sdpa
-from fastattn.backends import handover
+from fastattn import _torch, sdpa
+from fastattn.dropin import hook
 
 
-class override_sdpa(TorchFunctionMode):
+def override_sdpa() -> contextlib.AbstractContextManager[Any]:
     """Within `with override_sdpa():`, this thread's `F.scaled_dot_product_attention` is ours.
 
     A function that `torch.utils.checkpoint` first ran in the block is recomputed as it was run,
     even when the backward pass comes after the block.
     """
+    return _WhileCompiling() if is_compiling() else _Block()
 
-    def __enter__(self) -> "override_sdpa":
-        if not torch.compiler.is_compiling():
-            _follow_into_checkpoints()
-            self._entered_in_function = _in_autograd_function()
-        return super().__enter__()
+
+def overridden(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its calls of torch's function ours."""
+    _follow_into_checkpoints()
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            with _WhileCompiling():
+                return function(*args, **kwargs)
+        thread = hook.thread
+        outer, thread.scope = thread.scope, hook.new_scope()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            thread.scope = outer
+
+    return run
+
+
+class _Block:
+    """Unlike a generator's context manager, it can be entered again."""
+
+    def __init__(self) -> None:
+        self._open: list[contextlib.AbstractContextManager[None]] = []
+
+    def __enter__(self) -> "_Block":
+        self._open.append(_scope())
+        self._open[-1].__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.pop().__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def _scope() -> Iterator[None]:
+    _follow_into_checkpoints()
+    config = torch.compiler.config
+    outer, tag = hook.thread.scope, config.cache_key_tag
+    hook.thread.scope = hook.new_scope()
+    if not tag.endswith(hook.cache_tag()):
+        config.cache_key_tag = tag + hook.cache_tag()
+    try:
+        yield
+    finally:
+        hook.thread.scope = outer
+        if not hook.enabled:
+            config.cache_key_tag = tag
+
+
+class _WhileCompiling(TorchFunctionMode):
+    """The compiler traces a mode and guards on it. In eager code it would slow every operator."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch._C._nn.scaled_dot_product_attention and self._takes(*args, **kwargs):
+        if func is _torch.torch_sdpa and not hook.why_torch(*args, **kwargs):
             func = sdpa.scaled_dot_product_attention
+        elif getattr(func, "__name__", None) == "unflatten":
+            func = torch.unflatten  # under a mode, the compiler stops at the method's `super()`
         return func(*args, **kwargs)
-
-    def _takes(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **_: Any,
-    ) -> bool:
-        if query.is_nested and query.layout != torch.jagged:
-            return False
-        if dropout_p and self._may_be_recomputed_without_us():
-            return False
-        if sdpa.is_causal_bias(attn_mask):
-            attn_mask, is_causal = None, True
-        work = handover.work_of(attn_mask, is_causal)
-        return not handover.why_torch(query, key, value, work, dropout_p)
-
-    def _may_be_recomputed_without_us(self) -> bool:
-        """Another library's checkpoint would replay the call on torch, with another mask."""
-        if torch.compiler.is_compiling():
-            return False
-        return _in_autograd_function() and not self._entered_in_function
-
-
-def _in_autograd_function() -> bool:
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _as_overridden_now(function: Callable[..., Any]) -> Callable[..., Any]:
-    if not any(isinstance(mode, override_sdpa) for mode in _get_current_function_mode_stack()):
-        return function
-
-    def overridden(*args: Any, **kwargs: Any) -> Any:
-        with override_sdpa():
-            return function(*args, **kwargs)
-
-    return overridden
+    # A mode is met in eager code after a graph break.
+    modes = [mode for mode in _torch.function_modes() if isinstance(mode, _WhileCompiling)]
+    return overridden(function) if modes or hook.current_scope() else function
 
 
 @functools.cache
 def _follow_into_checkpoints() -> None:
-    """Checkpoints restore autocast but no mode. Outside a block, these wrappers change nothing."""
-    frame: Any = checkpoint._CheckpointFrame
+    """Checkpoints restore autocast but no scope. Outside one, these wrappers change nothing."""
+    frame: Any = _torch.CheckpointFrame
     reentrant: Any = checkpoint.CheckpointFunction
     initialise, apply = frame.__init__, reentrant.apply
 

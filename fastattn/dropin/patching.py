@@ -1,68 +1,95 @@
-"""Converts an existing model in place."""
+"""Converts an existing model or pipeline in place, and back."""
 
-import functools
 import warnings
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.utils import parametrize
+from torch.nn import Module
 
+from fastattn.dropin import callers, classes, hook
 from fastattn.dropin import unpad as unpadding
 from fastattn.hf import switching
-from fastattn.nn import MultiheadAttention
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model")
 
 
 def patch(model: Model, unpad: bool = False) -> Model:
     """Run `model`'s attention on our kernels, and return it. Its parameters stay the same objects.
 
-    This converts every `nn.MultiheadAttention`, and so the `nn.Transformer*` classes, and switches
-    transformers models to `attn_implementation="fastattn"`. It warns if it finds neither.
+    `model` is a module, or a pipeline that holds modules. This converts `nn.MultiheadAttention`
+    (and so `nn.Transformer*`), transformers models, and modules that call torch's
+    `scaled_dot_product_attention`. It warns of attention that it cannot convert.
     With `unpad`, the layers run on real tokens alone, and hidden states at padding are zeros.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    stacks = unpadding.plan(model) if unpad else {}
-    modules = [m for m in model.modules() if isinstance(m, torch.nn.MultiheadAttention)]
-    switched = switching.switch(model).switched
-    for module in modules:
-        if not isinstance(module, MultiheadAttention):
-            _convert(module)
+    root = _as_module(model)
+    stacks = unpadding.plan(root) if unpad else {}
+    layers = switching.switch(root)
+    switched = {part for path in layers.switched for part in root.get_submodule(path).modules()}
+    modules = {path: module for path, module in root.named_modules() if module not in switched}
+    found = {module for module in modules.values() if callers.calls_sdpa(module)}
+    kept = [path for path in layers.kept if found.isdisjoint(root.get_submodule(path).modules())]
+    is_converted = bool(found or switched)
+    for path, module in modules.items():
+        if isinstance(module, torch.nn.MultiheadAttention):
+            is_converted = True
+            classes.convert(module, calls_sdpa=module in found)
+        elif module in found:
+            classes.convert(module, calls_sdpa=True)
+        elif type(module).__module__.startswith("transformers."):
+            continue  # `switch` has judged it
+        elif callers.has_own_attention(module):
+            kept.append(path)
+        elif callers.is_named_attention(module):
+            classes.convert(module, calls_sdpa=True)
     unpadding.convert(stacks)
-    if not modules and not switched:
-        warnings.warn(
-            f"fastattn.patch found nothing to convert in {type(model).__name__}. If it calls "
-            "F.scaled_dot_product_attention itself, run it under `with fastattn.override_sdpa():`",
-            stacklevel=2,
-        )
+    if kept or not is_converted:
+        warnings.warn(_what_is_left(root, kept, is_converted), stacklevel=2)
     return model
 
 
-def _convert(module: Any) -> None:
-    # Changing the class keeps the module's identity, hooks and attributes.
-    if parametrize.is_parametrized(module):
-        # Such a module has a class of its own, which torch later strips by taking its base.
-        own: Any = type(module)
-        own.__bases__ = (_converted_class(own.__base__),)
-    else:
-        module.__class__ = _converted_class(module.__class__)
-    module._set_up(module.num_heads)
-    module._was_converted = True
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, and return `model`. What was never patched is left as it is."""
+    root = _as_module(model)
+    unpadding.restore(root)
+    for module in root.modules():
+        classes.restore(module)
+    switching.unswitch(root)
+    hook.remove_if_idle()
+    return model
 
 
-@functools.cache
-def _converted_class(original: Any) -> Any:
-    """A subclass keeps its own methods, and reaches ours where it would have reached torch's."""
-    if original is torch.nn.MultiheadAttention:
-        return MultiheadAttention
+def _as_module(model: Any) -> Module:
+    """The pipelines of transformers and diffusers hold their models as attributes."""
+    if isinstance(model, Module):
+        return model
+    parts = {n: x for n, x in getattr(model, "__dict__", {}).items() if isinstance(x, Module)}
+    if not parts:
+        raise TypeError(
+            "model must be a torch.nn.Module or a pipeline that holds some, "
+            f"not {type(model).__name__}"
+        )
+    holder = type(type(model).__name__, (Module,), {})()
+    for name, part in parts.items():
+        holder.add_module(name, part)
+    return holder
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle cannot find a class made here by its name.
-        return _new_converted, (original,), original.__reduce_ex__(self, protocol)[2]
 
-    return type(original.__name__, (original, MultiheadAttention), {"__reduce_ex__": reduce})
-
-
-def _new_converted(original: Any) -> Any:
-    return object.__new__(_converted_class(original))
+def _what_is_left(root: Module, kept: list[str], is_converted: bool) -> str:
+    name = type(root).__name__
+    if not kept:
+        return (
+            f"fastattn.patch found nothing to convert in {name}. If it reaches "
+            "F.scaled_dot_product_attention by a way that patch cannot see, call fastattn.enable()"
+        )
+    paths: dict[str, list[str]] = {}
+    for path in kept:
+        paths.setdefault(type(root.get_submodule(path)).__name__, []).append(path or name)
+    kinds = [
+        f"{kind} ({first}{f' and {len(rest)} more' if rest else ''})"
+        for kind, (first, *rest) in paths.items()
+    ]
+    extent = "converted only part of" if is_converted else "found nothing to convert in"
+    return (
+        f"fastattn.patch {extent} {name}. These have attention code of their own, or are scripted "
+        f"or traced, and run as before: {', '.join(kinds)}"
+    )

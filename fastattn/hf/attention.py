@@ -121,8 +121,9 @@ def _call_for_torch(
     queries, keys = q.shape[2], k.shape[2]
     left, right = options.get("window", (None, None))
     offset = options.get("q_offset", keys - queries)
+    is_per_sequence = torch.is_tensor(offset) and offset.dim() > 0  # a traced size has no axis
     work: handover.Work = "masked"
-    if not ("mask" in options or left is not None or torch.is_tensor(offset)):
+    if not ("mask" in options or left is not None or is_per_sequence):
         if "bias" in options:
             work = handover.work_of(options["bias"])
         elif right is None or offset >= keys - 1:
@@ -133,7 +134,7 @@ def _call_for_torch(
         return None
     if work in ("dense", "causal"):
         return {"attention_mask": None, "is_causal": work == "causal"}
-    first = offset[:, None, None, None] if torch.is_tensor(offset) else offset
+    first = offset[:, None, None, None] if is_per_sequence else offset
     i, j = (torch.arange(length, device=q.device) for length in (queries, keys))
     distance = masks.as_rank_4(j - i[:, None] - first)
     visible = options["mask"].bool() if "mask" in options else j >= 0

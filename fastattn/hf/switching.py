@@ -72,7 +72,9 @@ def _attention_layers(module: Module, path: str) -> Iterator[tuple[str, Module]]
 
 
 def _uses_interface(module: Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = getattr(
+        inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None
+    )
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 

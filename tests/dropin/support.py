@@ -51,3 +51,10 @@ def problems(spy):
 
 def passes(spy):
     return spy.forward.call_count, spy.backward.call_count
+
+
+class Doubled(torch.nn.MultiheadAttention):
+    """patched_v1.pt names this class."""
+
+    def forward(self, *args, **kwargs):
+        return 2 * super().forward(*args, **kwargs)[0], None

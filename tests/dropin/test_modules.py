@@ -15,7 +15,7 @@ import fastattn
 from fastattn.conformance import assert_within_tolerance
 from fastattn.core import buffers
 from fastattn.nn import MultiheadAttention
-from tests.dropin.support import passes, problems, randn, watch_kernels, with_gradients
+from tests.dropin.support import Doubled, passes, problems, randn, watch_kernels, with_gradients
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Support for mismatched"),
@@ -215,11 +215,6 @@ def test_an_existing_optimizer_keeps_training():
         model(**inputs).square().mean().backward()
         optimizer.step()
     assert_close(patched.state_dict(), stock.state_dict())
-
-
-class Doubled(nn.MultiheadAttention):
-    def forward(self, *args, **kwargs):
-        return 2 * super().forward(*args, **kwargs)[0], None
 
 
 def saved_and_loaded(model):

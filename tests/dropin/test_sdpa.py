@@ -67,9 +67,10 @@ def test_causal_bias_objects(kernels, make, queries, keys):
     inputs, bias = qkv(kv_heads=4, queries=queries, keys=keys), make(queries, keys)
     expected = torch_sdpa(*inputs, bias._materialize())
     assert_close(ours(*inputs, bias), expected)
+    assert [problem.mask for problem in problems(kernels)] == [None]
     with override_sdpa():
         assert_close(torch_sdpa(*inputs, bias), expected)
-    assert [problem.mask for problem in problems(kernels)] == [None, None]
+    assert kernels.forward.call_count == 2
 
 
 def test_broadcast_inputs_are_not_copied(kernels):
@@ -211,7 +212,7 @@ def test_another_librarys_checkpoint_keeps_one_dropout_mask():
 def test_override_under_the_compiler(kernels):
     inputs = qkv(kv_heads=4)
     function = torch.compile(lambda *x: torch_sdpa(*x), fullgraph=True, backend="aot_eager")
-    assert_close(overridden(function)(*inputs), function(*inputs))
+    assert_close(overridden(function)(*inputs), torch_sdpa(*inputs))
     inside = torch.compile(overridden(torch_sdpa), fullgraph=True, backend="aot_eager")
     assert_close(inside(*inputs), torch_sdpa(*inputs))
     assert kernels.forward.call_count == 2

@@ -1,0 +1,61 @@
+"""Tells `fastattn.report` about each call. With no listener, nothing here runs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One pass of attention."""
+
+    backend: str  # "torch" for a call that stayed with torch
+    kernel: str
+    step: str  # "forward" or "backward"
+    q_shape: tuple[int, ...]
+    k_shape: tuple[int, ...]
+    v_shape: tuple[int, ...]
+    dtype: torch.dtype
+    seconds: float
+    skipped: float  # the share of tiles that were never computed
+    why: str
+
+
+listeners: list[Callable[[Call], None]] = []
+
+
+def can_time(q: Tensor) -> bool:
+    """Waiting for the device would end a graph capture."""
+    return not (q.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def timed(function: Callable[[], T], q: Tensor) -> tuple[T, float]:
+    """The result, and the seconds from the call until q's device has finished it."""
+    if q.is_cuda:
+        torch.cuda.current_stream(q.device).synchronize()
+    began = time.perf_counter()
+    result = function()
+    if q.is_cuda:
+        torch.cuda.current_stream(q.device).synchronize()
+    return result, time.perf_counter() - began
+
+
+def publish(
+    backend: str,
+    kernel: str,
+    step: str,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    seconds: float,
+    skipped: float,
+    why: str,
+) -> None:
+    q, k, v = (tuple(tensor.shape) for tensor in qkv)
+    call = Call(backend, kernel, step, q, k, v, qkv[0].dtype, seconds, skipped, why)
+    for listener in tuple(listeners):
+        listener(call)

@@ -1,0 +1,81 @@
+"""Shows which kernels ran."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fastattn.backends import events
+from fastattn.backends.events import Call
+from fastattn.core import eager
+from fastattn.dropin import hook
+
+_HEADER = ("back end", "kernel", "pass", "dtype", "q", "k", "calls", "ms", "skipped", "why")
+_FIGURES = ("calls", "ms", "skipped")
+
+
+@dataclass
+class Report:
+    """`calls` are in the order in which they ended. Printing groups them, costliest first."""
+
+    calls: list[Call] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.calls:
+            return "No call reached fastattn or torch's scaled_dot_product_attention."
+        groups: defaultdict[tuple[object, ...], list[Call]] = defaultdict(list)
+        for c in self.calls:
+            # Lengths are left out, or decoding would have a line for each token.
+            sizes = c.q_shape[:-2], c.q_shape[-1], c.q_shape[-2] == 1, len(c.k_shape)
+            groups[c.backend, c.kernel, c.step, c.dtype, sizes, c.why].append(c)
+        ordered = sorted(groups.values(), key=lambda calls: -sum(c.seconds for c in calls))
+        lines = [_HEADER, *map(_line, ordered)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        aligns = [str.rjust if name in _FIGURES else str.ljust for name in _HEADER]
+        return "\n".join(
+            "  ".join(f(x, n) for f, x, n in zip(aligns, line, widths, strict=True)).rstrip()
+            for line in lines
+        )
+
+
+def _line(calls: list[Call]) -> tuple[str, ...]:
+    first = calls[0]
+    return (
+        first.backend,
+        first.kernel,
+        first.step,
+        str(first.dtype).removeprefix("torch."),
+        _span([call.q_shape for call in calls]),
+        _span([call.k_shape for call in calls]),
+        str(len(calls)),
+        f"{1000 * sum(call.seconds for call in calls):.2f}",
+        f"{sum(call.skipped for call in calls) / len(calls):.0%}",
+        first.why,
+    )
+
+
+def _span(shapes: list[tuple[int, ...]]) -> str:
+    """As 1,12,40-90,64."""
+    ends = [(min(sizes), max(sizes)) for sizes in zip(*shapes, strict=True)]
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in ends)
+
+
+@contextlib.contextmanager
+def report() -> Iterator[Report]:
+    """Within `with report() as r:`, `r.calls` gathers the attention calls of every thread.
+
+    Each call is timed alone, so on a GPU the block waits for the device and runs more slowly.
+    """
+    found = Report()
+
+    def listen(call: Call) -> None:
+        found.calls.append(call)
+
+    hook.install()
+    events.listeners.append(listen)
+    try:
+        with eager.observed():
+            yield found
+    finally:
+        events.listeners.remove(listen)
+        hook.remove_if_idle()
