@@ -1,6 +1,7 @@
 """A model with its vocabulary: lines of text in, lines of text out."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 _CHARACTERS_A_TOKEN = 64  # far more than any real text averages
 _MOST_LISTED = 10  # in a message
+# What a later token may still change: a character's first bytes, or the start of a contraction
+# that T5's decoder closes up, such as " n't".
+_UNSETTLED_END = re.compile(r"(\ufffd+|[ '][ n'vr]*)$")
 
 
 @dataclass(frozen=True)
@@ -114,8 +118,7 @@ class TextModel:
             ids, given = [], 0
             for token in tokens:
                 ids.append(token)
-                # A token may hold the first bytes of a character, which a later one completes.
-                if piece := self.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")[given:]:
+                if piece := _UNSETTLED_END.sub("", self.decode(ids))[given:]:
                     given += len(piece)
                     yield piece
             if piece := self.decode(ids)[given:]:

@@ -16,6 +16,7 @@ from tests.models.against_transformers import (
 LINES = [
     "translate English to German: A man in a café reads the paper.",
     "translate English to German: Two dogs run.",
+    "summarize: The council closed the old bridge. Engineers had found cracks in its supports.",
 ]
 T5 = {"vocab_size": 12, "d_model": 16, "d_kv": 6, "d_ff": 24, "num_layers": 2, "num_heads": 3}
 BART = {"vocab_size": 12, "d_model": 16, "max_position_embeddings": 200} | {

@@ -7,15 +7,17 @@ import unicodedata
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+import transformers
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 
 from fastattn.models import TextModel, plotting, scoring, vocabulary
 from fastattn.models.generation import scheduler
-from fastattn.models.training.data import Pairs, hold_out
-from tests.models.toys import VERSION_1, made_up_text
+from fastattn.models.io import pretrained
+from fastattn.models.training.data import Pairs, hold_out, read_tab_separated
+from tests.models.toys import VERSION_1, made_up_text, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +169,38 @@ def test_streamed_pieces_hold_whole_characters_and_add_up_to_the_line(model, out
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scheduler, "stream", lambda *args, **options: iter(ids))
         assert "".join(model.stream("cat")) == model.decode(ids)
+
+
+@pytest.fixture(scope="module")
+def cleaning(tmp_path_factory, model):
+    """transformers' tokenizer that closes up spaces, and ours from its files."""
+    pieces = ["<s>", "</s>", "▁", "▁a", "▁n", "▁'", *"n'tsver.,"]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))
+    tokenizer.decoder, folder = decoders.Metaspace(), tmp_path_factory.mktemp("tokenizer")
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, clean_up_tokenization_spaces=True
+    )
+    theirs.save_pretrained(folder)
+    return theirs, TextModel(model.model, vocabulary.Vocabulary(pretrained._tokenizer(folder)))
+
+
+@settings(max_examples=300)
+@given(st.lists(st.integers(2, 14), max_size=12))
+def test_spaces_are_closed_up_as_transformers_does_in_a_stream_too(cleaning, ids):
+    theirs, ours = cleaning
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scheduler, "stream", lambda *args, **options: iter(ids))
+        assert "".join(ours.stream("n")) == ours.decode(ids) == theirs.decode(ids).strip()
+
+
+@pytest.mark.parametrize(
+    ("lines", "sources"),
+    [
+        (['"Go."\t"Geh."', "a\tb"], ['"Go."', "a"]),
+        (['"Go," he said\tb', '"x ""y"""\tb'], ['"Go," he said', '"x ""y"""']),
+        (['"""Go,"" he said"\tb', "a\tb"], ['"Go," he said', "a"]),
+        (['"Go."\t"Geh."', '"a"\t"b"'], ["Go.", "a"]),
+    ],
+)
+def test_quotation_marks_are_text_unless_a_spreadsheet_added_them(tmp_path, lines, sources):
+    assert read_tab_separated(write_lines(tmp_path / "pairs", lines)).sources == sources

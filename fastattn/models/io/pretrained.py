@@ -1,5 +1,6 @@
 """Finds a model in a folder or on the hub, and reads it from our format or transformers'."""
 
+import contextlib
 import difflib
 import json
 import os
@@ -17,6 +18,8 @@ with extra.required():
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+# What transformers' clean_up_tokenization_spaces closes up, in its order.
+_SPACED_MARKS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def read(name: str | os.PathLike[str]) -> Stored:
@@ -41,15 +44,31 @@ def read(name: str | os.PathLike[str]) -> Stored:
         generation, tasks = generation_settings.convert(
             settings, theirs.get("task_specific_params", {}), config.end_id, str(generation_file)
         )
-    tokenizer_file = folder / "tokenizer.json"
     return Stored(
         config=config,
         generation=generation,
         tasks=tasks,
         weights=weights,
-        tokenizer=json.dumps(read_json(tokenizer_file)) if tokenizer_file.exists() else None,
+        tokenizer=_tokenizer(folder),
         origin=str(config_file),
     )
+
+
+def _tokenizer(folder: Path) -> str | None:
+    """The tokenizer's JSON, with the clean-up of spaces that its config asks for as a decoder."""
+    path, config = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    if not path.exists():
+        return None
+    description = read_json(path)
+    cleans = config.exists() and read_json(config).get("clean_up_tokenization_spaces")
+    with naming_errors(path):
+        # transformers leaves BPE out, since its spaces are those of the real text.
+        if cleans and description["decoder"] and "merges" not in description["model"]:
+            steps = [description["decoder"], {"type": "Fuse"}]
+            for mark in _SPACED_MARKS:
+                steps += [{"type": "Replace", "pattern": {"String": mark}, "content": mark.strip()}]
+            description["decoder"] = {"type": "Sequence", "decoders": steps}
+    return json.dumps(description)
 
 
 def _download(name: str) -> Path:
@@ -66,6 +85,8 @@ def _download(name: str) -> Path:
     if (folder / checkpoint.MANIFEST).exists():
         return fetch("weights-*.safetensors", "tokenizer-*.json")
     _description(folder)  # refuses another architecture before its weights are fetched
+    with contextlib.suppress(OSError):  # offline, a cached model that lacks it still loads
+        fetch("tokenizer_config.json")
     shards = "model-*.safetensors"
     return fetch(_WEIGHTS, _SHARD_INDEX, shards, "generation_config.json", "tokenizer.json")
 
