@@ -71,6 +71,7 @@ def attention(
         dropout_p: the share of weights to drop.
         return_lse: also return each row's natural log-sum-exp, (B,H,L). Has a gradient.
         backend: "cpu", "triton", "cuda" or "reference". None chooses.
+        deterministic: repeat gradients bit for bit on a GPU too, whatever torch's own setting.
 
     Returns:
         The (B,H,L,Dv) output, with the log-sum-exp if it was asked for.
@@ -100,10 +101,10 @@ def varlen_attention(
     Returns the (Tq,H,Dv) output, with the (H,Tq) log-sum-exp if it was asked for.
     """
     for name, value in (("q", q), ("k", k), ("v", v)):
-        checks.tensor_beside(name, value, q)
-        if value.dim() != 3:
+        if not isinstance(value, Tensor) or value.is_nested or value.dim() != 3:
+            checks.tensor_beside(name, value, q)
             raise ValueError(f"{name} must be (tokens, heads, head dim), not {tuple(value.shape)}")
-    q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
+    q, k, v = q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None]
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     result = attend_packed(q, k, v, packing, return_lse, options)
     if isinstance(result, Tensor):
@@ -137,6 +138,8 @@ def attend_packed(
     # A plan holds the bounds, so they cannot be left for the validator to read from the offsets.
     if max_q is None:
         max_q = indices.longest("cu_seqlens_q", q_edges, q)
+        if max_k is None and k_edges is q_edges and k.shape[2] == q.shape[2]:
+            max_k = max_q
     if max_k is None:
         max_k = indices.longest("cu_seqlens_k", k_edges, k)
     return _PACKED.call((q, k, v, q_edges, k_edges, max_q, max_k, return_lse), options)

@@ -13,7 +13,7 @@ from fastattn.autograd import function
 from fastattn.core import checks
 from fastattn.core.arguments import from_options
 from fastattn.core.plans import Call, Interface
-from fastattn.core.problem import Problem
+from fastattn.core.problem import Problem, replaced
 from fastattn.functional import varlen_attention
 
 
@@ -116,11 +116,11 @@ def _keeping_what_torch_keeps(run: function.Runner, is_fused: bool, problem: Pro
     That is any bool mask, and where it runs its formula, a float mask and the output too.
     """
     if problem.mask is not None:
-        problem = problem._replace(mask=problem.mask.clone())
+        problem = replaced(problem, mask=problem.mask.clone())
     if is_fused:
         return run(problem)
     if problem.bias is not None:
-        problem = problem._replace(bias=problem.bias.clone())
+        problem = replaced(problem, bias=problem.bias.clone())
     return run(problem).clone(memory_format=torch.contiguous_format)
 
 

@@ -9,6 +9,7 @@
 
 #include "common/from_python.h"
 #include "cpu/api.h"
+#include "cpu/append.h"
 #include "cpu/runtime/processor.h"
 #include "cpu/runtime/runtime.h"
 
@@ -139,6 +140,7 @@ PYBIND11_MODULE(_cpu, module) {
   define_fast<scan_bytes, 2>(module, "scan_bytes");
   define_fast<forward, 7>(module, "forward");
   define_fast<backward, 15>(module, "backward");
+  define_fast<append, 9>(module, "append");
   define_fast<describe, 7>(module, "describe");
   module.def("fma_rate", fma_rate);
 }

@@ -78,7 +78,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
     out = buffers.new_output(problem)
     stats, tiles = (buffers.new_stats(problem), _new_tiles(problem)) if with_stats else (None, None)
     _extension().forward(_best_up_to(_limit), problem, out, stats, tiles, False, get_num_threads())
-    return Result(out, stats, tiles)
+    return tuple.__new__(Result, (out, stats, tiles))  # half a microsecond less than Result(...)
 
 
 def backward(
@@ -112,6 +112,11 @@ def backward(
         delta = delta if d_lse is None else delta - d_lse
         d_sinks = buffers.sink_gradient(stats, p.sinks, delta)
     return Gradients(d_q, d_k, d_v, d_bias, d_table, d_sinks)
+
+
+def append(*arguments: object) -> int:
+    """`cache.writing.append` describes it, but this gives -1 for success."""
+    return _extension().append(*arguments, get_num_threads())
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Caches of keys and values for generation."""
 
-from fastattn.cache.base import CacheFullError
 from fastattn.cache.contiguous import KVCache
 from fastattn.cache.paged import PagedKVCache
+from fastattn.cache.writing import CacheFullError
 
 __all__ = ["CacheFullError", "KVCache", "PagedKVCache"]

@@ -1,31 +1,39 @@
 """What both caches share: the lengths, the checks and the public methods.
 
-The lengths exist twice. The host's list lets a call be checked, and refused, before anything is
-written. A compiled function or a CUDA graph can use only the device's tensor, so once either has
-seen a cache, its list is read back before each use.
+On a GPU the lengths exist twice. The host's list lets a call be checked, and refused, before
+anything is written. A compiled function or a CUDA graph can use only the device's tensor, so once
+either has seen a cache, its list is read back before each use. Such a recorded append cannot raise:
+a sequence that it cannot serve is marked by a length of -1 - n, where n tokens are still good, and
+the kernels give NaN for a negative length.
 """
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
 
 from fastattn.autograd import function
-from fastattn.core import checks, indices
-from fastattn.core.arguments import Indices
-from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH, Problem
+from fastattn.cache import writing
+from fastattn.cache.writing import CacheFullError
+from fastattn.core import checks, eager, indices
+from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Indices, from_options
+from fastattn.core.plans import Call, Interface
+from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH
+from fastattn.functional import without_casting_keys
 
 _POSITIONAL_OPTIONS = ("window", "alibi_slopes", "relative_bias")
-
-
-class CacheFullError(ValueError):
-    """The cache has no room for a request, and is as it was before."""
+# With none of these, the CPU kernels can be given all of the storage, and read only what is in use.
+_OPTIONS_THAT_NEED_A_WIDTH = frozenset(("mask", "bias", "backend"))
 
 
 class Cache(ABC):
     _k: Tensor
     _v: Tensor
+    _table: Tensor | None = None
 
     def __init__(
         self,
@@ -46,10 +54,19 @@ class Cache(ABC):
         if self.dtype not in checks.FLOAT_DTYPES:
             raise TypeError(f"dtype must be one of {checks.FLOAT_DTYPES}, not {dtype}")
         self._lengths = [0] * checks.integer("batch", batch, 0, MAX_LENGTH)
-        self._device_lengths = torch.zeros(batch, dtype=torch.int64, device=device)
-        self.device = self._device_lengths.device
-        self._host_may_lag = False
+        self.device = torch.empty(0, device=device).device
+        self._device_lengths = self._on_device(self._lengths)
+        self._is_on_cpu = self._host_may_lag = self.device.type == "cpu"
         self._last_padded_append: tuple[int, Tensor] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with torch.inference_mode(False):
+            for name, value in state.items():
+                is_frozen = isinstance(value, Tensor) and value.is_inference()
+                setattr(self, name, value.clone() if is_frozen else value)
+        self.device = self._device_lengths.device
+        self._is_on_cpu = self.device.type == "cpu"
+        self._host_may_lag |= self._is_on_cpu
 
     @property
     def batch(self) -> int:
@@ -58,39 +75,25 @@ class Cache(ABC):
     @property
     def lengths(self) -> list[int]:
         """How many tokens each sequence holds."""
-        return list(self._host_lengths())
+        return [held(length) for length in self._host_lengths()]
 
     @property
     def positions(self) -> Tensor:
         """The lengths as a (B,) tensor on the cache's device: where each next token stands."""
-        return self._device_lengths.clone()
+        return torch.maximum(self._device_lengths, ~self._device_lengths)
 
     def append(self, k: Tensor, v: Tensor, lengths: Indices | None = None) -> None:
         """Add k (B,Hk,n,D) and v (B,Hk,n,Dv), or the first lengths[b] tokens of each row."""
-        tokens = self._check_new(k, v)
-        counts = None if lengths is None else indices.as_tensor("lengths", lengths, k, k.shape[:1])
-        if self._is_recording():
-            self._append_on_device(k, v, counts)
-            return
-        old = self._host_lengths()
-        if counts is None:
-            new = [length + tokens for length in old]
+        is_ordinary = eager.are_ordinary((k, v))
+        tokens = self._check_new(k, v, is_ordinary)
+        counts = None
+        if lengths is not None:
+            counts = indices.as_tensor("lengths", lengths, k, k.shape[:1]).clone()
+        if self._is_on_cpu:
+            self._append_on_cpu((k, v), counts, is_ordinary)
         else:
-            added = counts.tolist()
-            indices.check_list("lengths", added, 0, [tokens] * len(old))
-            new = [length + count for length, count in zip(old, added, strict=True)]
-        self._make_room(new)
-        if (
-            counts is None
-            and old
-            and old.count(old[0]) == len(old)
-            and self._write_at(old[0], k, v)
-        ):
-            self._device_lengths.add_(tokens)
-            self._last_padded_append = None
-        else:
-            self._append_on_device(k, v, counts)
-        self._lengths = new
+            counts = self._append_on_gpu((k, v), counts)
+        self._last_padded_append = None if counts is None else (tokens, counts)
 
     def attend(self, q: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
         """`fastattn.attention` over the cached tokens, with the last query at the last key.
@@ -104,63 +107,46 @@ class Cache(ABC):
             tokens, counts = self._last_padded_append
             if isinstance(q, Tensor) and q.dim() == 4 and q.shape[2] == tokens:
                 options["q_lengths"] = counts
-        lengths = None if self._is_recording() else self._host_lengths()
-        longest = self.capacity if lengths is None else min(max(lengths or [0]), self.capacity)
-        width = self._width(longest)
-        for name in ("mask", "bias"):
-            if options.get(name) is not None:
-                options[name] = _fit(name, options[name], 0 if lengths is None else longest, width)
-        if lengths is None or lengths.count(width) != len(lengths):
-            options["kv_lengths"] = self._device_lengths
-        problem = self._problem(q, width, options)
-        if problem.q_offset is not None and options.get("q_offset") is None:
-            problem = problem._replace(q_offset=None)
-        return function.run(problem, return_lse)
+        width, lengths = None, self._device_lengths
+        if not self._is_on_cpu or any([x in _OPTIONS_THAT_NEED_A_WIDTH for x in options]):  # noqa: C419
+            width, lengths = self._narrowed(options)
+        k, v, table = self._operands(width)
+        interface = _CONTIGUOUS if table is None else _PAGED
+        return interface.call((q, k, v, table, lengths, return_lse), options)
 
     def reorder(self, order: Indices) -> None:
         """Sequence b becomes what sequence order[b] was. Any may be repeated or left out."""
         old = self._host_lengths()
         sources = indices.as_tensor("order", order, self._k, (None,)).tolist()
         indices.check_list("order", sources, 0, [len(old) - 1] * len(sources))
-        self._replace(sources, [old[source] for source in sources])
+        new = [old[source] for source in sources]
+        lengths = self._on_device(new)
+        self._rearrange(sources, [held(length) for length in new])
+        self._device_lengths = updated(self._device_lengths, lengths)
+        self._lengths, self._last_padded_append = new, None
 
     def truncate(self, lengths: int | Indices) -> None:
         """Keep only the first lengths[b] tokens of each sequence, or at most an int's worth."""
         old = self._host_lengths()
         if isinstance(lengths, int):
-            new = [min(length, checks.integer("lengths", lengths, 0)) for length in old]
+            most = checks.integer("lengths", lengths, 0)
+            new = [most if most <= held(length) else length for length in old]
         else:
             new = indices.as_tensor("lengths", lengths, self._k, (len(old),)).tolist()
-        indices.check_list("lengths", new, 0, old)
-        self._replace(list(range(len(old))), new)
+            indices.check_list("lengths", new, 0, [held(length) for length in old])
+        self._shorten(new)
+        write_indices(self._device_lengths, slice(None), new)
+        self._lengths, self._last_padded_append = new, None
 
-    def _replace(self, sources: list[int], lengths: list[int]) -> None:
-        self._rearrange(sources, lengths)
-        self._device_lengths = updated(self._device_lengths, self._on_device(lengths))
-        self._lengths, self._last_padded_append = lengths, None
-
-    def _append_on_device(self, k: Tensor, v: Tensor, counts: Tensor | None) -> None:
-        tokens = k.shape[2]
-        steps = torch.arange(tokens, device=self.device)
-        # Padding, and whatever a recorded call adds past the end, is sent to position `capacity`.
-        positions = (self._device_lengths[:, None] + steps).clamp_(max=self.capacity)
-        self._last_padded_append = None
-        if counts is not None:
-            counts = counts.to(self.device).clamp(0, tokens)
-            positions.masked_fill_(steps >= counts[:, None], self.capacity)
-            self._last_padded_append = tokens, counts
-        blocks, rows = self._locate(positions)
-        self._k[blocks, :, rows] = k.transpose(1, 2)
-        self._v[blocks, :, rows] = v.transpose(1, 2)
-        self._device_lengths += tokens if counts is None else counts
-
-    def _check_new(self, k: Tensor, v: Tensor) -> int:
+    def _check_new(self, k: Tensor, v: Tensor, is_ordinary: bool) -> int:
+        batch = self._device_lengths.shape[0]
         for name, tensor, width in (("k", k, self.head_dim), ("v", v, self.value_dim)):
-            checks.tensor_beside(name, tensor, tensor)
+            if not is_ordinary or tensor is None:
+                checks.tensor_beside(name, tensor, tensor)
             shape = tensor.shape
-            if len(shape) != 4 or shape != (self.batch, self.kv_heads, k.shape[2], width):
+            if len(shape) != 4 or shape != (batch, self.kv_heads, k.shape[2], width):
                 tokens = k.shape[2] if name == "v" else None
-                checks.shape(name, tensor, [(self.batch, self.kv_heads, tokens, width)])
+                checks.shape(name, tensor, [(batch, self.kv_heads, tokens, width)])
             if tensor.dtype != self.dtype:
                 raise TypeError(f"{name} is {tensor.dtype}, but the cache holds {self.dtype}")
             if tensor.device != self.device:
@@ -170,41 +156,119 @@ class Cache(ABC):
                     f"{name} requires a gradient, but a cache has no backward: "
                     "call it under torch.no_grad()"
                 )
-        return k.shape[2]
+        return shape[2]
+
+    def _append_on_cpu(
+        self, new: tuple[Tensor, ...], counts: Tensor | None, is_ordinary: bool
+    ) -> None:
+        call = self._storage(), new, self._device_lengths, counts, self._table, None, self.capacity
+        if is_ordinary and writing.append(*call, False) is None:
+            return
+        if not is_compiling():
+            self._make_room(self._lengths_after(new[0].shape[2], counts))
+        (writing.append if is_ordinary else writing.traced_append)(*call, False)
+
+    def _append_on_gpu(self, new: tuple[Tensor, ...], counts: Tensor | None) -> Tensor | None:
+        """Gives `counts` on the device."""
+        tokens, is_recording = new[0].shape[2], self._is_recording()
+        if not is_recording:
+            old, after = self._host_lengths(), self._lengths_after(tokens, counts)
+            self._make_room(after)
+            if counts is None and len(set(old)) == 1 and self._write_at(old[0], new):
+                self._device_lengths.add_(tokens)
+                self._lengths = after
+                return None
+        if counts is not None and counts.is_cpu:
+            counts = indices.to_device(counts, self.device)
+        self._scatter(new, counts)
+        if not is_recording:
+            self._lengths = after
+        return counts
+
+    def _scatter(self, new: tuple[Tensor, ...], counts: Tensor | None) -> None:
+        """An append that reads nothing back from the device."""
+        tokens, old = new[0].shape[2], self._device_lengths
+        ends = old + (tokens if counts is None else counts)
+        fits = (old >= 0) & (ends >= old) & (ends <= old + tokens) & self._has_room(ends)
+        positions = old[:, None] + torch.arange(tokens, device=self.device)
+        # Padding, and the tokens of a sequence that does not fit, go to a spare place.
+        is_kept = fits[:, None] & (positions < ends[:, None])
+        blocks, rows = self._locate(torch.where(is_kept, positions, self.capacity))
+        for storage, tensor in zip(self._storage(), new, strict=True):
+            storage[blocks, :, rows] = tensor.transpose(1, 2)
+        old.copy_(torch.where(fits, ends, torch.minimum(old, ~old)))
+
+    def _lengths_after(self, tokens: int, counts: Tensor | None) -> list[int]:
+        old = self._host_lengths()
+        if min(old, default=0) < 0:
+            b = old.index(min(old))
+            raise CacheFullError(
+                f"sequence {b} had no room for a compiled or captured append: "
+                f"truncate it to at most the {held(old[b])} tokens that it holds"
+            )
+        if counts is None:
+            return [length + tokens for length in old]
+        added = counts.tolist()
+        indices.check_list("lengths", added, 0, [tokens] * len(old))
+        return [length + count for length, count in zip(old, added, strict=True)]
+
+    def _narrowed(self, options: dict[str, Any]) -> tuple[int, Tensor | None]:
+        """How many keys a call covers, and their lengths. It fits the mask and bias to those."""
+        tables = [name for name in ("mask", "bias") if _varies_by_key(options.get(name))]
+        lengths: Tensor | None = self._device_lengths
+        if self._is_recording():
+            longest = min([self.capacity, *(options[name].shape[3] for name in tables)])
+            width = self._width(longest)
+            if tables:  # a sequence that they do not cover must fail, as it would eagerly
+                lengths = self._device_lengths.masked_fill(
+                    self._device_lengths > longest, width + 1
+                )
+        else:
+            known = self._host_lengths()
+            longest = max([0, *known])
+            width = self._width(longest)
+            if known.count(width) == len(known):
+                lengths = None
+        for name in tables:
+            options[name] = _fit(name, options[name], longest, width)
+        return width, lengths
 
     def _is_recording(self) -> bool:
-        recording = torch.compiler.is_compiling() or (
-            self._k.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
-        if recording:
+        recording = is_compiling() or (self._k.is_cuda and torch.cuda.is_current_stream_capturing())
+        if recording and not self._is_on_cpu:
             self._host_may_lag = True
         return recording
 
     def _host_lengths(self) -> list[int]:
-        if self._host_may_lag:
-            self._lengths = self._device_lengths.tolist()
-        return self._lengths
+        return self._device_lengths.tolist() if self._host_may_lag else self._lengths
 
+    def _storage(self) -> tuple[Tensor, ...]:
+        return self._k, self._v
+
+    # A tensor made under inference mode could not be written to outside it.
     def _on_device(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.device)
+        with torch.inference_mode(False):
+            return torch.tensor(values, dtype=torch.int64, device=self.device)
 
-    def _new_storage(self, blocks: int, rows: int) -> tuple[Tensor, Tensor]:
-        k, v = (
-            torch.empty(blocks, self.kv_heads, rows, width, dtype=self.dtype, device=self.device)
-            for width in (self.head_dim, self.value_dim)
-        )
-        return k, v
+    def _new_storage(self, blocks: int, rows: int) -> tuple[Tensor, ...]:
+        empty = partial(torch.empty, blocks, self.kv_heads, rows, device=self.device)
+        with torch.inference_mode(False):
+            return tuple(empty(x, dtype=self.dtype) for x in (self.head_dim, self.value_dim))
 
     def _make_room(self, lengths: list[int]) -> None:
         """Get ready for the sequences to reach `lengths`, or raise with nothing changed."""
-        if max(lengths, default=0) > self.capacity:
-            raise CacheFullError(
-                f"the cache is full: sequence {lengths.index(max(lengths))} would hold "
-                f"{max(lengths)} tokens, but capacity is {self.capacity}"
-            )
+        writing.refuse_overflow(lengths, self.capacity)
+
+    def _has_room(self, lengths: Tensor) -> Tensor:
+        """Whether each sequence can reach its length without `_make_room`."""
+        return lengths <= self.capacity
 
     @abstractmethod
-    def _write_at(self, start: int, k: Tensor, v: Tensor) -> bool:
+    def _shorten(self, lengths: list[int]) -> None:
+        """Give up the room past `lengths`, or raise and do nothing."""
+
+    @abstractmethod
+    def _write_at(self, start: int, new: tuple[Tensor, ...]) -> bool:
         """Write every sequence at one position, if the layout has a quick way to."""
 
     @abstractmethod
@@ -216,16 +280,63 @@ class Cache(ABC):
         """The S of a call that covers `longest` keys."""
 
     @abstractmethod
-    def _problem(self, q: Tensor, width: int, options: dict[str, Any]) -> Problem: ...
+    def _operands(self, width: int | None) -> tuple[Any, ...]:
+        """The storage and the page table, for the first `width` keys or for all."""
 
     @abstractmethod
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         """Give sequence b the first lengths[b] tokens of sources[b], or raise and do nothing."""
 
 
+def held(length: int) -> int:
+    """The tokens that are good in a sequence of this length, which may be marked."""
+    return length if length >= 0 else ~length
+
+
 def updated(tensor: Tensor, values: Tensor) -> Tensor:
     """In place where the shape allows, since a CUDA graph may hold the address."""
     return tensor.copy_(values) if tensor.shape == values.shape else values
+
+
+def write_indices(tensor: Tensor, where: Any, values: Any) -> None:
+    """`tensor[where] = values`, which takes NumPy a fifth of torch's time."""
+    if tensor.is_cpu:
+        tensor.numpy()[where] = values
+        increment_version(tensor)  # a query's backward pass may have saved it
+    else:
+        tensor[where] = torch.tensor(values, dtype=tensor.dtype, device=tensor.device)
+
+
+def _validate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor | None,
+    lengths: Tensor | None,
+    return_lse: bool,
+    /,
+    **options: Any,
+) -> Any:
+    batch = (k if table is None else table).shape[0]
+    if isinstance(q, Tensor) and q.dim() == 4 and q.shape[0] != batch:
+        raise ValueError(f"q {tuple(q.shape)} must have the cache's batch of {batch}")
+
+    def attend(q: Tensor) -> Call:
+        problem = from_options(q, k, v, options | {"kv_lengths": lengths}, None, table, cast=False)
+        if options.get("q_offset") is None:
+            problem = problem._replace(q_offset=None)
+        if problem.q_lengths is not None or problem.q_offsets is not None:
+            return function.call(problem, return_lse)
+        # The cache's own lengths and pages need no check.
+        return Call(problem, function.runner(problem, checks.flag("return_lse", return_lse)))
+
+    return without_casting_keys(q, k, attend)
+
+
+_ARGUMENTS = ("q", "k", "v", "page_table", "kv_lengths", "return_lse")
+_KEYWORDS = tuple(name for name in OPTIONS if name not in _ARGUMENTS)
+_CONTIGUOUS = Interface(_validate, _ARGUMENTS, _KEYWORDS, OPTION_FIELDS)
+_PAGED = Interface(_validate, _ARGUMENTS, _KEYWORDS, OPTION_FIELDS, free="L")
 
 
 def _relies_on_alignment(options: dict[str, Any]) -> bool:
@@ -234,10 +345,12 @@ def _relies_on_alignment(options: dict[str, Any]) -> bool:
     return options.get("causal") or any(options.get(n) is not None for n in _POSITIONAL_OPTIONS)
 
 
-def _fit(name: str, tensor: Any, longest: int, width: int) -> Any:
+def _varies_by_key(table: Any) -> bool:
+    return isinstance(table, Tensor) and table.dim() == 4 and table.shape[3] != 1
+
+
+def _fit(name: str, tensor: Tensor, longest: int, width: int) -> Tensor:
     """A mask or bias, cut or padded to `width` keys."""
-    if not isinstance(tensor, Tensor) or tensor.dim() != 4 or tensor.shape[3] == 1:
-        return tensor
     keys = tensor.shape[3]
     if keys < longest:
         raise ValueError(f"{name} covers {keys} keys, but a cached sequence has {longest}")

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from fastattn.cache.base import Cache
-from fastattn.core.arguments import build_problem
-from fastattn.core.problem import Problem
 
 
 class KVCache(Cache):
@@ -30,9 +28,12 @@ class KVCache(Cache):
         super().__init__(batch, kv_heads, capacity, head_dim, value_dim, dtype, device)
         self._k, self._v = self._new_storage(batch, capacity + 1)
 
-    def _write_at(self, start: int, k: Tensor, v: Tensor) -> bool:
-        self._tokens(self._k, start, k.shape[2]).copy_(k)
-        self._tokens(self._v, start, k.shape[2]).copy_(v)
+    def _shorten(self, lengths: list[int]) -> None:
+        """Each sequence keeps its block."""
+
+    def _write_at(self, start: int, new: tuple[Tensor, ...]) -> bool:
+        for storage, tensor in zip(self._operands(None), new, strict=False):
+            storage.narrow(2, start, tensor.shape[2]).copy_(tensor)
         return True
 
     def _locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,26 +42,25 @@ class KVCache(Cache):
     def _width(self, longest: int) -> int:
         return longest
 
-    def _problem(self, q: Tensor, width: int, options: dict[str, Any]) -> Problem:
-        k, v = self._tokens(self._k, 0, width), self._tokens(self._v, 0, width)
-        return build_problem(q, k, v, **options)
-
-    def _tokens(self, storage: Tensor, start: int, count: int) -> Tensor:
+    def _operands(self, width: int | None) -> tuple[Any, ...]:
+        storage = self._storage()
         # Rows of sequences that were dropped stay allocated, for a later reorder to use.
-        if storage.shape[0] != self.batch:
-            storage = storage[: self.batch]
-        return storage.narrow(2, start, count)
+        if self._k.shape[0] != self._device_lengths.shape[0]:
+            storage = tuple([tensor[: self.batch] for tensor in storage])
+        if width is not None:
+            storage = tuple([tensor.narrow(2, 0, width) for tensor in storage])
+        return *storage, None
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
-        old = self._k, self._v
+        old = self._storage()
         grows = len(sources) > self._k.shape[0]
         new = self._new_storage(len(sources), self.capacity + 1) if grows else old
         moved = [b for b, source in enumerate(sources) if grows or source != b]
         if moved:
             used = max(lengths[b] for b in moved)
             targets, origins = self._on_device(moved), self._on_device([sources[b] for b in moved])
-            for before, after in zip(old, new, strict=True):
-                after[:, :, :used].index_copy_(
-                    0, targets, before[:, :, :used].index_select(0, origins)
-                )
+            # Every allocation, which may fail, comes before the first write.
+            copies = [tensor[:, :, :used].index_select(0, origins) for tensor in old]
+            for tensor, copy in zip(new, copies, strict=True):
+                tensor[:, :, :used].index_copy_(0, targets, copy)
         self._k, self._v = new

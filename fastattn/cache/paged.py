@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.cache.base import Cache, CacheFullError, updated
+from fastattn.cache.base import Cache, held, updated, write_indices
+from fastattn.cache.writing import CacheFullError
 from fastattn.core import checks
-from fastattn.core.arguments import build_problem
-from fastattn.core.problem import MAX_LENGTH, Problem, ceil_div
+from fastattn.core.problem import MAX_LENGTH, ceil_div
 
 # As an index this is the spare page at the end of the pool. To the kernels it is a bad page.
 _NO_PAGE = -1
@@ -23,6 +23,9 @@ class PagedKVCache(Cache):
     each repeat. A page that can still be written to has one owner. `pages` fixes the size of the
     pool; by default it has room for every sequence at its capacity.
     """
+
+    _table: Tensor
+    _may_share = True  # whether a page may have several owners
 
     def __init__(
         self,
@@ -39,7 +42,7 @@ class PagedKVCache(Cache):
     ) -> None:
         super().__init__(batch, kv_heads, capacity, head_dim, value_dim, dtype, device)
         self.page_size = checks.integer("page_size", page_size, 16, MAX_LENGTH)
-        if page_size & (page_size - 1):
+        if not checks.is_page_size(page_size):
             raise ValueError(f"page_size must be a power of two from 16, not {page_size}")
         self._pool_is_fixed = pages is not None
         pages = batch * self._pages_for(capacity) if pages is None else pages
@@ -48,6 +51,7 @@ class PagedKVCache(Cache):
         self._owned: list[list[int]] = [[] for _ in range(batch)]
         self._free = list(reversed(range(self.pages)))
         self._table = self._table_of(self._owned)
+        self._may_share = False
 
     @property
     def free_pages(self) -> int:
@@ -56,34 +60,51 @@ class PagedKVCache(Cache):
     def reserve(self, tokens: int) -> None:
         """Take the pages for `tokens` more tokens now, since a recorded append cannot."""
         tokens = checks.integer("tokens", tokens, 0)
-        self._make_room([length + tokens for length in self._host_lengths()])
+        self._make_room(self._lengths_after(tokens, None))
 
     def _make_room(self, lengths: list[int]) -> None:
         super()._make_room(lengths)
-        size = self.page_size
-        missing = [
-            (b, slot)
-            for b, (length, owned) in enumerate(zip(lengths, self._owned, strict=True))
-            if length > len(owned) * size
-            for slot in range(len(owned), self._pages_for(length))
-        ]
-        if not missing:
-            return
-        self._check_free(len(missing), len(self._free))
-        taken = [self._free.pop() for _ in missing]
-        for (b, _), page in zip(missing, taken, strict=True):
-            self._owned[b].append(page)
-        rows, slots = (self._on_device(list(column)) for column in zip(*missing, strict=True))
-        self._table[rows, slots] = self._on_device(taken)
+        wanted = self._surplus(lengths, -1)
+        if wanted:
+            self._check_free(sum([count for _, count in wanted]), len(self._free))
+        for b, count in wanted:
+            owned, taken = self._owned[b], self._free[: -count - 1 : -1]
+            write_indices(self._table, (b, slice(len(owned), len(owned) + count)), taken)
+            owned += taken
+            del self._free[-count:]
 
-    def _write_at(self, start: int, k: Tensor, v: Tensor) -> bool:
+    def _has_room(self, lengths: Tensor) -> Tensor:
+        last_slots = (lengths - 1).clamp(0, self.capacity) // self.page_size
+        has_page = self._table.gather(1, last_slots[:, None])[:, 0] != _NO_PAGE
+        return super()._has_room(lengths) & (has_page | (lengths == 0))
+
+    def _shorten(self, lengths: list[int]) -> None:
+        if self._may_share:
+            self._rearrange(list(range(len(lengths))), [held(length) for length in lengths])
+            return
+        for b, count in self._surplus(lengths, 1):
+            owned = self._owned[b]
+            write_indices(self._table, (b, slice(len(owned) - count, len(owned))), _NO_PAGE)
+            self._free += owned[-count:]
+            del owned[-count:]
+
+    def _surplus(self, lengths: list[int], sign: int) -> list[tuple[int, int]]:
+        """Each sequence with more pages than its length needs (with -1, fewer), and how many."""
+        size = self.page_size
+        return [
+            (b, count)
+            for b, owned in enumerate(self._owned)
+            if (count := sign * (len(owned) + -held(lengths[b]) // size)) > 0
+        ]
+
+    def _write_at(self, start: int, new: tuple[Tensor, ...]) -> bool:
         slot, row = divmod(start, self.page_size)
-        tokens = k.shape[2]
+        tokens = new[0].shape[2]
         if not 0 < tokens <= self.page_size - row:
             return False
         pages = self._table.select(1, slot)
-        self._k.narrow(2, row, tokens).index_copy_(0, pages, k)
-        self._v.narrow(2, row, tokens).index_copy_(0, pages, v)
+        for pool, tensor in zip(self._storage(), new, strict=True):
+            pool.narrow(2, row, tokens).index_copy_(0, pages, tensor)
         return True
 
     def _locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,15 +115,9 @@ class PagedKVCache(Cache):
     def _width(self, longest: int) -> int:
         return self._pages_for(longest) * self.page_size
 
-    def _problem(self, q: Tensor, width: int, options: dict[str, Any]) -> Problem:
-        if isinstance(q, Tensor) and q.dim() == 4 and q.shape[0] != self.batch:
-            raise ValueError(f"q {tuple(q.shape)} must have the cache's batch of {self.batch}")
-        if self._host_may_lag:
-            # The last page may reach past the capacity, where nothing was written.
-            lengths = self._device_lengths
-            options["kv_lengths"] = lengths.masked_fill(lengths > self.capacity, width + 1)
-        table = self._table.narrow(1, 0, width // self.page_size)
-        return build_problem(q, self._k, self._v, None, table, **options)
+    def _operands(self, width: int | None) -> tuple[Any, ...]:
+        table = self._table if width is None else self._table[:, : width // self.page_size]
+        return *self._storage(), table
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         owned = [
@@ -115,34 +130,43 @@ class PagedKVCache(Cache):
             if length % self.page_size and pages and users[pages[-1]] > 1:
                 users[pages[-1]] -= 1
                 to_copy.append(pages)
-        if not self._pool_is_fixed:
-            self._grow(len(sources) * self._pages_for(self.capacity))
+        pools, pages = self._storage(), self.pages
+        if not self._pool_is_fixed and len(sources) * self._pages_for(self.capacity) > pages:
+            pages = len(sources) * self._pages_for(self.capacity)
+            pools = self._grown(pages)
         released = set(chain.from_iterable(self._owned)).difference(users)
-        self._check_free(len(to_copy), len(self._free) + len(released))
+        gained = [*reversed(range(self.pages, pages)), *released]
+        self._check_free(len(to_copy), len(self._free) + len(gained))
+        # The list of free pages is as long as the pool, so only its end is touched.
+        kept = max(len(self._free) - len(to_copy), 0)
+        free = self._free[kept:] + gained
+        origins = self._on_device([sequence[-1] for sequence in to_copy])
+        for sequence in to_copy:
+            sequence[-1] = free.pop()
+        table = self._table_of(owned)
 
-        self._free.extend(released)
+        # Every allocation, which may fail, comes before the first write.
         if to_copy:
-            origins = self._on_device([pages[-1] for pages in to_copy])
-            for pages in to_copy:
-                pages[-1] = self._free.pop()
-            targets = self._on_device([pages[-1] for pages in to_copy])
-            for pool in (self._k, self._v):
-                pool.index_copy_(0, targets, pool.index_select(0, origins))
-        self._owned = owned
-        self._table = updated(self._table, self._table_of(owned))
+            targets = self._on_device([sequence[-1] for sequence in to_copy])
+            copies = [pool.index_select(0, origins) for pool in pools]
+            for pool, copy in zip(pools, copies, strict=True):
+                pool.index_copy_(0, targets, copy)
+        (self._k, self._v), self.pages, self._owned = pools, pages, owned
+        self._free[kept:] = free
+        self._table = updated(self._table, table)
+        self._may_share = max(users.values(), default=0) > 1
 
-    def _grow(self, pages: int) -> None:
-        if pages <= self.pages:
-            return
-        k, v = self._new_storage(pages + 1, self.page_size)
+    def _grown(self, pages: int) -> tuple[Tensor, ...]:
+        pools = self._new_storage(pages + 1, self.page_size)
         used = self._on_device(list(set(chain.from_iterable(self._owned))))
-        k[used], v[used] = self._k[used], self._v[used]
-        self._free[:0] = reversed(range(self.pages, pages))
-        self._k, self._v, self.pages = k, v, pages
+        for new, old in zip(pools, self._storage(), strict=True):
+            new[used] = old[used]
+        return pools
 
     def _table_of(self, owned: list[list[int]]) -> Tensor:
         slots = self.capacity // self.page_size + 1
-        table = torch.full((len(owned), slots), _NO_PAGE, device=self.device)
+        with torch.inference_mode(False):
+            table = torch.full((len(owned), slots), _NO_PAGE, device=self.device)
         used = max(map(len, owned), default=0)
         entries = [page for pages in owned for page in pages + [_NO_PAGE] * (used - len(pages))]
         table[:, :used] = self._on_device(entries).view(len(owned), used)

@@ -19,24 +19,27 @@ def options(
     softcap: float,
     alibi_slopes: Tensor | None,
     dropout_p: float = 0.0,
+    deterministic: bool = False,
 ) -> dict[str, Any]:
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
+    left, right = window_size
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
-        "window": tuple(None if side < 0 else side for side in window_size),
+        "window": (None if left < 0 else int(left), None if right < 0 else int(right)),
         "softcap": softcap if softcap > 0 else None,
-        "alibi_slopes": alibi_slopes,
+        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
         "dropout_p": dropout_p,
+        "deterministic": bool(deterministic),
     }
 
 
 def heads_first(rank: int, **tensors: Tensor) -> list[Tensor]:
     """(B,L,H,D), or packed (T,H,D), as our (B,H,L,D)."""
     for name, tensor in tensors.items():
-        checks.tensor_beside(name, tensor, tensor)
-        if tensor.dim() != rank:
+        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.dim() != rank:
+            checks.tensor_beside(name, tensor, tensor)
             layout = "batch, length" if rank == 4 else "tokens"
             raise ValueError(
                 f"{name} must be ({layout}, heads, head dim), not {tuple(tensor.shape)}"
@@ -51,11 +54,17 @@ def unstack(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
     return stacked.unbind(-3)
 
 
-def run(problem: Problem, deterministic: bool, with_lse: bool) -> tuple[Tensor, Any]:
-    """The (B,L,H,Dv) output, and the log-sum-exp with flash-attn's +inf on an empty row."""
-    result = function.run(problem._replace(deterministic=bool(deterministic)), bool(with_lse))
-    out, lse = result if with_lse else (result, None)
-    return out.transpose(1, 2), None if lse is None else lse.masked_fill(lse.isneginf(), math.inf)
+def with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of `return_attn_probs`."""
+    return *results(function.run(problem, with_lse=True)), signed_weights(problem)
+
+
+def results(found: Any) -> Any:
+    """The (B,L,H,Dv) output, and any log-sum-exp with flash-attn's +inf on an empty row."""
+    if isinstance(found, Tensor):
+        return found.transpose(1, 2)
+    out, lse = found
+    return out.transpose(1, 2), lse.masked_fill(lse.isneginf(), math.inf)
 
 
 def signed_weights(problem: Problem) -> Tensor:

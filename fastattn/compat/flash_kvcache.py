@@ -1,17 +1,49 @@
 """flash-attn's decoding function, over a cache that the caller owns."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastattn.autograd import function
+from fastattn.autograd.operators import library
+from fastattn.cache import writing
 from fastattn.compat import flash_conventions as conventions
 from fastattn.core import checks, eager, indices
-from fastattn.core.arguments import build_problem
-from fastattn.core.problem import score_dtype
+from fastattn.core.arguments import convert, from_options
+from fastattn.core.plans import Call, Interface
+from fastattn.core.problem import UNBOUNDED, Problem, replaced, score_dtype
 
 
-@torch.no_grad()
+class _Step(NamedTuple):
+    """The arguments that may be tensors, in flash-attn's layouts."""
+
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Any
+    v: Any
+    rotary_cos: Any
+    rotary_sin: Any
+    cache_seqlens: Any
+    cache_batch_idx: Tensor | None
+    cache_leftpad: Tensor | None
+    block_table: Tensor | None
+    alibi_slopes: Tensor | None
+
+
+class _Settings(NamedTuple):
+    """What validation found, which holds for every step of its signature."""
+
+    problem: Problem  # with no tensors
+    run: function.Runner
+    capacity: int
+    tokens: int
+    is_traced: bool
+    rotary_interleaved: bool
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -38,105 +70,165 @@ def flash_attn_with_kvcache(
     The caches are (B,S,Hk,D), or (pages,page size,Hk,D) with `block_table`. The caller advances
     `cache_seqlens`. `num_splits` is accepted and unused: the kernels divide the keys themselves.
     """
-    q, k_cache, v_cache = conventions.heads_first(4, q=q, k_cache=k_cache, v_cache=v_cache)
-    options = conventions.options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    batch = q.shape[0]
-    if block_table is not None:
-        if cache_batch_idx is not None:
+    step = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx)
+    options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse)
+    return _INTERFACE.call((*step, cache_leftpad, block_table, alibi_slopes, *options), {})
+
+
+def _validate(*arguments: Any) -> Call:
+    """Every check that needs no values. They come first, so a refused call writes nothing."""
+    step = _Step(*arguments[: len(_Step._fields)])
+    scale, causal, window, softcap, interleaved, with_lse = arguments[len(_Step._fields) :]
+    q, k, v = conventions.heads_first(4, q=step.q, k_cache=step.k_cache, v_cache=step.v_cache)
+    batch, table = q.shape[0], step.block_table
+    if table is not None:
+        if step.cache_batch_idx is not None:
             raise ValueError("cache_batch_idx cannot be given with block_table")
-        block_table = indices.as_tensor("block_table", block_table, q, (batch, None))
-    capacity = k_cache.shape[2] * (1 if block_table is None else block_table.shape[1])
-    k, v = _checked_new(k, v, k_cache, v_cache, batch)
-    tokens = 0 if k is None else k.shape[2]
-    if cache_seqlens is None and k is not None:
-        raise ValueError("cache_seqlens must be given with k and v, to say where they go")
-    starts = _per_sequence(
-        "cache_seqlens", capacity if cache_seqlens is None else cache_seqlens, q, capacity - tokens
-    )
-    valid = (starts >= 0) & (starts + tokens <= capacity)
-    rows = torch.arange(batch, device=q.device)
-    if cache_batch_idx is not None:
-        rows = _per_sequence("cache_batch_idx", cache_batch_idx, q, k_cache.shape[0] - 1)
-        valid &= (rows >= 0) & (rows < k_cache.shape[0])
-        rows = rows.clamp(0, k_cache.shape[0] - 1)
-    if cache_leftpad is not None:
-        first = _per_sequence("cache_leftpad", cache_leftpad, q, capacity)
-        options["mask"] = torch.arange(capacity, device=q.device) >= first[:, None, None, None]
+        table = indices.as_tensor("block_table", table, q, (batch, None))
+        step = step if isinstance(step.block_table, Tensor) else step._replace(block_table=table)
+    capacity = k.shape[2] * (1 if table is None else table.shape[1])
+    tokens = _count_new(step)
+    _check_rotary(step)
+    for name in ("cache_seqlens", "cache_batch_idx", "cache_leftpad"):
+        if isinstance(getattr(step, name), Tensor):
+            indices.as_tensor(name, getattr(step, name), q, (batch,))
+        elif getattr(step, name) is not None:
+            checks.integer(name, getattr(step, name), 0)
 
-    if rotary_cos is not None or rotary_sin is not None:
-        if rotary_cos is None or rotary_sin is None or k is None:
-            raise ValueError("rotary_cos and rotary_sin must come together, and with k and v")
-        # Without causal or a window, flash-attn puts every query at the first new position.
-        q_step = int(options["causal"] or options["window"] != (None, None))
-        q, k = (
-            _rotated(x, rotary_cos, rotary_sin, starts, step, rotary_interleaved)
-            for x, step in ((q, q_step), (k, 1))
-        )
-
-    # Every check comes before the first write, so a refused call leaves the cache as it was.
-    options["kv_lengths"] = torch.where(valid, starts + tokens, -1)
-    views = [
-        cache[: batch if block_table is None else None]
-        if cache_batch_idx is None
-        else cache[:1].expand(batch, -1, -1, -1)
-        for cache in (k_cache, v_cache)
-    ]
-    with torch.autocast(q.device.type, enabled=False):  # a cast would copy the cache
-        problem = build_problem(q, views[0], views[1], None, block_table, **options)
-    if k is not None and v is not None and k.numel():
-        positions = starts[:, None] + torch.arange(tokens, device=q.device)
-        _write((k_cache, v_cache), (k, v), rows, positions, valid, problem.page_table)
-    if cache_batch_idx is not None:
-        problem = problem._replace(k=k_cache[rows], v=v_cache[rows])
-    out, lse = conventions.run(problem._replace(q_offset=None), False, return_softmax_lse)
-    return (out, lse) if return_softmax_lse else out
+    if step.cache_batch_idx is not None:
+        k, v = (cache[:1].expand(batch, -1, -1, -1) for cache in (k, v))
+    elif table is None:
+        k, v = k[:batch], v[:batch]
+    options = conventions.options(scale, causal, window, softcap, step.alibi_slopes)
+    with torch.no_grad():
+        problem = from_options(q, k, v, options, None, table, cast=False)
+        run = function.runner(problem, bool(with_lse))
+    constants: Any = Problem(*[None if isinstance(x, Tensor) else x for x in problem])  # type: ignore[arg-type]
+    tensors = tuple([x for x in step if isinstance(x, Tensor)])
+    is_traced = not eager.are_ordinary(tensors)
+    if is_traced:
+        run = partial(function.run, with_lse=bool(with_lse))
+    settings = _Settings(constants, run, capacity, tokens, is_traced, bool(interleaved))
+    has_gradient = any([tensor.requires_grad for tensor in tensors])  # noqa: C419
+    return Call(step, partial(_run_without_gradients if has_gradient else _run, settings))
 
 
-def _checked_new(
-    k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Tensor, batch: int
-) -> tuple[Tensor | None, Tensor | None]:
-    if k is None and v is None:
-        return None, None
-    if k is None or v is None:
+_OPTIONS = ("scale", "causal", "window", "softcap", "interleaved", "return_lse")
+_INTERFACE = Interface(_validate, _Step._fields + _OPTIONS, free="")
+
+
+def _count_new(step: _Step) -> int:
+    if step.k is None and step.v is None:
+        return 0
+    if step.k is None or step.v is None:
         raise ValueError("k and v must be given together")
-    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
+    if step.cache_seqlens is None:
+        raise ValueError("cache_seqlens must be given with k and v, to say where they go")
+    for name, new, cache in (("k", step.k, step.k_cache), ("v", step.v, step.v_cache)):
         checks.tensor_beside(name, new, cache)
-        tokens = k.shape[1] if name == "v" else None
-        checks.shape(name, new, [(batch, tokens, cache.shape[1], cache.shape[3])])
+        tokens = step.k.shape[1] if name == "v" else None
+        checks.shape(name, new, [(step.q.shape[0], tokens, *cache.shape[2:])])
         if new.dtype != cache.dtype:
             raise TypeError(f"{name} is {new.dtype}, but {name}_cache is {cache.dtype}")
-    return k.transpose(1, 2), v.transpose(1, 2)
+    return step.k.shape[1]
 
 
-def _per_sequence(name: str, values: int | Tensor, q: Tensor, high: int) -> Tensor:
-    batch = q.shape[0]
+def _check_rotary(step: _Step) -> None:
+    cos, sin, q = step.rotary_cos, step.rotary_sin, step.q
+    if cos is None and sin is None:
+        return
+    if cos is None or sin is None or step.k is None:
+        raise ValueError("rotary_cos and rotary_sin must come together, and with k and v")
+    checks.floats_beside("rotary_cos", cos, q)
+    checks.floats_beside("rotary_sin", sin, q)
+    if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > q.shape[3]:
+        raise ValueError(
+            f"rotary_cos {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)} must both be "
+            f"(positions, at most half the head dim of {q.shape[3]})"
+        )
+
+
+def _run_without_gradients(settings: _Settings, step: _Step) -> Any:
+    with torch.no_grad():
+        return _run(settings, step)
+
+
+def _run(settings: _Settings, step: _Step) -> Any:
+    q, k_cache, v_cache, k, v, cos, sin, starts, rows, first, table, slopes = step
+    problem, run, capacity, tokens, is_traced, interleaved = settings
+    name, room = "cache_seqlens", capacity
+    if cos is not None and cos.shape[0] < capacity:
+        name, room = f"(rotary_cos covers {cos.shape[0]} positions) {name}", cos.shape[0]
+    lengths = _per_sequence(name, capacity if starts is None else starts, room - tokens, q)
+    fields: dict[str, Any] = {}
+    if rows is not None:
+        rows = _per_sequence("cache_batch_idx", rows, k_cache.shape[0] - 1, q)
+    if first is not None:
+        first = _per_sequence("cache_leftpad", first, capacity, q)
+        fields["mask"] = torch.arange(capacity, device=q.device) >= first[:, None, None, None]
+        lengths = lengths.masked_fill(first < 0, -1)
+    if slopes is not None:
+        fields["alibi_slopes"] = convert("alibi_slopes", slopes, q)
+    if table is not None:
+        table = fields["page_table"] = indices.as_int64(table)
+        if q.is_cpu != table.is_cpu:
+            table = fields["page_table"] = indices.to_device(table, q.device)
+        elif q.is_cpu and not is_traced:
+            indices.check_pages(table, k_cache.shape[:2], lengths + tokens)
+    if cos is not None:
+        # Without causal or a window, flash-attn puts every query at the first new position.
+        q_step = int(min(problem.left, problem.right) < UNBOUNDED)
+        q = _rotated(q, cos, sin, lengths, q_step, interleaved)
+        k = _rotated(k, cos, sin, lengths, 1, interleaved)
+
+    if not q.is_cpu:
+        lengths = _append_on_gpu((k_cache, v_cache), (k, v), lengths, rows, table)
+    elif k is not None:
+        append = writing.traced_append if is_traced else writing.append
+        append([k_cache, v_cache], [k, v], lengths, None, table, rows, capacity, True)
+    if rows is None:
+        if table is None and k_cache.shape[0] != q.shape[0]:
+            k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+    elif capacity and (q.is_cpu or checks.is_page_size(capacity)) and not is_traced:
+        fields["page_table"] = rows[:, None]  # the CPU kernels take pages of any size
+    else:
+        k_cache, v_cache, lengths = k_cache[rows], v_cache[rows], lengths.masked_fill(rows < 0, -1)
+    q, k, v = q.transpose(1, 2), k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+    return conventions.results(run(replaced(problem, q=q, k=k, v=v, kv_lengths=lengths, **fields)))
+
+
+def _per_sequence(name: str, values: int | Tensor, high: int, q: Tensor) -> Tensor:
+    """A new int64 tensor on the device of q. A value on a GPU outside 0 to `high` becomes -1."""
     if not isinstance(values, Tensor):
-        return torch.full((batch,), checks.integer(name, values, 0, high), device=q.device)
-    values = indices.as_tensor(name, values, q, (batch,))
-    if not eager.is_traced():
-        indices.check_range(name, values, 0, [high] * batch)
-    return values.to(q.device)
+        return torch.full(q.shape[:1], checks.integer(name, values, 0, high), device=q.device)
+    if not values.is_cpu:
+        return values.long().masked_fill((values < 0) | (values > high), -1)
+    values = (_traced_copy if eager.is_traced() else _checked_copy)(values, name, high)
+    return values if q.is_cpu else indices.to_device(values, q.device)
+
+
+def _checked_copy(values: Tensor, name: str, high: int) -> Tensor:
+    listed = values.tolist()
+    indices.check_list(name, listed, 0, [high] * len(listed))
+    return values.to(torch.int64, copy=True)
+
+
+library.define("checked_copy(Tensor values, str name, SymInt high) -> Tensor")
+library.impl("checked_copy", _checked_copy, "CPU")
+torch.library.register_fake(
+    "fastattn::checked_copy", lambda values, *_: values.to(torch.int64, copy=True), lib=library
+)
+_traced_copy = torch.ops.fastattn.checked_copy.default
 
 
 def _rotated(
     x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool
 ) -> Tensor:
-    """Rotate the leading columns of x (B,H,n,D), whose token i stands at starts + step * i."""
-    checks.floats_beside("rotary_cos", cos, x)
-    checks.floats_beside("rotary_sin", sin, x)
-    if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > x.shape[3]:
-        raise ValueError(
-            f"rotary_cos {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)} must both be "
-            f"(positions, at most half the head dim of {x.shape[3]})"
-        )
+    """Rotate the leading columns of x (B,n,H,D), whose token i stands at starts + step * i."""
     count, pairs = cos.shape
-    positions = starts[:, None] + step * torch.arange(x.shape[2], device=x.device)
-    beyond = positions >= count
-    if x.is_cpu and not eager.is_traced() and beyond.any():
-        raise ValueError(f"rotary_cos covers {count} positions, but {positions.max()} is needed")
+    positions = starts[:, None] + step * torch.arange(x.shape[1], device=x.device)
     dtype = score_dtype(x.dtype)
-    cos, sin = (table[positions.clamp(0, count - 1)][:, None].to(dtype) for table in (cos, sin))
-    cos = cos.masked_fill(beyond[:, None, :, None], torch.nan)
+    cos, sin = (table[positions.clamp(0, count - 1)][:, :, None].to(dtype) for table in (cos, sin))
     real = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
     imaginary = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
     result = x.clone()
@@ -145,26 +237,30 @@ def _rotated(
     return result
 
 
-def _write(
+def _append_on_gpu(
     caches: tuple[Tensor, Tensor],
-    new: tuple[Tensor, Tensor],
-    rows: Tensor,
-    positions: Tensor,
-    valid: Tensor,
+    new: tuple[Any, Any],
+    starts: Tensor,
+    rows: Tensor | None,
     table: Tensor | None,
-) -> None:
-    count, _, size, _ = caches[0].shape
-    blocks, valid = (per_row[:, None].expand_as(positions) for per_row in (rows, valid))
-    if table is not None:
-        blocks = table.gather(1, (positions // size).clamp(0, table.shape[1] - 1))
-        valid = valid & (blocks >= 0) & (blocks < count)
-    # Nobody has checked values on a GPU. A write that would stray repeats a good one instead,
-    # and if there is none, puts back what was there.
-    valid = valid.flatten()
-    picked = torch.where(
-        valid, torch.arange(len(valid), device=valid.device), valid.byte().argmax()
-    )
-    blocks, slots = blocks.flatten()[picked].clamp(0, count - 1), positions.flatten()[picked] % size
-    for cache, tensor in zip(caches, new, strict=True):
-        values = tensor.transpose(1, 2).flatten(0, 1)[picked]
-        cache[blocks, :, slots] = torch.where(valid.any(), values, cache[blocks, :, slots])
+) -> Tensor:
+    """Gives the new lengths, which stay -1 for a sequence that has a bad value."""
+    count, size = caches[0].shape[:2]
+    tokens = 0 if new[0] is None else new[0].shape[1]
+    fits = starts >= 0
+    if tokens and new[0].numel():
+        positions = starts[:, None] + torch.arange(tokens, device=starts.device)
+        if table is not None:
+            blocks = table.gather(1, (positions // size).clamp(0, table.shape[1] - 1))
+        else:
+            rows = torch.arange(len(starts), device=starts.device) if rows is None else rows
+            blocks = rows[:, None].expand_as(positions)
+        # A write that would stray repeats a good one instead, or if there is none, puts back what
+        # was there.
+        valid = (fits[:, None] & (blocks >= 0) & (blocks < count)).flatten()
+        every = torch.arange(len(valid), device=valid.device)
+        picked = torch.where(valid, every, valid.byte().argmax())
+        where = blocks.flatten()[picked].clamp(0, count - 1), positions.flatten()[picked] % size
+        for cache, tensor in zip(caches, new, strict=True):
+            cache[where] = torch.where(valid.any(), tensor.flatten(0, 1)[picked], cache[where])
+    return torch.where(fits, starts + tokens, -1)

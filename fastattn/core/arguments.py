@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     sinks: Tensor | None
     dropout_p: float
     backend: str | None
+    deterministic: bool
 
 
 OPTIONS = tuple(Options.__annotations__)

@@ -43,9 +43,13 @@ def sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> tu
         raise ValueError(
             f"{_pair('q', q, 'k', k)}: lengths and batch x heads are at most {MAX_LENGTH}"
         )
-    if paged and (keys < 16 or keys & (keys - 1)):
+    if paged and not is_page_size(keys):
         raise ValueError(f"the page size of k must be a power of two from 16, not {keys}")
     return batch, heads, queries, keys
+
+
+def is_page_size(tokens: int) -> bool:
+    return tokens >= 16 and tokens & (tokens - 1) == 0
 
 
 def dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:

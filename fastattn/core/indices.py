@@ -1,7 +1,8 @@
 """Lengths, offsets and page tables. Values on the CPU are checked here, others in the kernels."""
 
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import groupby
+from operator import sub
 from typing import Any, cast
 
 import torch
@@ -44,7 +45,7 @@ def longest(name: str, cu_seqlens: Tensor | Sequence[int], tokens: Tensor) -> in
     edges, total = as_tensor(name, cu_seqlens, tokens, (None,)), tokens.shape[2]
     if not edges.is_cpu or eager.is_traced():
         return total
-    return min(max([0, *(end - begin for begin, end in pairwise(edges.tolist()))]), total)
+    return min(max([0, *_differences(edges.tolist())]), total)
 
 
 def are_present(problem: Problem) -> bool:
@@ -95,7 +96,7 @@ def check_values(p: Problem) -> None:
     if p.q_offsets is not None:
         check_range("q_offset", p.q_offsets, -MAX_LENGTH, [MAX_LENGTH] * p.batch)
     if p.page_table is not None and p.page_table.is_cpu:
-        _check_pages(p, p.page_table)
+        check_pages(p.page_table, (p.k.shape[0], p.k.shape[2]), p.kv_lengths)
 
 
 def _extents(side: str, cu_seqlens: Tensor | None, total: int, bound: int) -> list[int] | None:
@@ -107,12 +108,16 @@ def _extents(side: str, cu_seqlens: Tensor | None, total: int, bound: int) -> li
             f"cu_seqlens_{side} must run from 0 to the {total} tokens of {side}, "
             f"not from {edges[0]} to {edges[-1]}"
         )
-    extents = [end - begin for begin, end in pairwise(edges)]
-    if min(extents, default=0) < 0:
+    extents = _differences(edges)
+    if extents and min(extents) < 0:
         raise ValueError(f"cu_seqlens_{side} falls after entry {extents.index(min(extents))}")
-    if max(extents, default=0) > bound:
+    if extents and max(extents) > bound:
         raise ValueError(f"max_seqlen_{side} is {bound}, but a sequence has {max(extents)} tokens")
     return extents
+
+
+def _differences(edges: list[int]) -> list[int]:
+    return list(map(sub, edges[1:], edges))
 
 
 def check_range(name: str, values: Tensor | None, low: int, highs: list[int]) -> None:
@@ -126,17 +131,18 @@ def check_list(name: str, values: list[int], low: int, highs: list[int]) -> None
             raise ValueError(f"{name}[{b}] is {value}, outside {low} to {high}")
 
 
-def _check_pages(p: Problem, table: Tensor) -> None:
-    pages, _, page_size, _ = p.k.shape
+def check_pages(table: Tensor, pool: Sequence[int], lengths: Tensor | None) -> None:
+    """`pool` is the number of pages and their size. Slots past the lengths may hold anything."""
+    pages, page_size = pool
     if table.numel():
         lowest, highest = table.aminmax()
         if lowest.item() >= 0 and highest.item() < pages:
             return
     bad = (table < 0) | (table >= pages)
-    if p.kv_lengths is not None:
-        if not p.kv_lengths.is_cpu:
+    if lengths is not None:
+        if not lengths.is_cpu:
             return
-        bad &= torch.arange(table.shape[1], device="cpu") * page_size < p.kv_lengths[:, None]
+        bad &= torch.arange(table.shape[1], device="cpu") * page_size < lengths[:, None]
     if bad.any():
         b, slot = bad.nonzero()[0].tolist()
         raise ValueError(f"page_table[{b}, {slot}] is {table[b, slot]}, outside 0 to {pages - 1}")

@@ -142,6 +142,7 @@ TENSORS = tuple(name for name, field in FIELDS.items() if field.axes)
 SCALARS = tuple(name for name, field in FIELDS.items() if not field.axes)
 DIFFERENTIABLE = tuple(name for name, field in FIELDS.items() if field.gradient)
 INDICES = tuple(name for name, field in FIELDS.items() if field.kind == "indices")
+_POSITIONS = {name: position for position, name in enumerate(FIELDS)}
 SIZES = ("batch", "max_q", "max_k")
 _DEFAULTS = {name: value for name, value in Problem._field_defaults.items() if name not in SIZES}
 
@@ -159,6 +160,14 @@ _in_order = _getter(Problem._fields, SCALARS + TENSORS)
 def joined(scalars: tuple[Any, ...], tensors: tuple[Any, ...]) -> Problem:
     """The inverse of `scalars_of` and `tensors_of`. Further tensors are ignored."""
     return tuple.__new__(Problem, _in_order(scalars + tensors))
+
+
+def replaced(problem: Problem, **fields: Any) -> Problem:
+    """`problem._replace`, in a third of the time."""
+    values = list(problem)
+    for name, value in fields.items():
+        values[_POSITIONS[name]] = value
+    return Problem(*values)
 
 
 class Result(NamedTuple):

@@ -1,4 +1,6 @@
+import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,18 @@ from tests.dropin.support import naive, problems, randn
 
 KINDS = {"contiguous": KVCache, "paged": partial(PagedKVCache, page_size=16)}
 each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def as_on_a_gpu(cache):
+    """It keeps its lengths twice, and writes with tensor operations."""
+    cache._is_on_cpu = cache._host_may_lag = False
+    return cache
+
+
+def recorded(cache):
+    """As under CUDA graph capture, in which no length can be read or checked."""
+    cache._host_may_lag = True
+    return mock.patch.object(cache, "_is_recording", return_value=True)
 
 
 class Mirrored:
@@ -56,6 +70,8 @@ class Mirrored:
 def test_any_history(kind, data):
     pool = {"pages": data.draw(st.sampled_from([None, 5]))} if kind == "paged" else {}
     mirror = Mirrored(kind, **pool)
+    if data.draw(st.booleans()):
+        as_on_a_gpu(mirror.cache)
     for _ in range(8):
         lengths = mirror.cache.lengths
         action = data.draw(st.sampled_from(["append", "ragged", "reorder", "truncate"]))
@@ -191,5 +207,121 @@ def test_a_compiled_step_serves_every_length(kind):
         assert_close(compiled(caches[0], *inputs), step(caches[1], *inputs))
     assert len(graphs) == 1
     assert caches[0].lengths == [20, 17]
-    with pytest.raises(ValueError, match="kv_lengths"):
+    with pytest.raises(CacheFullError, match="21 tokens"):
         compiled(caches[0], *inputs)
+    assert caches[0].lengths == [20, 17]
+
+
+def compiled(function, backend="aot_eager"):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "lengths", "message"),
+    [
+        ("paged", 3, None, "call reserve"),
+        ("contiguous", 55, None, "71 tokens"),
+        ("contiguous", 3, [1, 4], r"lengths\[1\] is 4"),
+        ("contiguous", 3, [-1, 0], r"lengths\[0\] is -1"),
+    ],
+)
+def test_a_recorded_append_that_cannot_be_served_loses_nothing(kind, tokens, lengths, message):
+    mirror = Mirrored(kind)
+    mirror.append(16)
+    new = randn(2, 2, tokens, 4), randn(2, 2, tokens, 3), lengths and torch.tensor(lengths)
+    with pytest.raises(ValueError, match=message):
+        compiled(mirror.cache.append)(*new)
+    mirror.check()
+
+    cache = as_on_a_gpu(mirror.cache)
+    with recorded(cache):
+        cache.append(*new)
+        cache.append(NEW_K[:, :, :0], NEW_V[:, :, :0])
+    spoilt = [not 0 <= n <= 3 for n in lengths or [4, 4]]
+    assert cache.attend(Q).isnan().all(-1).all(1)[:, 0].tolist() == spoilt
+    assert cache.positions[spoilt].tolist() == [16] * sum(spoilt)
+    with pytest.raises(CacheFullError, match="truncate it to at most the 16"):
+        cache.append(NEW_K, NEW_V)
+    cache.truncate(17)
+    assert cache.attend(Q)[spoilt].isnan().all()
+    cache.truncate(16)
+    mirror.check()
+
+
+@each_kind
+def test_a_compiled_call_refuses_a_mask_that_is_too_short(kind):
+    mirror = Mirrored(kind)
+    mirror.append(20, [20, 9])
+    attend, mask = compiled(mirror.cache.attend), torch.rand(1, 1, 1, 20) > 0.3
+    assert_close(attend(Q, mask=mask), mirror.cache.attend(Q, mask=mask))
+    with pytest.raises(ValueError, match=r"kv_lengths\[0\]"):
+        attend(Q, mask=mask[..., :19])
+
+
+@pytest.mark.full
+@each_kind
+def test_inductor_appends_without_copying_the_pool(kind):
+    mirror = Mirrored(kind, capacity=4000)
+    mirror.append(1)
+    append = compiled(mirror.cache.append, "inductor")
+    append(NEW_K, NEW_V)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        append(NEW_K, NEW_V)
+    assert max(event.cpu_memory_usage for event in profile.events()) < 4000
+    assert mirror.cache.lengths == [11, 11]
+
+
+@each_kind
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_cache_from_inference_mode_works_outside_it(kind, copied):
+    with torch.inference_mode():
+        mirror = Mirrored(kind)
+        mirror.append(20, [20, 5])
+        mirror.reorder([0, 1, 1])
+        mirror = copy.deepcopy(mirror) if copied else mirror
+    mirror.reorder([2, 0, 1])
+    mirror.append(17)
+    mirror.truncate([3, 30, 22])
+    mirror.check()
+
+
+@each_kind
+@pytest.mark.parametrize("order", [[1, 1], [1, 0, 1]])
+def test_a_reorder_that_runs_out_of_memory_changes_nothing(kind, order):
+    mirror = Mirrored(kind)
+    mirror.append(20, [20, 5])
+    select, calls = torch.Tensor.index_select, []
+
+    def failing_for_values(*args):
+        calls.append(args)
+        if len(calls) == 2:
+            raise MemoryError
+        return select(*args)
+
+    failing = mock.patch.object(torch.Tensor, "index_select", failing_for_values)
+    with failing, pytest.raises(MemoryError):
+        mirror.cache.reorder(order)
+    mirror.append(30)
+    mirror.check()
+
+
+@each_kind
+def test_autocast_leaves_the_cache_where_it_is(kernels, kind):
+    cache, x = KINDS[kind](2, 2, 64, 8), torch.randn(2, 2, 5, 8)
+    cache.append(x, x)
+    with torch.autocast("cpu"):
+        found = [cache.attend(q) for q in (x.bfloat16(), x.bfloat16().float())]
+    assert {problem.k.data_ptr() for problem in problems(kernels)} == {cache._k.data_ptr()}
+    assert_close(found, [naive(x.bfloat16().float(), x, x).bfloat16()] * 2)
+
+
+def test_a_query_s_gradient_is_never_taken_from_a_changed_cache():
+    mirror, q = Mirrored("contiguous"), randn(2, 4, 1, 4, grad=True)
+    mirror.append(9)
+    (found,) = torch.autograd.grad(mirror.cache.attend(q)[0].sum(), q)
+    assert_close(found, torch.autograd.grad(mirror.expected(0, q[0]).sum(), q)[0])
+    out = mirror.cache.attend(q)
+    mirror.cache.truncate(3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

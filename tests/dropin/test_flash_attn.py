@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fastattn.compat import flash_attn as flash
+from fastattn.compat import flash_kvcache
 from tests.dropin.support import passes, randn, watch_kernels, with_gradients
 
 OPTIONS = st.fixed_dictionaries(
@@ -180,3 +181,61 @@ def test_a_refused_call_leaves_the_cache_alone(change, error, message):
     with pytest.raises(error, match=message):
         flash.flash_attn_with_kvcache(k_cache=cache, v_cache=cache, **arguments | change)
     assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cache_seqlens": torch.tensor([3, 15])}, r"cache_seqlens\[1\] is 15"),
+        ({"cache_batch_idx": torch.tensor([0, 2])}, r"cache_batch_idx\[1\]"),
+        ({"cache_leftpad": torch.tensor([0, 17])}, r"cache_leftpad\[1\]"),
+        ({"block_table": torch.tensor([[0], [2]])}, r"pages \[2\]"),
+        ({"rotary_cos": randn(4, 4), "rotary_sin": randn(4, 4)}, "covers 4"),
+    ],
+)
+def test_a_compiled_step_refuses_what_an_eager_one_does(change, message):
+    cache, new = torch.zeros(2, 2, 16, 2, 8, dtype=torch.float64), randn(2, 2, 2, 8)
+    torch.compiler.reset()
+    step = torch.compile(flash.flash_attn_with_kvcache, fullgraph=True, backend="eager")
+    with pytest.raises(ValueError, match=message):
+        step(new, *cache, new, new, **{"cache_seqlens": torch.tensor([3, 3])} | change)
+    assert not cache.any()
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_the_gpu_s_append_skips_a_sequence_with_a_bad_value(paged):
+    caches, new = randn(2, 3, 16, 2, 8), randn(2, 3, 2, 2, 8)
+    expected, blocks = caches.clone(), torch.tensor([2, 0, -1])
+    expected[:, 2, 5:7] = new[:, 0]
+    rows, table = (None, blocks[:, None]) if paged else (blocks, None)
+    lengths = flash_kvcache._append_on_gpu(caches, new, torch.tensor([5, -1, 4]), rows, table)
+    assert torch.equal(caches, expected)
+    assert lengths.tolist() == [7, -1, 6]
+
+
+def test_chosen_rows_are_read_in_place():
+    cache, q = randn(3, 21, 2, 8), randn(2, 1, 2, 8)
+    with watch_kernels() as spy:
+        out = flash.flash_attn_with_kvcache(q, cache, cache, cache_batch_idx=torch.tensor([2, 0]))
+    assert spy.forward.call_args.args[0].k.data_ptr() == cache.data_ptr()
+    assert_close(out, flash.flash_attn_func(q, cache[[2, 0]], cache[[2, 0]]))
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "probabilities"])
+def test_tokens_that_no_sequence_owns_give_zeros(how):
+    x, edges = randn(16, 2, 8, grad=True), torch.tensor([2, 5, 13], dtype=torch.int32)
+    slopes = torch.nn.Parameter(torch.rand(2, 2))
+
+    def attend(x, edges, **options):
+        return flash.flash_attn_varlen_func(
+            x, x, x, edges, edges, 8, 8, alibi_slopes=slopes, **options
+        )
+
+    expected = torch.nn.functional.pad(attend(x[2:13], edges - 2), (0, 0, 0, 0, 2, 3))
+    if how == "probabilities":
+        found = attend(x, edges, return_attn_probs=True)[0]
+        assert attend(x, edges, dropout_p=0.5, return_attn_probs=True)[2].shape == (2, 2, 8, 8)
+    else:
+        compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+        found = (compiled if how == "compiled" else attend)(x, edges)
+    assert_close(with_gradients(found, [x]), with_gradients(expected, [x]))

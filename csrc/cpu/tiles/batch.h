@@ -36,7 +36,8 @@ struct QueryBlock {
 class Batch {
  public:
   const Problem& p;
-  double work = 0;  // about the multiply-adds of a forward pass
+  double work = 0;   // about the multiply-adds of a forward pass
+  int64_t keys = 0;  // the valid ones of all sequences
   int threads;
   const Word word;  // for the sequences that gain from it
   const bool rounds_at_any_size;
@@ -53,6 +54,7 @@ class Batch {
         s.q_length = s.k_length = 0;
       }
       work += work_of(s);
+      keys += s.k_length;
     }
     // Below this, waking the threads takes longer than they save.
     threads = work < 3e5 ? 1 : call.threads;

@@ -198,9 +198,9 @@ class FewQueries {
   // The processor's own prefetcher keeps up with a sequential walk over what its caches can hold.
   static bool gains_from_prefetching(const Batch& batch) {
     const Problem& p = batch.p;
-    if (p.max_k <= kKeyTile) return false;
+    if (batch.keys <= int64_t(p.batch) * kKeyTile) return false;
     const bool is_dense = !p.page_table && p.k.stride[2] == p.head_dim;
-    const double elements = double(p.batch) * p.kv_heads * p.max_k * (p.head_dim + p.value_dim);
+    const double elements = double(batch.keys) * p.kv_heads * (p.head_dim + p.value_dim);
     return !is_dense || elements * size_of(p.k.dtype) > 12e6;
   }
 
