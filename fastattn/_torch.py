@@ -63,6 +63,17 @@ _global_hooks = [_find(f"torch.nn.modules.module:_global_{k}", "unpad=True") for
 _hooks_of = operator.attrgetter(*(f"_{kind}" for kind in _HOOK_KINDS))
 
 
+def submodules(module: Any) -> list[Any]:
+    """Every module below this one, in a fraction of the time of `modules()`, which names them."""
+    found, seen = [module], {module, None}
+    for parent in found:
+        for child in parent._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found[1:]
+
+
 def module_hooks(module: object = None) -> list[object]:
     """The forward and backward hooks of a module, or with none, those set for all modules."""
     tables = _global_hooks if module is None else _hooks_of(module)

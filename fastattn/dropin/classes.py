@@ -23,29 +23,29 @@ def convert(module: Any, calls_sdpa: bool) -> None:
         isinstance(module, MultiheadAttention)
     )
     if was_torchs or calls_sdpa:
-        _set_class(module, _converted_class(_class_of(module), calls_sdpa))
+        set_class(module, _converted_class(class_of(module), calls_sdpa))
     if was_torchs:
         module._set_up(module.num_heads)
         module._was_converted = True
 
 
 def restore(module: Any) -> None:
-    kind = _class_of(module)
+    kind = class_of(module)
     original = vars(kind).get("_class_before_patch", kind)
     if vars(module).pop("_was_converted", False):
         del module.num_kv_heads
         _torch.remove_forward_pre_hook(module, _stay_in_use)
         original = torch.nn.MultiheadAttention if original is MultiheadAttention else original
     if original is not kind:
-        _set_class(module, original)
+        set_class(module, original)
 
 
-def _class_of(module: Any) -> Any:
+def class_of(module: Any) -> Any:
     # A parametrized module has a class of its own, which torch later strips by taking its base.
     return type(module).__base__ if parametrize.is_parametrized(module) else type(module)
 
 
-def _set_class(module: Any, kind: type) -> None:
+def set_class(module: Any, kind: type) -> None:
     # Offloading hooks keep the bound `forward` of the class that the module had.
     bound = {
         attribute: method.__name__

@@ -102,6 +102,11 @@ def test_given_positions_and_embeddings(kind):
     assert_agree(*gradients)
 
 
+def test_decoders_made_bidirectional():
+    assert_match(*twins("gemma3_text", use_bidirectional_attention=True), batch("left"))
+    assert_match(*twins("llama"), batch() | {"is_causal": False})
+
+
 def test_roberta_skips_a_padding_id_that_the_mask_shows():
     inputs = batch()
     inputs["input_ids"][0, 3] = 0
@@ -236,6 +241,23 @@ def test_copies_and_pickles_are_unpadded_and_use_their_own_weights():
         weight.detach().zero_()
     for each in copies:
         assert_match(stock, each, batch())
+
+
+def test_unpatch_gives_the_stock_model_again():
+    stock, ours = twins("bert", "AutoModelForTokenClassification")
+    inputs = batch()
+    ours(**inputs)
+    fastattn.unpatch(ours)
+    assert [type(part) for part in ours.modules()] == [type(part) for part in stock.modules()]
+    assert torch.equal(ours(**inputs).logits, stock(**inputs).logits)
+
+
+def test_a_forward_that_was_wrapped_as_for_offloading_is_unpadded():
+    stock, _ = twins("bert")
+    ours = copy.deepcopy(stock)
+    ours.inner_forward = ours.forward
+    ours.forward = lambda *args, **kwargs: ours.inner_forward(*args, **kwargs)
+    assert_match(stock, fastattn.patch(ours, unpad=True), batch())
 
 
 def test_the_model_looks_and_saves_as_before(tmp_path):

@@ -12,8 +12,9 @@ _L2_BYTES = int(torch.cpu.get_capabilities().get("l2_cache_size") or 2**20)
 _CACHE_BYTES_A_THREAD = 4 * _L2_BYTES
 # With fewer rows than this, a matrix product waits for its weights to be read and rearranged.
 _FEWEST_TOKENS = 1024
-# Packing costs about as much as this many multiply-adds in each layer.
-_COST_OF_PACKING = 2**22
+# Packing costs each layer about the time in which a thread does this many multiply-adds.
+_COST_OF_PACKING = 2**24
+_THREADS_LIKE_A_GPU = 128  # an estimate
 
 
 class Chunk(NamedTuple):
@@ -42,8 +43,9 @@ class PaddedBatch:
         self.chunk_count = -(-self.tokens // _tokens_a_chunk(real, width * dtype.itemsize))
 
     def gains_from_packing(self) -> bool:
-        # A layer takes about 12 * width**2 multiply-adds a token.
-        return self.chunk_count > 1 or 12 * self.width**2 * self.padding >= _COST_OF_PACKING
+        saved = 12 * self.width**2 * self.padding  # multiply-adds in each layer
+        threads = torch.get_num_threads() if self.device.type == "cpu" else _THREADS_LIKE_A_GPU
+        return self.chunk_count > 1 or saved >= _COST_OF_PACKING * threads
 
     def has_holes(self) -> bool:
         """Whether any row has padding between two real tokens."""
@@ -63,7 +65,7 @@ class PaddedBatch:
 
     def zero_padding(self, padded: Tensor) -> Tensor:
         """Makes a (B,L,width) result that was not worth packing look like one that was."""
-        return padded.where(self.real.to(padded.device)[..., None], 0) if self.padding else padded
+        return padded.where(self.real.to(padded.device)[..., None], 0)
 
     def _chunks(self) -> Iterator[Chunk]:
         """Whole rows, in chunks of about equal size."""
@@ -88,6 +90,11 @@ def _tokens_a_chunk(real: Tensor, bytes_a_token: int) -> int:
         return max(1, real.numel())
     cache_bytes = _CACHE_BYTES_A_THREAD * torch.get_num_threads()
     return max(_FEWEST_TOKENS, cache_bytes // (4 * bytes_a_token))
+
+
+def is_small_and_full(mask: Tensor) -> bool:
+    """A quick test for calls, such as one sentence, that have neither padding nor two chunks."""
+    return mask.is_cpu and mask.numel() <= _FEWEST_TOKENS and bool(mask.all())
 
 
 def is_dense_tensor(value: Any) -> bool:

@@ -7,8 +7,10 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from fastattn import _torch
 from fastattn.core import eager
-from fastattn.dropin.unpad import heads, hf_stacks, safeguards, torch_stacks
+from fastattn.dropin import classes
+from fastattn.dropin.unpad import heads, hf_stacks, torch_stacks
 from fastattn.hf.switching import transformers_models
 
 # It takes the module, the call's arguments by name, and the stock forward.
@@ -21,7 +23,7 @@ def plan(model: nn.Module) -> Plan:
     found: Plan = {}
     for module in model.modules():
         if stacks := _family_of(module):
-            if reason := stacks.refusal(module, safeguards.parts_of(module)):
+            if reason := stacks.refusal(module, _torch.submodules(module)):
                 _refuse(module, reason)
             found[module] = stacks.run
         elif isinstance(module, nn.Transformer):
@@ -41,12 +43,13 @@ def convert(modules: Plan) -> None:
     # Unlike a forward stored on the instance, a class also serves copies and DataParallel replicas.
     for module, runner in modules.items():
         if not hasattr(module, "_class_before_unpad"):
-            module.__class__ = _unpadding_class(type(module), runner)
+            classes.set_class(module, _unpadding_class(classes.class_of(module), runner))
 
 
 def restore(model: nn.Module) -> None:
     for module in model.modules():
-        module.__class__ = vars(type(module)).get("_class_before_unpad", type(module))
+        if original := vars(classes.class_of(module)).get("_class_before_unpad"):
+            classes.set_class(module, original)
 
 
 def _family_of(module: nn.Module) -> Any:
@@ -99,4 +102,5 @@ def _unpadding_class(original: Any, runner: Runner) -> Any:
 
 
 def _new_unpadding(original: Any, runner: Runner) -> Any:
+    """Pickled models refer to this function and to the runners, so they must keep their names."""
     return object.__new__(_unpadding_class(original, runner))

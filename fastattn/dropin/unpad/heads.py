@@ -25,7 +25,8 @@ def run_hf_head(head: Any, arguments: Arguments, forward: Callable[..., Any]) ->
     if not isinstance(mask, Tensor) or not chunks.is_dense_tensor(mask):
         return forward()
     out = _run(head, _why_hf_head_reads_padding(head, arguments, mask), forward)
-    if "start_positions" not in arguments and _has_task(head, "ForQuestionAnswering"):
+    answers = "start_positions" not in arguments and _has_task(head, "ForQuestionAnswering")
+    if answers and not mask.all():
         _rule_out_answers_in_padding(out, mask)
     return out
 

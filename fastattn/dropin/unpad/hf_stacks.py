@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.dropin.unpad import safeguards
-from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor
+from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor, is_small_and_full
 from fastattn.dropin.unpad.heads import Arguments
 from fastattn.hf import NAME
 
@@ -93,19 +93,19 @@ def run(model: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
 def _batch_of(model: Any, arguments: Arguments) -> PaddedBatch | None:
     """None unless the call is a batch of tokens with a padding mask, and nothing more."""
     tokens = arguments.get("input_ids", arguments.get("inputs_embeds"))
-    mask, config = arguments.get("attention_mask"), model.config
+    mask = arguments.get("attention_mask")
     if not (is_dense_tensor(tokens) and is_dense_tensor(mask)):
         return None
     assert tokens is not None
     assert mask is not None
-    if mask.dim() != 2 or mask.shape != tokens.shape[:2]:
+    if mask.dim() != 2 or mask.shape != tokens.shape[:2] or is_small_and_full(mask):
         return None
     if _fills_a_cache(model, arguments):
         return None
     dtype = next(model.parameters()).dtype
     if tokens.is_cuda and dtype == torch.float64:
         return None
-    return PaddedBatch(mask.to(tokens.device, torch.bool), config.hidden_size, dtype)
+    return PaddedBatch(mask.to(tokens.device, torch.bool), model.config.hidden_size, dtype)
 
 
 def _fills_a_cache(model: Any, arguments: Arguments) -> bool:
@@ -141,8 +141,9 @@ def _rescales_rotary_positions(config: Any, positions: Tensor | None, length: in
     """Past a limit, these kinds of RoPE choose their frequencies by the batch's last position."""
     given = getattr(config, "rope_parameters", None) or {}
     for rope in (given, *(inner for inner in given.values() if isinstance(inner, dict))):
-        kind, limit = rope.get("rope_type", ""), config.max_position_embeddings
+        kind = rope.get("rope_type", "")
         if "dynamic" in kind or kind == "longrope":
+            limit = config.max_position_embeddings
             limit = min(limit, rope.get("original_max_position_embeddings", limit))
             if (length if positions is None else int(positions.max()) + 1) >= limit:
                 return True

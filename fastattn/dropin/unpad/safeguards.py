@@ -60,15 +60,11 @@ def is_from(definition: Any, *packages: str) -> bool:
 
 def can_run_packed(stack: nn.Module, refusal: Callable[[Any, list[nn.Module]], str | None]) -> bool:
     """Checked at each call, since hooks and modules can be added after `patch`."""
-    parts = parts_of(stack)
+    parts = _torch.submodules(stack)
     reason = refusal(stack, parts) or _hooked_part(parts)
     if reason:
         warn_of_padding(stack, reason)
     return reason is None
-
-
-def parts_of(stack: nn.Module) -> list[nn.Module]:
-    return list(stack.modules())[1:]
 
 
 def _hooked_part(parts: list[nn.Module]) -> str | None:
