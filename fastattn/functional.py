@@ -72,6 +72,9 @@ def attention(
         return_lse: also return each row's natural log-sum-exp, (B,H,L). Has a gradient.
         backend: "cpu", "triton", "cuda" or "reference". None chooses.
         deterministic: repeat gradients bit for bit on a GPU too, whatever torch's own setting.
+        precision: "exact", or a permission to round the products to "high" (16-bit integers or
+            TF32) or "int8" (no gradients). None is "high" for bf16, and for fp32 if torch's matmul
+            precision is not "highest".
 
     Returns:
         The (B,H,L,Dv) output, with the log-sum-exp if it was asked for.

@@ -21,10 +21,12 @@ class Explanation:
     kernel: str
     skipped: float  # the share of tiles that are never computed
     why: str
+    precision: str = "exact"  # the one that runs, which may be higher than the one allowed
 
     def __str__(self) -> str:
+        rounding = "" if self.precision == "exact" else f" at {self.precision} precision"
         return (
-            f"{self.backend} back end, {self.kernel} kernel, "
+            f"{self.backend} back end, {self.kernel} kernel{rounding}, "
             f"{self.skipped:.0%} of tiles skipped ({self.why})"
         )
 
@@ -45,8 +47,8 @@ def explain(
     name, why = choice.choose(problem, with_stats=return_lse or is_trained)
     if problem.is_empty:
         return Explanation(name, "none", 0.0, "there are no scores to compute")
-    kernel, skipped, detail = backends.load(name).describe(problem)
-    return Explanation(name, kernel, skipped, f"{why}; {detail}")
+    kernel, skipped, detail, precision = backends.load(name).describe(problem)
+    return Explanation(name, kernel, skipped, f"{why}; {detail}", precision)
 
 
 def attention_weights(q: Tensor, k: Tensor, **options: "Unpack[Options]") -> Tensor:

@@ -28,6 +28,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     backend: str | None = None,
+    precision: str | None = None,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
 
@@ -36,7 +37,7 @@ def scaled_dot_product_attention(
     `is_causal`, query i sees keys 0 to i. Jagged nested tensors run as a packed batch.
     """
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend
-    return _INTERFACE.call(arguments, {})
+    return _INTERFACE.call((*arguments, precision), {})
 
 
 def _validate(
@@ -49,6 +50,7 @@ def _validate(
     scale: float | None,
     enable_gqa: bool,
     backend: str | None,
+    precision: str | None,
 ) -> Call | Tensor:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
@@ -61,6 +63,7 @@ def _validate(
         "dropout_p": dropout_p,
         "scale": scale.item() if isinstance(scale, Tensor) else scale,
         "backend": backend,
+        "precision": precision,
     }
     if query.layout == torch.jagged:
         if attn_mask is not None:
@@ -89,7 +92,18 @@ def _validate(
 
 _INTERFACE = Interface(
     _validate,
-    ("q", "k", "v", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "backend"),
+    (
+        "q",
+        "k",
+        "v",
+        "attn_mask",
+        "dropout_p",
+        "is_causal",
+        "scale",
+        "enable_gqa",
+        "backend",
+        "precision",
+    ),
     fields={"attn_mask": ("mask", "bias")},
 )
 

@@ -19,7 +19,7 @@ BAD = [
     ({"v": ones(2, 2, 6, 8)}, "k (2, 2, 5, 8) and v (2, 2, 6, 8)"),
     ({"q": ones(2, 9, 3, 8)}, "q (2, 9, 3, 8) and k (2, 2, 5, 8)"),
     ({"q": ones(1, 4, 3, 8)}, "batch and head dim"),
-    ({"v": ones(2, 2, 5, 513)}, "from 1 to 512"),
+    ({"v": ones(2, 2, 5, 1025)}, "from 1 to 1024"),
     ({"q": ones(1).expand(2, 4, 2**28 + 1, 8)}, "at most 268435456"),
     ({"k": GOOD["k"].half()}, "q, k and v must share one dtype"),
     ({name: t.long() for name, t in GOOD.items()}, "not torch.int64"),

@@ -94,6 +94,7 @@ void for_each_field(Problem& p, F f) {
   f("dropout_k_origin", p.dropout_k_origin);
   f("backend", Ignored{});
   f("deterministic", p.deterministic);
+  f("precision", p.precision);
 }
 
 inline void read_field(py::handle value, const char* axes, View& to) {
@@ -127,6 +128,12 @@ inline void read_field(py::handle value, const char*, DropoutRate& to) {
   const double rate = read_real(value), top = 2147483648.0;
   to.p.dropout_threshold = uint32_t(lesser(std::nearbyint(rate * top), top - 1));
   to.p.keep_scale = rate < 1 ? 1 / (1 - rate) : 0;
+}
+
+inline void read_field(py::handle value, const char*, Precision& to) {
+  if (!PyUnicode_Check(value.ptr())) return;
+  if (PyUnicode_CompareWithASCIIString(value.ptr(), "high") == 0) to = Precision::kHigh;
+  if (PyUnicode_CompareWithASCIIString(value.ptr(), "int8") == 0) to = Precision::kInt8;
 }
 
 inline void read_field(py::handle, const char*, Ignored&) {}

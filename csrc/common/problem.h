@@ -12,6 +12,9 @@ constexpr int kUnbounded = 1 << 30;
 
 enum class DType : int { kFloat32, kFloat16, kBFloat16, kFloat64, kBool };
 
+// The lowest arithmetic that a call allows for its products.
+enum class Precision : int { kExact, kHigh, kInt8 };
+
 // A tensor of rank 4, or none. Strides count elements, and are 0 along an axis of size 1.
 struct View {
   void* data = nullptr;
@@ -54,6 +57,7 @@ struct Problem {
   double keep_scale = 1;
   uint32_t dropout_q_origin = 0, dropout_k_origin = 0;
   bool deterministic = false;
+  Precision precision = Precision::kExact;
 
   FASTATTN_INLINE int group_size() const { return heads / kv_heads; }
   FASTATTN_INLINE int relative_radius() const { return int(relative_bias.size[3] / 2); }

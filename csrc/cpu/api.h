@@ -34,9 +34,6 @@ FASTATTN_INLINE int64_t scanned_tiles(const View& view) {
          ceil_div<int64_t>(view.size[3], kKeyTile);
 }
 
-// The arithmetic of the products: floats, 16-bit integers or 8-bit integers.
-enum class Precision : int { kExact, kHigh, kInt8 };
-
 struct Call {
   Problem problem;
   View out;
@@ -44,9 +41,8 @@ struct Call {
   TileScan* tiles = nullptr;  // the mask's, then the bias's; none if nobody keeps the scan
   bool scanned = false;       // whether `tiles` is filled already
   int threads = 1;
-  Precision precision = Precision::kExact;  // the lowest that is allowed
-  bool has_dot_products = false;            // whether the processor's integer ones may be used
-  bool rounds_at_any_size = false;          // for tests: integers even where floats are faster
+  bool has_dot_products = false;    // whether the processor's integer ones may be used
+  bool rounds_at_any_size = false;  // for tests: integers even where floats are faster
 };
 
 // Any but `d_out` may be none. All that are written have a last stride of 1.
@@ -74,6 +70,7 @@ struct Kernels {
   void (*forward)(const Call&);
   void (*backward)(const Call&, const Gradients&);
   Description (*describe)(const Call&);  // reads `stats` where there is a bias
+  bool (*rounds)(const Call&);           // whether any sequence would run in integers
   double (*multiply_add)(int repeats);   // keeps the FMA units busy, and counts the operations
 };
 

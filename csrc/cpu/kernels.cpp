@@ -21,6 +21,6 @@ static double multiply_add(int repeats) {
   return 2.0 * kLanes * kChains * repeats;
 }
 
-const Kernels kKernels{kInstructionSet, forward, backward, describe, multiply_add};
+const Kernels kKernels{kInstructionSet, forward, backward, describe, rounds, multiply_add};
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

@@ -18,27 +18,31 @@ namespace {
 
 struct InstructionSet {
   const Kernels *general, *bf16, *fp64;
+  bool has_dot_products = false;  // of integers
 };
+
+// Tests and benchmarks change these, to reach every integer kernel on one processor.
+bool uses_dot_products = true, rounds_at_any_size = false;
 
 // Best first. Each starts as a copy of the one before it, for the dtypes it does no better.
 std::vector<InstructionSet> find_instruction_sets() {
   std::vector<InstructionSet> sets{
       {&portable::kKernels, &portable::kKernels, &portable_fp64::kKernels}};
   [[maybe_unused]] const Processor processor = detect_processor();
-  [[maybe_unused]] const auto add = [&](const Kernels& kernels) {
-    sets.insert(sets.begin(), {&kernels, &kernels, sets.front().fp64});
+  [[maybe_unused]] const auto add = [&](const Kernels& kernels, bool has_dot_products) {
+    sets.insert(sets.begin(), {&kernels, &kernels, sets.front().fp64, has_dot_products});
   };
 #ifdef FASTATTN_HAS_NEON
-  add(neon::kKernels);
+  add(neon::kKernels, processor.neon_dot);
 #endif
 #ifdef FASTATTN_HAS_AVX2
-  if (processor.avx2) add(avx2::kKernels);
+  if (processor.avx2) add(avx2::kKernels, processor.avx_vnni);
 #endif
 #ifdef FASTATTN_HAS_AVX2_FP64
   if (processor.avx2) sets.front().fp64 = &avx2_fp64::kKernels;
 #endif
 #ifdef FASTATTN_HAS_AVX512
-  if (processor.avx512) add(avx512::kKernels);
+  if (processor.avx512) add(avx512::kKernels, processor.avx512_vnni);
 #endif
 #ifdef FASTATTN_HAS_AVX512_BF16
   if (processor.avx512_bf16) sets.front().bf16 = &avx512_bf16::kKernels;
@@ -48,18 +52,25 @@ std::vector<InstructionSet> find_instruction_sets() {
 
 const std::vector<InstructionSet> kInstructionSets = find_instruction_sets();
 
-const Kernels& kernels_for(std::string_view name, DType dtype) {
+const InstructionSet& instruction_set(std::string_view name) {
   for (const InstructionSet& set : kInstructionSets) {
-    if (name != set.general->instruction_set) continue;
-    return *(dtype == DType::kFloat64    ? set.fp64
-             : dtype == DType::kBFloat16 ? set.bf16
-                                         : set.general);
+    if (name == set.general->instruction_set) return set;
   }
   throw std::invalid_argument("this processor cannot run " + std::string(name));
 }
 
-const Kernels& kernels_for(py::handle name, const Call& call) {
-  return kernels_for(name.cast<std::string_view>(), call.problem.q.dtype);
+// Also tells the call what those kernels may use.
+const Kernels& kernels_for(py::handle name, Call& call) {
+  const InstructionSet& set = instruction_set(name.cast<std::string_view>());
+  const Problem& p = call.problem;
+  call.has_dot_products = set.has_dot_products && uses_dot_products;
+  call.rounds_at_any_size = rounds_at_any_size;
+  if (p.q.dtype == DType::kFloat64) return *set.fp64;
+  // A bf16 dot product is as fast as one of 16-bit integers, so only 8 bits beat it.
+  const bool wants_int8 = p.precision == Precision::kInt8 && call.has_dot_products;
+  if (p.q.dtype != DType::kBFloat16) return *set.general;
+  return *(wants_int8 && set.bf16 != set.general && set.general->rounds(call) ? set.general
+                                                                              : set.bf16);
 }
 
 // (problem, out, stats, tiles, whether they are scanned, threads)
@@ -88,7 +99,7 @@ py::object scan_bytes(const py::handle* tables) {
 
 // (instruction set, the six of `read_call`)
 py::object forward(const py::handle* arguments) {
-  const Call call = read_call(arguments + 1);
+  Call call = read_call(arguments + 1);
   const Kernels& kernels = kernels_for(arguments[0], call);
   without_gil([&] { kernels.forward(call); });
   return py::none();
@@ -96,7 +107,7 @@ py::object forward(const py::handle* arguments) {
 
 // As `forward`, and then the eight members of `Gradients`.
 py::object backward(const py::handle* arguments) {
-  const Call call = read_call(arguments + 1);
+  Call call = read_call(arguments + 1);
   const Kernels& kernels = kernels_for(arguments[0], call);
   const py::handle* views = arguments + 7;
   Gradients g;
@@ -114,15 +125,16 @@ py::object backward(const py::handle* arguments) {
 
 // As `forward`.
 py::object describe(const py::handle* arguments) {
-  const Call call = read_call(arguments + 1);
+  Call call = read_call(arguments + 1);
   const Kernels& kernels = kernels_for(arguments[0], call);
   const Description found = without_gil([&] { return kernels.describe(call); });
-  return py::make_tuple(kernels.instruction_set, found.skipped, found.decodes);
+  return py::make_tuple(kernels.instruction_set, found.skipped, found.decodes,
+                        int(found.precision));
 }
 
 // In GFLOP/s, over some milliseconds.
 double fma_rate(const std::string& set, int threads) {
-  const Kernels& kernels = kernels_for(set, DType::kFloat32);
+  const Kernels& kernels = *instruction_set(set).general;
   const py::gil_scoped_release unlocked;
   std::vector<double> operations(32 * size_t(threads));
   const auto start = std::chrono::steady_clock::now();
@@ -143,6 +155,11 @@ PYBIND11_MODULE(_cpu, module) {
   define_fast<append, 9>(module, "append");
   define_fast<describe, 7>(module, "describe");
   module.def("fma_rate", fma_rate);
+  module.def("jobs_run", jobs_run);
+  module.def("set_integer_rules", [](bool dot_products, bool at_any_size) {
+    uses_dot_products = dot_products;
+    rounds_at_any_size = at_any_size;
+  });
 }
 
 }  // namespace fastattn::cpu

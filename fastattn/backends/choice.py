@@ -124,6 +124,7 @@ def _observed(run: Callable[[], T], problem: Problem, with_stats: bool, wanted: 
         if not listeners or problem.is_empty or not events.can_time(problem.q):
             return run()
         result, seconds = events.timed(run, problem.q)
-    kernel, skipped, _ = backends.load(name).describe(problem)
+    kernel, skipped, _, precision = backends.load(name).describe(problem)
+    kernel += "" if precision == "exact" else f" {precision}"
     events.publish(name, kernel, step, qkv, seconds, skipped, why)
     return result

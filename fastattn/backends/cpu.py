@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from fastattn.core import buffers
-from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
+from fastattn.core.problem import PRECISIONS, Description, Gradients, Problem, Result, Wanted
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
 # A bias that the batch shares may have its gradient summed in several copies, up to this many
@@ -67,14 +67,15 @@ def unsupported(problem: Problem) -> str | None:
 def describe(problem: Problem) -> Description:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
-    call = problem, None, stats, None, False, get_num_threads()
-    kernel, skipped, decodes = _extension().describe(instruction_set(), *call)
+    call = _with_precision(problem), None, stats, None, False, get_num_threads()
+    kernel, skipped, decodes, precision = _extension().describe(instruction_set(), *call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
-    return Description(kernel, skipped, detail)
+    return Description(kernel, skipped, detail, PRECISIONS[precision])
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
+    problem = _with_precision(problem)
     out = buffers.new_output(problem)
     stats, tiles = (buffers.new_stats(problem), _new_tiles(problem)) if with_stats else (None, None)
     _extension().forward(_best_up_to(_limit), problem, out, stats, tiles, False, get_num_threads())
@@ -84,7 +85,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    p, (out, stats, tiles) = problem, result
+    p, (out, stats, tiles) = _with_precision(problem), result
     assert stats is not None
     scanned = tiles is not None and (tiles.dtype, tiles.shape) == (torch.uint8, (_scan_bytes(p),))
     if not scanned:
@@ -142,6 +143,18 @@ def _best_up_to(limit: str | None) -> str:
 def _check_name(what: str, name: str) -> None:
     if name not in INSTRUCTION_SETS:
         raise ValueError(f"{what} must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
+
+
+def _with_precision(p: Problem) -> Problem:
+    """Settles a precision of None. A call too short to gain is spared the look at the setting."""
+    if p.precision is not None or p.max_q < 4 or p.max_k <= 64:
+        return p
+    # This is the CPU's part of `torch.set_float32_matmul_precision`.
+    is_high = p.q.dtype is torch.bfloat16 or (
+        p.q.dtype is torch.float32
+        and torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+    )
+    return p._replace(precision="high") if is_high else p
 
 
 def _scan_bytes(problem: Problem) -> int:

@@ -13,7 +13,7 @@ from fastattn import _torch, backends
 from fastattn.backends import cards, choice, tuning, verdicts
 from fastattn.backends.tuning import Work
 from fastattn.backends.variants import FEW_QUERIES, Variant
-from fastattn.core.problem import MAX_HEAD_DIM
+from fastattn.core.problem import MAX_GPU_HEAD_DIM, MAX_HEAD_DIM
 
 __all__ = ["Work", "why_torch", "work_of"]
 
@@ -29,8 +29,9 @@ def why_torch(q: Tensor, k: Tensor, v: Tensor, work: Work, dropout_p: float = 0.
     """
     if is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export()):
         return "it is being traced for a runtime that does not know our operator"
-    if not (0 < q.size(-1) <= MAX_HEAD_DIM and 0 < v.size(-1) <= MAX_HEAD_DIM):
-        return f"our kernels take head dims from 1 to {MAX_HEAD_DIM}"
+    widest = MAX_HEAD_DIM if q.is_cpu else MAX_GPU_HEAD_DIM
+    if not (0 < q.size(-1) <= widest and 0 < v.size(-1) <= widest):
+        return f"our kernels take head dims from 1 to {widest}"
     if q.is_cpu:
         if _HAS_AMX and work in ("dense", "causal") and not dropout_p:
             is_bf16 = _dtype_in_use(q) == torch.bfloat16

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted, ceil_div
+from fastattn.core.problem import (
+    MAX_GPU_HEAD_DIM,
+    Description,
+    Gradients,
+    Problem,
+    Result,
+    Wanted,
+    ceil_div,
+)
 
 _OLDEST_TRITON = (3, 6)
 _SMALLEST_TILE = 4
@@ -32,6 +40,8 @@ def unavailable() -> str | None:
 def unsupported(problem: Problem) -> str | None:
     p = problem
     refusal = unavailable() or _unsupported_inputs(p.q.device, p.q.dtype)
+    if refusal is None and max(p.q.shape[3], p.v.shape[3]) > MAX_GPU_HEAD_DIM:
+        return f"it takes head dims to {MAX_GPU_HEAD_DIM}, not {p.q.shape[3]} and {p.v.shape[3]}"
     longest = max(p.max_q, p.max_k) if p.is_packed else p.max_q
     if refusal is None and p.batch * p.heads * ceil_div(longest, _SMALLEST_TILE) > _MAX_PROGRAMS:
         return (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fastattn.core.problem import MAX_HEAD_DIM
+from fastattn.core.problem import MAX_GPU_HEAD_DIM
 
 # A case takes at most one variant of each feature. `inputs.py` gives the variants their meaning.
 FEATURES = {
@@ -38,7 +38,7 @@ class Limits:
     """What a back end takes, and how much of it is worth the wait."""
 
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
-    head_dim: int = MAX_HEAD_DIM
+    head_dim: int = MAX_GPU_HEAD_DIM
     length: int = 1025
     heads: int = 8
 

@@ -136,7 +136,7 @@ def _compare(problem: Problem, kernels: Kernels, probe: _Probe) -> None:
     errors = _naive_errors(problem, probe, exact)
     for name, found in probe.backend(problem, kernels).items():
         tolerance.assert_within(
-            name, found, exact[name], errors[name], scales[name], problem.q.dtype
+            name, found, exact[name], errors[name], scales[name], _judged_as(problem)
         )
 
 
@@ -154,12 +154,18 @@ def _compare_saturated(problem: Problem, kernels: Kernels, probe: _Probe) -> Non
             exact[name],
             errors[name],
             scales[name],
-            problem.q.dtype,
+            _judged_as(problem),
         )
 
 
+def _judged_as(problem: Problem) -> torch.dtype:
+    """The dtype whose rounding a result is allowed."""
+    is_rounded = problem.precision == "high" and problem.q.dtype == torch.float32
+    return torch.float16 if is_rounded else problem.q.dtype
+
+
 def _naive_errors(problem: Problem, probe: _Probe, exact: Results) -> dict[str, float]:
-    dtype, factor = problem.q.dtype, 1.0
+    dtype, factor = _judged_as(problem), 1.0
     if dtype == torch.float64:
         # Nothing finer can measure fp64, so scale fp32's error, once for each of the two sides.
         dtype, factor = torch.float32, 2 * torch.finfo(dtype).eps / torch.finfo(torch.float32).eps

@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     dropout_p: float
     backend: str | None
     deterministic: bool
+    precision: str | None
 
 
 OPTIONS = tuple(Options.__annotations__)

@@ -167,11 +167,20 @@ def gradients_exist(problem: Problem) -> None:
         if not FIELDS[name].gradient:
             advice = ", or train a relative_bias" if name == "alibi_slopes" else ""
             raise ValueError(f"{name} has no gradient: detach it{advice}")
+        precision_has_gradients(problem, f"{name} requires a gradient")
         if problem.is_paged:
             raise ValueError(
                 f"{name} requires a gradient, but attention over pages has no backward: "
                 "call it under torch.no_grad()"
             )
+
+
+def precision_has_gradients(problem: Problem, cause: str = "a derivative was asked for") -> None:
+    if problem.precision == "int8":
+        raise ValueError(
+            f'{cause}, but precision="int8" has no backward: '
+            'call it under torch.no_grad(), or use "high"'
+        )
 
 
 def _pair(first_name: str, first: Tensor, second_name: str, second: Tensor) -> str:

@@ -8,12 +8,14 @@ from typing import Annotated, Any, Literal, NamedTuple, get_type_hints
 import torch
 from torch import Tensor
 
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 1024
+MAX_GPU_HEAD_DIM = 512  # of the fused kernels
 # These two keep every sum of a position, an offset and a window within 32 bits.
 MAX_LENGTH = 2**28
 UNBOUNDED = 2**30
 LARGEST_FLOAT = torch.finfo(torch.float32).max
 BACKENDS = ("cpu", "triton", "cuda", "reference")
+PRECISIONS = ("exact", "high", "int8")
 
 
 class Field(NamedTuple):
@@ -91,6 +93,8 @@ class Problem(NamedTuple):
     dropout_k_origin: Annotated[int, _COUNT] = 0
     backend: Annotated[str | None, Field(choices=BACKENDS)] = None  # None chooses
     deterministic: Annotated[bool, Field()] = False  # whether gradients must repeat bit for bit
+    # The lowest arithmetic that the products may use. None leaves it to each back end's default.
+    precision: Annotated[str | None, Field(choices=PRECISIONS)] = None
 
     @property
     def heads(self) -> int:
@@ -210,6 +214,7 @@ class Description(NamedTuple):
     kernel: str  # as "avx2"
     skipped: float  # the share of tiles that are never computed
     detail: str  # a short phrase on the path taken, as "64x96 tiles"
+    precision: str = "exact"  # the one that runs
 
 
 def score_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -70,6 +70,7 @@ def neon_server():
     units = [
         recipe.kernel_unit(VARIANTS["neon"], command),
         recipe.runtime_unit("runtime", command),
+        recipe.runtime_unit("processor", command),
         Unit("replay", NATIVE / "replay.cpp", [*command, f"-I{CSRC}"]),
     ]
     return _link("neon", units, [*command, "-static"], "replay")
@@ -81,7 +82,7 @@ def neon_relay():
     command = [tool("g++"), *GNU_FLAGS, "-O0"]
     units = [
         recipe.module_unit([VARIANTS["neon"]], command),
-        recipe.plain_unit("runtime", command),
+        recipe.runtime_unit("runtime", command),
         Unit("relay", NATIVE / "relay.cpp", [*command, f"-I{CSRC}"]),
     ]
     return _link("relay", units, [*command, "-shared"], "_cpu.so")

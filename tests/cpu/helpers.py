@@ -1,7 +1,6 @@
 from unittest import mock
 
-import torch
-
+from fastattn.backends import cpu
 from tests.conformance.every_target import each_target
 from tests.targets.cpu import NATIVE
 
@@ -12,4 +11,4 @@ each_fast_set = each_target(lambda target: target in NATIVE and target.name != "
 
 def kernel_threads(count):
     """Gives the kernels this many threads, and leaves torch's own operations as they are."""
-    return mock.patch.object(torch, "get_num_threads", return_value=count)
+    return mock.patch.object(cpu, "get_num_threads", return_value=count)

@@ -3,7 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import fastattn
 from fastattn.autograd import function
+from fastattn.backends import cpu
 from fastattn.conformance import Call, Case, Limits, make_call, random_case, verify
 from fastattn.core.arguments import Packing
 from tests.cpu.helpers import each_fast_set, kernel_threads
@@ -75,6 +77,18 @@ def test_python_threads_do_not_disturb_each_other():
             together = list(pool.map(results, calls * 4))
     for found, expected in zip(together, alone * 4, strict=True):
         assert all(map(torch.equal, found, expected))
+
+
+def test_the_jobs_of_an_uneven_batch_do_not_grow_with_the_threads():
+    def jobs(threads):
+        edges = torch.tensor([0, 4000] + [2] * 5000).cumsum(0)
+        x = torch.ones(14000, 1, 8, requires_grad=True)
+        before = cpu._extension().jobs_run()
+        with kernel_threads(threads):
+            fastattn.varlen_attention(x, x, x, edges, edges, causal=True).sum().backward()
+        return cpu._extension().jobs_run() - before
+
+    assert jobs(64) < 2 * jobs(1)
 
 
 @pytest.mark.parametrize(

@@ -249,7 +249,7 @@ def test_a_parametrized_module(kernels):
 
 
 def test_heads_too_wide_for_the_kernels_still_work_once_patched():
-    module, x = nn.MultiheadAttention(520, 1).double(), randn(3, 2, 520)
+    module, x = nn.MultiheadAttention(1032, 1).double(), randn(3, 2, 1032)
     arguments = x, x, x, make_mask("bool", (2, 3)), False, make_mask("bool", (3, 3))
     expected = module(*arguments)
     assert_close(fastattn.patch(module)(*arguments), expected)

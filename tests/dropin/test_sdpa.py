@@ -154,7 +154,7 @@ def test_override_covers_one_block_of_one_thread(kernels):
 
 
 def test_override_leaves_to_torch_what_we_have_no_kernel_for(kernels):
-    inputs = qkv(kv_heads=4, dim=600)
+    inputs = qkv(kv_heads=4, dim=1100)
     with override_sdpa():
         found = torch_sdpa(*inputs)
     assert_close(found, torch_sdpa(*inputs))

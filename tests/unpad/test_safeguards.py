@@ -66,7 +66,7 @@ REFUSED = {
     "BertModel: its config sets chunk_size": lambda: bert(chunk_size_feed_forward=2),
     "TransformerEncoder: its OwnLayer": lambda: encoder(OwnLayer),
     "TransformerEncoder: its BatchNorm1d": lambda: encoder(norm=nn.BatchNorm1d(8)),
-    "TransformerEncoder: its head dim": lambda: encoder(width=520),
+    "TransformerEncoder: its head dim": lambda: encoder(width=1032),
 }
 
 

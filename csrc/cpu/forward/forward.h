@@ -11,7 +11,7 @@ class ForwardJobs {
   explicit ForwardJobs(const Batch& batch) : batch_(batch), p_(batch.p), ends_(p_.batch) {
     // As many tiles as stay in the second-level cache, if that leaves enough jobs to end level.
     // Integers take less room, and each block has to round the keys again.
-    const bool rounds = batch.word != Word::kFloat;
+    const bool rounds = has_integer_sequences(batch);
     const int most = rounds ? kMostTilesInBlock : kMostTilesInBlock / 2;
     tiles_in_block_ = clamp(128 * most / (p_.head_dim + p_.value_dim), 2, most);
     const auto enough_jobs = [&] {
@@ -138,12 +138,8 @@ inline Description describe(const Call& call) {
   const ForwardJobs jobs(batch);
   const Visibility visibility(call, batch, !jobs.all_decode());
   double all = 0, visited = 0;
-  Precision precision = Precision::kExact;
   for (int b = 0; b < p.batch; ++b) {
     const Sequence& s = batch[b];
-    if (word_for(batch, b) != Word::kFloat) {
-      precision = batch.word == Word::kInt8 ? Precision::kInt8 : Precision::kHigh;
-    }
     all += double(batch.query_tiles(b)) * p.kv_heads * ceil_div(s.k_extent, kKeyTile);
     for (int64_t number = 0; number < batch.query_tiles(b) * p.kv_heads; ++number) {
       const QueryTile tile = batch.query_tile(b, int(number % p.kv_heads), number / p.kv_heads);
@@ -157,6 +153,9 @@ inline Description describe(const Call& call) {
       }
     }
   }
+  const Precision precision = !has_integer_sequences(batch) ? Precision::kExact
+                              : batch.word == Word::kInt8   ? Precision::kInt8
+                                                            : Precision::kHigh;
   return {all > 0 ? 1 - visited / all : 0, jobs.all_decode(), precision};
 }
 

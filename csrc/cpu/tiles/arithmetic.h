@@ -22,6 +22,15 @@ inline Word word_for(const Batch& batch, int b) {
   return gains || batch.rounds_at_any_size ? batch.word : Word::kFloat;
 }
 
+inline bool has_integer_sequences(const Batch& batch) {
+  for (int b = 0; b < batch.p.batch; ++b) {
+    if (word_for(batch, b) != Word::kFloat) return true;
+  }
+  return false;
+}
+
+inline bool rounds(const Call& call) { return has_integer_sequences(Batch(call)); }
+
 // Calls f with `Floats` or `Integers`, of at most `kMostPerWord` numbers a word.
 template <int kMostPerWord, class F>
 FASTATTN_INLINE void with_arithmetic(const Batch& batch, [[maybe_unused]] int b, F f) {

@@ -185,9 +185,9 @@ class Batch {
   }
 
   Word fastest_word(const Call& call) const {
-    if (call.precision == Precision::kExact || has_extreme_scale()) return Word::kFloat;
+    if (p.precision == Precision::kExact || has_extreme_scale()) return Word::kFloat;
     if (call.has_dot_products) {
-      if (call.precision == Precision::kInt8 && is_built(Word::kInt8)) return Word::kInt8;
+      if (p.precision == Precision::kInt8 && is_built(Word::kInt8)) return Word::kInt8;
       if (is_built(Word::kInt16)) return Word::kInt16;
     }
     return is_built(Word::kInt16WithoutVnni) ? Word::kInt16WithoutVnni : Word::kFloat;

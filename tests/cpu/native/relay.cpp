@@ -16,7 +16,11 @@ extern "C" __attribute__((visibility("default"))) void set_sender(decltype(send)
   send = sender;
 }
 
-Processor detect_processor() { return {}; }
+Processor detect_processor() {
+  Processor found;
+  found.neon_dot = true;
+  return found;
+}
 
 const Kernels neon::kKernels{"neon", [](const Call& call) { relay({false, call, {}}); },
                              [](const Call& call, const Gradients& g) { relay({true, call, g}); }};

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <vector>
 
+#include "cpu/runtime/processor.h"
 #include "request.h"
 
 namespace fastattn::cpu {
@@ -40,6 +41,7 @@ void serve_one() {
   }
   Request request;
   std::memcpy(&request, ours, sizeof request);
+  request.call.has_dot_products &= detect_processor().neon_dot;
   if (request.is_backward) {
     neon::kKernels.backward(request.call, request.gradients);
   } else {
