@@ -80,6 +80,17 @@ def module_hooks(module: object = None) -> list[object]:
     return [hook for table in tables for hook in table.values()] if any(tables) else []
 
 
+# transformers
+
+is_fake_tensor = _find("torch._subclasses.fake_tensor:is_fake", "transformers' masks")
+map_tensors = _find("torch.utils._pytree:tree_map_only", "transformers' masks")
+no_torch_function = _find("torch._C:_disabled_torch_function_impl", "transformers' masks")
+make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass", "transformers' masks")
+tensor_version = _find("torch:Tensor._version.__get__", "transformers' masks")
+operator_schema = _find("torch._C:_get_schema", "transformers' masks")
+storage_address = _find("torch:UntypedStorage._cdata.__get__", "hf.Cache")
+storage_use_count = _find("torch._C:_storage_Use_Count", "hf.Cache")
+
 # Modules
 
 # The encoder-decoder

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.utils.output_capturing import _active_collector
 
 from fastattn.backends import handover
-from fastattn.core.arguments import Packing
 from fastattn.functional import attention
 from fastattn.hf import masks, packing
 from fastattn.hf.masks import Options
+from fastattn.hf.weights import are_wanted
 from fastattn.inspection import attention_weights
+
+# The `eager` of these layers returns weights that sum to one, and leaves the sinks to the output.
+_WEIGHTS_COME_BEFORE_SINKS = ("GraniteSWAAttention", "GraniteMoeSWAAttention")
 
 
 def attention_forward(
@@ -32,25 +34,33 @@ def attention_forward(
     q, k, v = _with_one_batch_size(query, key, value)
     options = _options(module, q, k, attention_mask, kwargs)
     row_sinks, indices = kwargs.get("sinks"), kwargs.get("indices")
-    wants_weights = _wants_weights(kwargs)
+    wants_weights = are_wanted(kwargs)
     is_simple = row_sinks is None and indices is None and not wants_weights
+    dropout = dropout if getattr(module, "training", True) else 0.0  # some layers leave this to us
     rates = {"scale": scaling, "dropout_p": dropout}
 
-    packed: Packing | Tensor | None = packing.given_packing(kwargs)
-    if packed is None and q.shape[2] == k.shape[2]:
-        positions = kwargs.get("position_ids")
-        packed = packing.find_packing(module, attention_mask, positions, options, q)
-    if isinstance(packed, Packing) and is_simple and not ("mask" in options or "bias" in options):
-        out = packing.attend_packed(q, k, v, packed, {**options, **rates, "backend": backend})
-        return out.contiguous(), None
-    if packed is not None:
-        packing.hide_other_sequences(options, attention_mask, packed, q, k)
+    if "write_index" in kwargs:  # only `generate_batch` passes it
+        if not is_simple or "bias" in options or (q.shape[2] > 1 and "window" not in options):
+            raise NotImplementedError(f"generate_batch cannot run {type(module).__name__}")
+        options |= {**rates, "backend": backend}
+        offsets = packing.given_offsets(kwargs)
+        return packing.attend_continuous_batch(q, k, v, offsets, options), None
+    if sequences := packing.find_sequences(module, attention_mask, options, q, k, kwargs):
+        if sequences.offsets and is_simple and not ("mask" in options or "bias" in options):
+            options |= {**rates, "backend": backend}
+            return packing.attend_packed(q, k, v, sequences.offsets, options), None
+        packing.hide_other_sequences(options, attention_mask, sequences)
     if indices is not None:
         masks.hide(options, _selected_keys(indices, k.shape[2]))
 
     if backend is None and is_simple and (call := _call_for_torch(q, k, v, options, dropout)):
         return sdpa_attention_forward(module, q, k, v, dropout=dropout, scaling=scaling, **call)
     options |= rates
+    if wants_weights and type(module).__name__ in _WEIGHTS_COME_BEFORE_SINKS:
+        sinks = options.pop("sinks")[:, None, None]
+        out, weights = _attend_through_weights(q, k, v, None, options, backend)
+        _, lse = attention(q, k, v, backend=backend, return_lse=True, **options)
+        return out * _share_beside(sinks, lse).transpose(1, 2).to(out.dtype), weights
     if wants_weights:
         return _attend_through_weights(q, k, v, row_sinks, options, backend)
     if row_sinks is None:
@@ -68,9 +78,7 @@ def _options(
         # As in `eager`, a mask is the whole rule: it holds causality and the sliding window.
         options = masks.options_of_mask(mask, q.shape[2], k.shape[2])
     else:
-        is_causal = kwargs.get("is_causal")
-        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        options = masks.options_without_mask(is_causal, kwargs.get("sliding_window"), q.shape[2])
+        options = masks.options_of_hints(module, q.shape[2], kwargs)
     if (position_bias := kwargs.get("position_bias")) is not None:
         position_bias = masks.as_rank_4(position_bias)
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
@@ -102,14 +110,6 @@ def _selected_keys(indices: Tensor, keys: int) -> Tensor:
     selected = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
     selected = selected.scatter(-1, listed, True)[..., :keys]
     return selected[:, None] if selected.dim() == 3 else selected
-
-
-def _wants_weights(kwargs: dict[str, Any]) -> bool:
-    # Some models keep `output_attentions` to themselves, and collect the weights through hooks.
-    # A compiled region can read the collector only if it was set in a compiled region too.
-    is_readable = _active_collector.compiling or not torch.compiler.is_compiling()
-    collected = (_active_collector.get() if is_readable else None) or ()
-    return bool(kwargs.get("output_attentions")) or any("attentions" in key for key in collected)
 
 
 def _call_for_torch(

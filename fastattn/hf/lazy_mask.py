@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import tree_map_only
+
+from fastattn import _torch
 
 T = TypeVar("T")
 
@@ -16,6 +16,7 @@ class Pattern(NamedTuple):
     left: int | None  # as in `window`
     right: int | None
     first_query_at: str  # "start", "end" (the last query at the last key) or "offset"
+    is_causal: bool  # it was made for a causal layer, whatever else it shows or hides
 
 
 class LazyMask(Tensor):
@@ -31,11 +32,11 @@ class LazyMask(Tensor):
     built: Tensor | None
     findings: dict[str, tuple[Any, Any]]  # see `once`
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.no_torch_function
 
     @staticmethod
     def __new__(cls, visible: Tensor, offset: Tensor, dtype: torch.dtype, *pattern: Any) -> Any:
-        return Tensor._make_wrapper_subclass(cls, visible.shape, dtype=dtype, device=visible.device)
+        return _torch.make_wrapper_subclass(cls, visible.shape, dtype=dtype, device=visible.device)
 
     def __init__(self, visible: Tensor, offset: Tensor, dtype: torch.dtype, *pattern: Any) -> None:
         self.visible, self.offset, self.pattern = visible, offset, Pattern(*pattern)
@@ -47,7 +48,7 @@ class LazyMask(Tensor):
     def dense(self) -> Tensor:
         if self.built is not None:
             return self.built
-        _, left, right, first_query_at = self.pattern
+        _, left, right, first_query_at, _ = self.pattern
         queries, keys = self.shape[2:]
         offset = self.offset[:, None, None, None]
         first: dict[str, Any] = {"start": 0, "end": keys - queries, "offset": offset}
@@ -59,7 +60,7 @@ class LazyMask(Tensor):
             visible = visible & (j <= positions + right)
         zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         dense = zeros.masked_fill(~visible, torch.finfo(self.dtype).min)
-        if not is_fake(dense):  # a tensor of one trace must not outlive it
+        if not _torch.is_fake_tensor(dense):  # a tensor of one trace must not outlive it
             self.built = dense
         return dense
 
@@ -69,9 +70,9 @@ class LazyMask(Tensor):
         if isinstance(first, cls) and first.built is None:
             if func is torch.ops.aten.detach.default:  # as gradient checkpointing does
                 return cls(first.visible, first.offset, first.dtype, *first.pattern)
-            if func._schema.is_mutable and is_fake(first.visible):
+            if _torch.is_fake_tensor(first.visible) and _writes(func):
                 raise RuntimeError("a compiled model cannot change its mask in place: clone it")
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        args, kwargs = _torch.map_tensors(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
@@ -85,11 +86,16 @@ class LazyMask(Tensor):
         return mask
 
 
+def _writes(operator: Any) -> bool:
+    name, _, overload = operator.name().partition(".")
+    return _torch.operator_schema(name, overload).is_mutable
+
+
 def may_have_changed(mask: LazyMask) -> bool:
     """A function, since torch.compile follows no methods of a tensor subclass."""
     if mask.built is None:
         return False
-    return torch.compiler.is_compiling() or mask.is_inference() or mask._version > 0
+    return torch.compiler.is_compiling() or mask.is_inference() or _torch.tensor_version(mask) > 0
 
 
 def once(mask: Tensor | None, name: str, source: Any, find: Callable[[], T]) -> T:

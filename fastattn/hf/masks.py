@@ -1,18 +1,22 @@
 """From what transformers says of a mask to the options of `fastattn.attention`."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
+from transformers import PreTrainedModel, masking_utils
 
+from fastattn import _torch
 from fastattn.core.arguments import Window
-from fastattn.hf.lazy_mask import LazyMask, may_have_changed
+from fastattn.hf._transformers import is_tracing, reads_hints
+from fastattn.hf.lazy_mask import LazyMask, Pattern, may_have_changed
 
 Options = dict[str, Any]
+
+_TESTED: dict[str, bool] = {}  # torch.compile would trace through `functools.cache`
 
 
 def build_mask(
@@ -26,39 +30,39 @@ def build_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **hints: Any,
-) -> Tensor | None:
-    """The mask interface. As for `eager`, None comes back only when nothing is hidden."""
+) -> Tensor:
+    """The mask interface. It never gives None, which would leave the rule to a layer's hints."""
     sizes: tuple[Any, ...] = (batch_size, q_length, kv_length, q_offset, kv_offset)
     sizes += (mask_function, attention_mask)
+    window = _window_of(mask_function, **hints)
+    # Only the makers of two-sided masks pass this hint at all.
+    is_causal = "allow_is_bidirectional_skip" not in hints if window is None else window[1] == 0
+    is_static_step = q_length == 1 and is_causal and not hints.get("allow_is_causal_skip", True)
     hints |= {"dtype": dtype, "device": device}
+    hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return masking_utils.eager_mask(*sizes, **hints)
-    window = _window_of(mask_function, **hints)
-    may_skip = hints.get("allow_is_causal_skip", True) or hints.get("allow_is_bidirectional_skip")
-    is_static_step = q_length == 1 and not may_skip and window is not None and window[1] == 0
     shape = (batch_size, 1, q_length, kv_length)
-    no_offset = torch.zeros(batch_size, dtype=torch.int64, device=device)
+    offset = q_offset - kv_offset
+    offsets = torch.zeros(batch_size, dtype=torch.int64, device=device) + offset
     if window is None or is_static_step:
-        hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         visible = masking_utils.sdpa_mask(*sizes, **hints)
         assert visible is not None
-        if is_static_step:
+        if window is not None:
             # One row is small, and a plain tensor suits the CUDA graph that `generate` captures.
             return torch.zeros(shape, dtype=dtype, device=device).masked_fill(~visible, -math.inf)
-        return LazyMask(visible.expand(shape), no_offset, dtype, "both", None, None, "start")
+        pattern = Pattern("both", None, None, "start", is_causal)
+        return LazyMask(visible.expand(shape), offsets, dtype, *pattern)
 
     keys = _visible_keys(attention_mask, kv_length, kv_offset)
-    if keys is None and window == (None, None) and may_skip:
-        return None
-    offset = q_offset - kv_offset
     first_query_at = "offset"
     if not isinstance(offset, Tensor) and offset in (0, kv_length - q_length):
         first_query_at = "end" if offset == kv_length - q_length else "start"
         if not torch.compiler.is_compiling() and max(q_length, kv_length) - 1 <= (window[0] or -1):
-            window = (None, 0 if window[1] == 0 else None)  # it is too wide to hide anything
+            window = (None, 0 if is_causal else None)  # it is too wide to hide anything
     visible = torch.ones((), dtype=torch.bool, device=device) if keys is None else keys
-    pattern = ("nothing" if keys is None else "key", *window, first_query_at)
-    return LazyMask(visible.expand(shape), no_offset + offset, dtype, *pattern)
+    pattern = Pattern("nothing" if keys is None else "key", *window, first_query_at, is_causal)
+    return LazyMask(visible.expand(shape), offsets, dtype, *pattern)
 
 
 def _window_of(
@@ -97,9 +101,11 @@ def options_of_mask(mask: Tensor, queries: int, keys: int) -> Options:
         raise TypeError(f"the attention mask must be a tensor, not {type(mask).__name__}")
     if not isinstance(mask, LazyMask):
         return {"bias" if mask.is_floating_point() else "mask": as_rank_4(mask)}
-    if may_have_changed(mask) or mask.shape[2:] != (queries, keys):
+    varies_by, left, right, first_query_at, _ = mask.pattern
+    # `eager` gets None for a mask that hides nothing, so the sizes of such a mask need not fit.
+    hides = varies_by != "nothing" or left is not None or right is not None
+    if may_have_changed(mask) or (hides and mask.shape[2:] != (queries, keys)):
         return {"bias": mask.view(mask.shape)}  # any operation gives the real tensor
-    varies_by, left, right, first_query_at = mask.pattern
     options: Options = {}
     if varies_by != "nothing":
         options["mask"] = mask.visible[:, :, :1] if varies_by == "key" else mask.visible
@@ -110,12 +116,32 @@ def options_of_mask(mask: Tensor, queries: int, keys: int) -> Options:
     return options
 
 
-def options_without_mask(is_causal: bool, sliding_window: int | None, queries: int) -> Options:
-    """Causal is aligned top-left here, except that a single query sees every key."""
-    reach = None if sliding_window is None else sliding_window - 1
+def options_of_hints(module: Any, queries: int, kwargs: dict[str, Any]) -> Options:
+    """For a layer that was given no mask at all, as when it is called without its model.
+
+    Such a caller relies on the hints that `sdpa` and flash-attn read. Causality is aligned
+    top-left, except that a single query sees every key.
+    """
+    if not _has_tested_hints(type(module).__module__):
+        return {}
+    is_causal, width = kwargs.get("is_causal"), kwargs.get("sliding_window")
+    is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    # Anything but a width is a setting that the model keeps for its own mask function.
+    reach = width - 1 if isinstance(width, int) and width > 0 else None
     if is_causal and queries > 1:
         return {"window": (reach, 0), "q_offset": 0}
     return {} if reach is None else {"window": (reach, reach)}
+
+
+@_torch.constant_when_compiled
+def _has_tested_hints(source_file: str) -> bool:
+    """In a file whose models run on `eager` alone, nothing reads the hints, and some are wrong."""
+    if source_file not in _TESTED:
+        defined = getattr(sys.modules.get(source_file), "__dict__", {}).values()
+        models = [c for c in defined if isinstance(c, type) and issubclass(c, PreTrainedModel)]
+        models = [model for model in models if model.__module__ == source_file]
+        _TESTED[source_file] = not models or any(map(reads_hints, models))
+    return _TESTED[source_file]
 
 
 def hide(options: Options, visible: Tensor) -> None:

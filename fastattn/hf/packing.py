@@ -4,102 +4,176 @@ transformers puts their boundaries into the mask only when the model has no cach
 padding mask. Otherwise they show only in `cu_seq_lens_q` or in `position_ids`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
-from fastattn.core.arguments import Packing
 from fastattn.functional import varlen_attention
+from fastattn.hf._transformers import is_tracing
 from fastattn.hf.lazy_mask import LazyMask, once
 from fastattn.hf.masks import Options, hide
 
 
-def given_packing(kwargs: dict[str, Any]) -> Packing | None:
-    """Its offsets count over the whole batch, row after row."""
-    cu_q, cu_k = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
-    if cu_q is None:
+class Offsets(NamedTuple):
+    """Where each sequence starts, counted over the whole batch, row after row."""
+
+    of_queries: Tensor
+    of_keys: Tensor
+    most_queries: int | None
+    most_keys: int | None
+
+
+class Sequences(NamedTuple):
+    """A query sees only the keys that have its number."""
+
+    of_queries: Tensor  # (B,L)
+    of_keys: Tensor  # (B,S)
+    offsets: Offsets | None  # None where the packed kernels cannot take the call
+
+
+def find_sequences(
+    module: Any, mask: Tensor | None, options: Options, q: Tensor, k: Tensor, kwargs: dict[str, Any]
+) -> Sequences | None:
+    """None if the call is not packed. A traced call, which cannot branch, always may be."""
+    cu_q, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+    if cu_q is None and (positions is None or q.shape[2] == 1):
         return None
-    longest = [kwargs.get("max_length_q"), kwargs.get("max_length_k")]
-    longest = [n if isinstance(n, int) else None for n in longest]
-    return Packing(cu_q, cu_q if cu_k is None else cu_k, *longest)
-
-
-def find_packing(
-    module: torch.nn.Module, mask: Tensor | None, positions: Any, options: Options, q: Tensor
-) -> Packing | Tensor | None:
-    """The packing that `positions` show. While tracing, each token's (B,L) sequence number."""
+    is_causal = _is_causal(mask, options)
+    if cu_q is not None and (is_causal or _reads_the_text(module)):
+        found = once(mask, "offsets", cu_q, lambda: _from_offsets(mask, is_causal, q, k, kwargs))
+        if found is not None:
+            return found
     batch, _, length, _ = q.shape
-    if not isinstance(positions, Tensor) or positions.shape not in ((1, length), (batch, length)):
+    if not is_causal or not isinstance(positions, Tensor) or length == 1:
         return None
-    if length == 1 or not (_is_causal(options) or _has_only_self_attention(module)):
+    if positions.shape not in ((1, length), (batch, length)):
         return None
-    if mask is not None and not isinstance(mask, LazyMask):
-        return None  # the user's own 4D mask says who sees whom
-    if is_tracing(positions):
-        return _starts(positions.expand(batch, -1), mask).cumsum(1)
-    return once(
-        mask, "packing", positions, lambda: _from(_starts(positions.expand(batch, -1), mask))
+    return once(mask, "positions", positions, lambda: _from_positions(positions, mask, q, k))
+
+
+def given_offsets(kwargs: dict[str, Any]) -> Offsets:
+    cu_q, cu_k = kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")
+    most_queries, most_keys = kwargs.get("max_length_q"), kwargs.get("max_length_k")
+    return Offsets(
+        torch.as_tensor(cu_q),
+        torch.as_tensor(cu_q if cu_k is None else cu_k),
+        most_queries if isinstance(most_queries, int) else None,
+        most_keys if isinstance(most_keys, int) else None,
     )
 
 
-def _from(starts: Tensor) -> Packing | None:
-    if not starts.any():
-        return None
-    starts[:, 0] = True
-    offsets = torch.nn.functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
-    longest = int(offsets.diff().max())
-    return Packing(offsets, offsets, longest, longest)
-
-
-def _starts(positions: Tensor, mask: LazyMask | None) -> Tensor:
-    """Where a real token, other than its row's first, falls back to that one's position."""
-    real = torch.ones_like(positions, dtype=torch.bool)
-    if mask is not None and mask.shape[2] == mask.shape[3] == positions.shape[1]:
-        real = real & mask.visible[:, 0].diagonal(0, 1, 2).to(positions.device)
-    first = positions.gather(1, real.int().argmax(1, keepdim=True))
-    return real & (real.cumsum(1) > 1) & (positions <= first)
-
-
-def _is_causal(options: Options) -> bool:
+def _is_causal(mask: Tensor | None, options: Options) -> bool:
+    """A 4D mask of the user's own does not count: it is the whole rule."""
+    if isinstance(mask, LazyMask):
+        return mask.pattern.is_causal
     return "window" in options and options["window"][1] == 0
 
 
-def _has_only_self_attention(module: torch.nn.Module) -> bool:
-    """Cross-attention is handed the decoder's positions too, which say nothing of its keys."""
+def _reads_the_text(module: Any) -> bool:
+    """A collator's offsets reach the image and audio layers too, whose sizes may happen to fit."""
     config = getattr(module, "config", None)
-    roles = ("is_encoder_decoder", "add_cross_attention", "is_decoder")
-    return config is not None and not any(getattr(config, role, False) for role in roles)
+    if any(hasattr(config, key) for key in ("patch_size", "num_mel_bins", "conv_dim")):
+        return False
+    if config is None or getattr(config, "is_encoder_decoder", False):
+        return True
+    is_cross = getattr(module, "is_cross_attention", False) or "Cross" in type(module).__name__
+    return hasattr(config, "vocab_size") and not is_cross
 
 
-def hide_other_sequences(
-    options: Options, mask: Tensor | None, packing: Packing | Tensor, q: Tensor, k: Tensor
-) -> None:
+def _from_offsets(
+    mask: Tensor | None, is_causal: bool, q: Tensor, k: Tensor, kwargs: dict[str, Any]
+) -> Sequences | None:
+    """None if the offsets describe some other layer."""
+    offsets = given_offsets(kwargs)
+    of_queries, fits = _numbers(offsets.of_queries, q)
+    of_keys, keys_fit = _numbers(offsets.of_keys, k)
+    if is_causal and q.shape[2] != k.shape[2] and (is_tracing(fits) or not keys_fit):
+        # The offsets count the new tokens alone, and the other keys lie in a cache.
+        of_keys, keys_fit = _numbers_of_cached_keys(of_queries, mask, k), fits
+        is_whole = False
+    else:
+        is_whole = True
+    fits = fits & keys_fit
+    if is_tracing(fits):
+        return Sequences(of_queries * fits, of_keys * fits, None)
+    return Sequences(of_queries, of_keys, offsets if is_whole else None) if fits else None
+
+
+def _numbers(offsets: Tensor, tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's sequence, and whether every row of `tensor` ends at one of the offsets."""
+    batch, _, length, _ = tensor.shape
+    tokens = torch.arange(batch * length, device=tensor.device).view(batch, length)
+    offsets = offsets.to(tokens)
+    fits = (tokens[:, -1:] + 1 == offsets).any(1).all() & (offsets[-1] == batch * length)
+    return torch.bucketize(tokens, offsets, right=True), fits
+
+
+def _from_positions(
+    positions: Tensor, mask: Tensor | None, q: Tensor, k: Tensor
+) -> Sequences | None:
+    traced = is_tracing(positions)
+    if not traced and not (positions.diff() < 0).any():
+        return None
+    positions = positions.to(q.device).expand(q.shape[0], -1)
+    starts = _starts(positions, _real_queries(mask, q))
+    if not traced and not starts.any():
+        return None
+    numbers = starts.cumsum(1)
+    of_keys = _numbers_of_cached_keys(numbers, mask, k)
+    if traced or q.shape[2] != k.shape[2]:
+        return Sequences(numbers, of_keys, None)
+    starts[:, 0] = True
+    offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
+    longest = int(offsets.diff().max())
+    return Sequences(numbers, of_keys, Offsets(offsets, offsets, longest, longest))
+
+
+def _starts(positions: Tensor, real: Tensor) -> Tensor:
+    """transformers' boundaries, at every step other than 1, in the rows whose positions fall.
+
+    Positions that only skip or repeat, as those of image tokens do, are one sequence.
+    """
+    index = torch.arange(positions.shape[1], device=positions.device)
+    previous_real = F.pad(torch.where(real, index, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
+    has_previous = real & (previous_real >= 0)
+    steps = positions - positions.gather(1, previous_real.clamp(min=0))
+    falls = (has_previous & (steps < 0)).any(1, keepdim=True)
+    # Padding in the middle of a sequence may or may not be counted in its positions.
+    return has_previous & falls & (steps != 1) & (steps != index - previous_real)
+
+
+def _real_queries(mask: Tensor | None, q: Tensor) -> Tensor:
+    """(B,L). Padding is hidden even from itself."""
+    batch, _, length, _ = q.shape
+    if not isinstance(mask, LazyMask) or mask.shape[0] != batch or mask.shape[2] != length:
+        return torch.ones(batch, length, dtype=torch.bool, device=q.device)
+    own_key = torch.arange(length, device=mask.device) + mask.offset[:, None]
+    own_key = own_key.clamp(0, mask.shape[3] - 1)
+    return mask.visible[:, 0].gather(2, own_key[..., None])[..., 0].to(q.device)
+
+
+def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) -> Tensor:
+    """What the cache held belongs to the row's first sequence."""
+    query_index = torch.arange(k.shape[2], device=k.device).expand(k.shape[0], -1)
+    if isinstance(mask, LazyMask):
+        query_index = query_index - mask.offset[:, None].to(k.device)
+    return of_queries.gather(1, query_index.clamp(0, of_queries.shape[1] - 1))
+
+
+def hide_other_sequences(options: Options, mask: Tensor | None, sequences: Sequences) -> None:
     """For calls whose other masks and biases span whole rows."""
 
     def combined() -> Tensor:
-        hide(options, _same_sequence(packing, q, k))
+        of_queries, of_keys, _ = sequences
+        hide(options, of_queries[:, None, :, None] == of_keys[:, None, None, :])
         return options["mask"]
 
-    source = packing.cu_seqlens_q if isinstance(packing, Packing) else packing
-    options["mask"] = once(mask, "visible", source, combined)
+    options["mask"] = once(mask, "visible", sequences, combined)
 
 
-def _same_sequence(packing: Packing | Tensor, q: Tensor, k: Tensor) -> Tensor:
-    def numbers(offsets: Any, tensor: Tensor) -> Tensor:
-        batch, _, length, _ = tensor.shape
-        tokens = torch.arange(batch * length, device=tensor.device).view(batch, length)
-        return torch.bucketize(tokens, torch.as_tensor(offsets).to(tokens), right=True)
-
-    if isinstance(packing, Tensor):
-        of_queries = of_keys = packing.to(q.device)
-    else:
-        of_queries, of_keys = numbers(packing.cu_seqlens_q, q), numbers(packing.cu_seqlens_k, k)
-    return of_queries[:, None, :, None] == of_keys[:, None, None, :]
-
-
-def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options) -> Tensor:
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, options: Options) -> Tensor:
     """(B,L,H,Dv), with no mask built."""
     tokens = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
     options = options | {"q_offset": None}  # each sequence ends at its own last key
@@ -107,11 +181,20 @@ def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Op
         tokens[0],
         tokens[1],
         tokens[2],
-        packing.cu_seqlens_q,
-        packing.cu_seqlens_k,
-        max_seqlen_q=packing.max_seqlen_q,
-        max_seqlen_k=packing.max_seqlen_k,
+        offsets.of_queries,
+        offsets.of_keys,
+        max_seqlen_q=offsets.most_queries,
+        max_seqlen_k=offsets.most_keys,
         **options,
     )
     assert isinstance(out, Tensor)
-    return out.unflatten(0, (q.shape[0], q.shape[2]))
+    return out.unflatten(0, (q.shape[0], q.shape[2])).contiguous()
+
+
+def attend_continuous_batch(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, options: Options
+) -> Tensor:
+    """A step of `generate_batch`: one packed row, which may end in filler."""
+    queries, keys = int(offsets.of_queries[-1]), int(offsets.of_keys[-1])
+    out = attend_packed(q[:, :, :queries], k[:, :, :keys], v[:, :, :keys], offsets, options)
+    return F.pad(out, (0, 0, 0, 0, 0, q.shape[2] - queries))

@@ -1,11 +1,14 @@
 """Makes fastattn known to transformers."""
 
 import functools
+from typing import Any
 
 from fastattn.core import checks
 from fastattn.core.problem import BACKENDS
 
 NAME = "fastattn"
+
+backend_of: dict[str | None, str | None] = {}  # for each registered name
 
 
 def register(name: str = NAME, *, backend: str | None = None) -> None:
@@ -14,13 +17,39 @@ def register(name: str = NAME, *, backend: str | None = None) -> None:
     With a `backend`, every call runs on it. Without one, calls that torch runs faster go to torch.
     """
     checks.choice("backend", backend, BACKENDS)
+    # transformers recognises its own implementations by these words, and would pass us no masks.
+    if name == "eager" or any(word in name for word in ("flash", "sdpa", "flex_attention")):
+        raise ValueError(f"transformers would take the name {name!r} for one of its own")
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
     except ModuleNotFoundError as error:
         raise ImportError("fastattn.hf needs transformers: pip install transformers") from error
+    from fastattn.hf import hooks
     from fastattn.hf.attention import attention_forward
     from fastattn.hf.masks import build_mask
 
     AttentionInterface.register(name, functools.partial(attention_forward, backend=backend))
     # Without a mask function of the same name, transformers would pass no padding at all.
     AttentionMaskInterface.register(name, build_mask)
+    if not backend_of:
+        hooks.install(backend_of)
+        PreTrainedConfig.__reduce_ex__ = _reduce_config  # type: ignore[method-assign, assignment]
+    backend_of[name] = backend
+
+
+def _reduce_config(config: Any, protocol: int) -> Any:
+    """A config that names one of our implementations registers it where it is unpickled."""
+    from fastattn.hf._transformers import implementation
+
+    reduced = object.__reduce_ex__(config, protocol)
+    name = implementation(config)
+    if name not in backend_of:
+        return reduced
+    return new_config, (type(config), name, backend_of[name]), *reduced[2:]
+
+
+def new_config(cls: type, name: str, backend: str | None) -> Any:
+    """Pickled models refer to this function, so it must keep its name and place."""
+    if name not in backend_of:
+        register(name, backend=backend)
+    return object.__new__(cls)

@@ -23,19 +23,26 @@ class Layers(NamedTuple):
 def switch(model: Module, name: str = NAME) -> Layers:
     """Switch every transformers model inside `model` to the attention implementation `name`."""
     found = transformers_models(model)
-    if found and name == NAME:
+    if not found:
+        return Layers([], [])
+    if name == NAME:
         register()
+    from fastattn.hf._transformers import can_switch, implementation
+
     for submodel in found:
-        before = [(config, config._attn_implementation) for config in _configs(submodel.config)]
+        before = [(config, implementation(config)) for config in _configs(submodel.config)]
         vars(submodel).setdefault(_BEFORE, before)
     for submodel in found:
-        if submodel.config._attn_implementation != name and submodel._can_set_attn_implementation():
+        if implementation(submodel.config) != name and can_switch(submodel):
             submodel.set_attn_implementation(name)
     layers = Layers([], [])
     inside = {module for submodel in found for module in submodel.modules()}
     for path, layer in _attention_layers(model, ""):
         if layer in inside:
-            is_ours = any(_dispatches_to(module, name) for module in layer.modules())
+            is_ours = any(
+                _uses_interface(module) and implementation(module.config) == name
+                for module in layer.modules()
+            )
             (layers.switched if is_ours else layers.kept).append(path)
     return layers
 
@@ -43,8 +50,10 @@ def switch(model: Module, name: str = NAME) -> Layers:
 def unswitch(model: Module) -> None:
     """Give every transformers model inside `model` the attention that it had before `switch`."""
     for submodel in transformers_models(model):
-        for config, implementation in vars(submodel).pop(_BEFORE, ()):
-            config._attn_implementation_internal = implementation
+        from fastattn.hf._transformers import set_implementation
+
+        for config, name in vars(submodel).pop(_BEFORE, ()):
+            set_implementation(config, name)
 
 
 def transformers_models(model: Module) -> list[Any]:
@@ -72,12 +81,6 @@ def _attention_layers(module: Module, path: str) -> Iterator[tuple[str, Module]]
 
 
 def _uses_interface(module: Module) -> bool:
-    code = getattr(
-        inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None
-    )
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
-
-
-def _dispatches_to(module: Any, name: str) -> bool:
-    config = getattr(module, "config", None)
-    return _uses_interface(module) and getattr(config, "_attn_implementation", name) == name
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+    names = forward.__code__.co_names if hasattr(forward, "__code__") else ()
+    return "ALL_ATTENTION_FUNCTIONS" in names and hasattr(module, "config")

@@ -65,9 +65,12 @@ def assert_same_results(found, expected):
     assert_agree(found[0], expected[0])
     assert found[1].keys() == expected[1].keys()
     # Some gradients, as that of a bias on the keys, are zero but for rounding.
-    floor = 1e-2 * max(gradient.abs().max().item() for gradient in expected[1].values())
+    floor = 1e-2 * max(
+        gradient.abs().max().item() for gradient in expected[1].values() if gradient.numel()
+    )
     for name, gradient in expected[1].items():
-        assert_agree(found[1][name], gradient, max(floor, gradient.abs().max().item()))
+        if gradient.numel():
+            assert_agree(found[1][name], gradient, max(floor, gradient.abs().max().item()))
 
 
 def assert_twins_agree(eager, ours, inputs, real=None):

@@ -62,7 +62,7 @@ def test_any_mask_means_what_it_does_to_transformers(arguments, on_torch):
     with mock.patch.object(handover, "why_torch", return_value=on_torch):
         out, _ = attention_forward(ENCODER, q, k, v, mask)
     assert_agree(out, formula(q, k, v, mask=visible), scale=1)
-    assert visible.all() if mask is None else torch.equal(mask == 0, visible)
+    assert torch.equal(mask == 0, visible)
 
 
 @pytest.mark.parametrize(
@@ -76,11 +76,26 @@ def test_any_mask_means_what_it_does_to_transformers(arguments, on_torch):
         (CAUSAL, 7, {"sliding_window": 3}, {"window": (2, 0)}),
         (CAUSAL, 1, {"sliding_window": 3}, {"window": (2, 0)}),
         (ENCODER, 7, {"sliding_window": 3}, {"window": (2, 2)}),
+        (ENCODER, 7, {"sliding_window": (3, 1)}, {}),
     ],
 )
 def test_no_mask(module, queries, kwargs, options, problems):
     q, k, v = qkv(queries, 7)
     assert_agree(attention_forward(module, q, k, v, None, **kwargs)[0], formula(q, k, v, **options))
+
+
+def test_a_mask_that_hides_nothing_overrules_the_hints(problems):
+    q, k, v = qkv(4, 7)
+    mask = build_mask(2, 4, 4, mask_function=masking_utils.bidirectional_mask_function)
+    out, _ = attention_forward(CAUSAL, q, k, v, mask, is_causal=True, sliding_window=2)
+    assert_agree(out, formula(q, k, v))
+    assert is_linear(problems[0])
+
+
+def test_no_dropout_in_eval():
+    q, k, v = qkv(4, 7)
+    out, _ = attention_forward(torch.nn.Module().eval(), q, k, v, None, dropout=0.5)
+    assert_agree(out, formula(q, k, v))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -8,11 +8,13 @@ from transformers import (
     AutoModel,
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
+    BridgeTowerConfig,
     StaticCache,
     masking_utils,
 )
 
 import fastattn.hf
+from tests.hf import shrinking
 from tests.hf.common import (
     assert_agree,
     assert_same_results,
@@ -77,6 +79,29 @@ def test_cross_attention(kind, padding, problems):
     sizes = {"d_kv": 8, "d_ff": 32} if kind == "t5" else {"encoder_layers": 1, "decoder_layers": 1}
     inputs = batch(padding) | {"decoder_input_ids": batch("none", 9)["input_ids"]}
     assert_twins_agree(*tiny(kind, AutoModelForSeq2SeqLM, **sizes), inputs, torch.ones(3, 9))
+
+
+def test_encoder_layers_that_call_themselves_causal(problems):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2}
+    text = sizes | {"vocab_size": 96, "num_attention_heads": 2, "intermediate_size": 32}
+    vision = sizes | {"image_size": 16, "patch_size": 4}
+    config = BridgeTowerConfig(
+        **sizes, num_attention_heads=2, text_config=text, vision_config=vision
+    )
+    model = shrinking.with_sharp_attention(AutoModel.from_config(config).eval())
+    inputs = batch("none") | {"pixel_values": torch.randn(3, 3, 16, 16)}
+    expected = model(**inputs).pooler_output
+    assert_agree(fastattn.patch(model)(**inputs).pooler_output, expected)
+
+
+def test_a_window_that_is_only_a_setting_for_the_models_own_mask(problems):
+    from transformers.models.moonshine_streaming import modeling_moonshine_streaming as moonshine
+
+    cls, audio = moonshine.MoonshineStreamingEncoder, torch.randn(1, 8000)
+    sizes = {"hidden_size": 32, "intermediate_size": 32}
+    config = cls.config_class(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    expected, found = (shrinking.build(cls, config, name)(audio) for name in ("eager", "fastattn"))
+    assert_agree(found[0], expected[0])
 
 
 def test_chunked_attention(problems):

@@ -4,10 +4,11 @@ from itertools import accumulate
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from transformers import AutoModel
+from transformers import AutoModel, DataCollatorWithFlattening, DynamicCache, StaticCache
 
+from tests.hf import shrinking
 from tests.hf.common import VOCABULARY, assert_agree, tiny
 
 ROWS = [[7, 1, 6], [4, 10]]
@@ -58,6 +59,7 @@ def test_no_attention_across_boundaries(kind, use_cache, extra):
 @settings(max_examples=10)
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=5), st.integers(0, 2))
 def test_any_lengths(lengths, first_position):
+    assume(max(lengths[:-1]) > 1)  # or else the positions never fall
     eager, ours = tiny("llama")
     sequences, inputs = packed([lengths], first_position)
     assert_agree(ours(**inputs).logits, alone(eager, sequences, first_position))
@@ -100,9 +102,64 @@ def test_an_encoder(problems):
     assert_agree(ours(**inputs, **offsets(ROWS))[0], alone(eager, sequences))
 
 
+POSITIONS = st.lists(st.lists(st.integers(0, 4), min_size=6, max_size=6), min_size=2, max_size=2)
+
+
+@given(POSITIONS | st.just([[4, 5, 6, 0, 1, 2], [0, 1, 1, 1, 5, 6]]), st.booleans())
+def test_a_row_that_falls_has_the_boundaries_of_transformers_and_no_other_has_any(rows, use_cache):
+    eager, ours = tiny("llama")
+    ids, positions = torch.randint(2, VOCABULARY, (2, 6)), torch.tensor(rows)
+    found = ours(ids, position_ids=positions, use_cache=use_cache).logits
+    # Only without a cache does transformers' own mask show the boundaries.
+    apart, whole = (eager(ids, position_ids=positions, use_cache=c).logits for c in (False, True))
+    is_packed = (positions.diff() < 0).any(1) | (not use_cache)
+    assert_agree(found, torch.where(is_packed[:, None, None], apart, whole))
+
+
+def test_the_positions_of_an_encoder_are_no_boundaries():
+    sizes = {"intermediate_size": 32, "cls_token_id": 1, "sep_token_id": 2}
+    inputs = packed(ROWS)[1] | {"attention_mask": torch.ones(2, 14)}
+    expected, found = (model(**inputs)[0] for model in tiny("modernbert", AutoModel, **sizes))
+    assert_agree(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.parametrize("given_as", ["positions", "offsets"])
+@pytest.mark.parametrize("cached", [0, 7])
+@pytest.mark.parametrize("cls", [DynamicCache, StaticCache])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@torch.no_grad()
+def test_the_first_sequence_continues_the_cache(kind, cls, cached, given_as):
+    eager, ours = tiny(kind)
+    sequences, inputs = packed([[9, 4, 3]])
+    cache = cls(config=ours.config, **{"max_cache_len": 20} if cls is StaticCache else {})
+    if cached:
+        ours(inputs["input_ids"][:, :cached], past_key_values=cache)
+    inputs = {name: tensor[:, cached:] for name, tensor in inputs.items()}
+    if given_as == "offsets":
+        inputs = {"input_ids": inputs["input_ids"]} | offsets([[9 - cached, 4, 3]])
+    found = ours(**inputs, past_key_values=cache).logits
+    assert_agree(found, alone(eager, sequences)[:, cached:])
+
+
+@pytest.mark.parametrize("text_tokens", [1, 4], ids=["as many tokens as patches", "more tokens"])
+def test_the_offsets_of_the_text_do_not_reach_the_vision_tower(text_tokens):
+    eager, config, _ = shrinking.tiny_model("LlavaForConditionalGeneration")
+    ours = shrinking.build(type(eager), config, "fastattn")
+    ours.load_state_dict(eager.state_dict())
+    images = shrinking.image_inputs(eager)["pixel_values"][:1]
+    rows = [{"input_ids": [config.image_token_id] * 16}, {"input_ids": [5] * text_tokens}]
+    inputs = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows)
+    expected, found = (m(**inputs, pixel_values=images, use_cache=False) for m in (eager, ours))
+    assert_agree(found.logits, expected.logits)
+
+
 @pytest.mark.full
-def test_compiled(problems):
+@pytest.mark.parametrize("with_offsets", [False, True])
+def test_compiled(with_offsets, problems):
     eager, ours = tiny("llama")
     sequences, inputs = packed(ROWS)
+    if with_offsets:
+        inputs = {"input_ids": inputs["input_ids"]} | offsets(ROWS)
     ours.compile(fullgraph=True, backend="aot_eager")
     assert_agree(ours(**inputs).logits, alone(eager, sequences))

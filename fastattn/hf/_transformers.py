@@ -1,0 +1,54 @@
+"""Every private name of transformers that fastattn uses, with the feature that needs it."""
+
+from typing import Any
+
+from fastattn._private import PrivateNames
+
+NAMES = PrivateNames()
+_find = NAMES.find
+
+active_collector = _find(
+    "transformers.utils.output_capturing:_active_collector", "telling when weights are wanted"
+)
+is_tracing = _find("transformers.utils.import_utils:is_tracing", "compiled transformers models")
+_IMPLEMENTATION = _find(
+    "transformers:PreTrainedConfig._attn_implementation", "switching transformers models"
+)
+_CAN_SWITCH = _find(
+    "transformers:PreTrainedModel._can_set_attn_implementation", "switching transformers models"
+)
+NAMES.paths += [f"transformers:PreTrainedModel._supports_{name}" for name in ("sdpa", "flash_attn")]
+
+# The methods that `hooks` wraps.
+choose_implementation = _find(
+    "transformers:PreTrainedModel.get_correct_attn_implementation", "loading models"
+)
+prepare_cache = _find(
+    "transformers:GenerationMixin._prepare_cache_for_generation", "giving generate its cache"
+)
+switch_for_batching = _find(
+    "transformers:ContinuousBatchingManager.switch_to_cb_friendly_attn", "generate_batch"
+)
+
+
+def implementation(config: Any) -> str | None:
+    return _IMPLEMENTATION.fget(config)
+
+
+def set_implementation(config: Any, name: str | None) -> None:
+    """Of this config alone, and not of those inside it."""
+    _IMPLEMENTATION.fset(config, {"": name})
+
+
+def can_switch(model: Any) -> bool:
+    """Whether the model's own layers look their attention function up by name."""
+    return bool(_CAN_SWITCH) and model._can_set_attn_implementation()
+
+
+def reads_hints(model_class: Any) -> bool:
+    """Whether it supports an implementation that takes causality from `is_causal`."""
+    return model_class._supports_sdpa or model_class._supports_flash_attn
+
+
+def replace_prepare_cache(owner: Any, method: Any) -> None:
+    owner._prepare_cache_for_generation = method
