@@ -93,6 +93,16 @@ storage_use_count = _find("torch._C:_storage_Use_Count", "hf.Cache")
 
 # Modules
 
+_NESTED = "nested tensors in MultiheadAttention"
+nested_sizes = _find("torch:Tensor._nested_tensor_size", _NESTED)
+nested_strides = _find("torch:Tensor._nested_tensor_strides", _NESTED)
+nested_view = _find("torch:_nested_view_from_buffer", _NESTED)
+safe_softmax = _find("torch:_safe_softmax", "MultiheadAttention's weights")
+reset_attention = _find("torch.nn:MultiheadAttention._reset_parameters", "num_kv_heads")
+fused_encoder_layer = _find("torch:_transformer_encoder_layer_fwd", "a patched encoder in eval")
+# A module's tables by name. They are read several times faster than its attributes.
+children_of, parameters_of = operator.attrgetter("_modules"), operator.attrgetter("_parameters")
+
 # The encoder-decoder
 
 foreach_add_ = _find("torch:_foreach_add_", "the Muon optimiser")

@@ -1,15 +1,16 @@
 """Looking inside a call: its probabilities, and which kernel runs it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fastattn import backends
+from fastattn.autograd import weights
 from fastattn.backends import choice
-from fastattn.core.arguments import Options, build_problem
-from fastattn.reference import chunked, formula
+from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Options, build_problem, from_options
+from fastattn.core.plans import Call, Interface
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -53,7 +54,21 @@ def explain(
 
 def attention_weights(q: Tensor, k: Tensor, **options: "Unpack[Options]") -> Tensor:
     """The (B,H,L,S) probabilities that `attention` applies to v. They take quadratic memory."""
-    problem = build_problem(q, k, k, **options)
-    with chunked.without_autocast(q.device):
-        weights = formula.softmax(problem, formula.scores(problem, problem.score_dtype)).weights
-    return formula.drop(problem, weights).to(problem.q.dtype)
+    return _WEIGHTS.call((q, k, k, False, False), options)[1]
+
+
+def attention_with_weights(
+    q: Tensor, k: Tensor, v: Tensor, averaged: bool = False, **options: "Unpack[Options]"
+) -> tuple[Tensor, Tensor]:
+    """The output of `attention` and its probabilities, or their (B,L,S) mean over the heads."""
+    out, found = _WEIGHTS.call((q, k, v, True, averaged), options)
+    return out, found.squeeze(1) if averaged else found
+
+
+def _weights(
+    q: Tensor, k: Tensor, v: Tensor, with_output: bool, averaged: bool, /, **options: Any
+) -> Call:
+    return weights.call(from_options(q, k, v, options), with_output, averaged)
+
+
+_WEIGHTS = Interface(_weights, ("q", "k", "v", "with_output", "averaged"), OPTIONS, OPTION_FIELDS)

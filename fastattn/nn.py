@@ -1,6 +1,7 @@
 """torch's `MultiheadAttention` on our kernels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,17 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
+from fastattn import _torch
 from fastattn.autograd import dtensor
 from fastattn.backends import handover
 from fastattn.core import checks, eager
+from fastattn.core.problem import MAX_HEAD_DIM
 from fastattn.functional import attention, varlen_attention
+from fastattn.inspection import attention_with_weights
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
     """`torch.nn.MultiheadAttention`, with its arguments, conventions and state dict.
 
     `num_kv_heads` gives keys and values fewer heads than the queries. Pass `need_weights=False`
-    to run the fused kernels: the weights take quadratic memory, and then give the output.
+    unless you read the weights, which take quadratic memory.
     """
 
     num_kv_heads: int
@@ -79,7 +83,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         for name, shape in shapes.items():
             if getattr(self, name) is not None:
                 setattr(self, name, Parameter(getattr(self, name).new_empty(shape)))
-        self._reset_parameters()
+        _torch.reset_attention(self)
 
     def forward(
         self,
@@ -102,24 +106,28 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         )
         return out, weights
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         """Views (...,heads,head dim) of as few products as the inputs allow."""
-        width = self.num_kv_heads * self.head_dim
-        widths = [self.embed_dim, width, width]
+        heads, kv_heads, head_dim = self.num_heads, self.num_kv_heads, self.head_dim
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if weight is not None and query is key and key is value:
-            parts = list(F.linear(query, weight, bias).split(widths, -1))
+            stacked = torch.unflatten(F.linear(query, weight, bias), -1, (-1, head_dim))
+            return stacked.split_with_sizes((heads, kv_heads, kv_heads), -2)
+        if weight is not None and key is value:
+            inputs, widths = [query, key], [heads * head_dim, 2 * kv_heads * head_dim]
         else:
             inputs = [query, key, value]
-            if weight is not None and key is value:
-                inputs, widths = [query, key], [self.embed_dim, 2 * width]
-            separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-            weights = separate if weight is None else weight.split(widths)
-            biases = [None] * len(inputs) if bias is None else bias.split(widths)
-            parts = [F.linear(*each) for each in zip(inputs, weights, biases, strict=True)]
-            if len(parts) == 2:
-                parts = [parts[0], *parts[1].chunk(2, -1)]
-        return [part.unflatten(-1, (-1, self.head_dim)) for part in parts]
+            widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+        if weight is None:
+            weights: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        else:
+            weights = weight.split_with_sizes(widths)
+        biases = [None] * len(inputs) if bias is None else bias.split_with_sizes(widths)
+        parts = [
+            torch.unflatten(F.linear(*each), -1, (-1, head_dim))
+            for each in zip(inputs, weights, biases, strict=True)
+        ]
+        return parts if len(parts) == 3 else (parts[0], *parts[1].chunk(2, -2))
 
     def _with_extra_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         def extended(tensor: Tensor, learnt: Tensor | None) -> Tensor:
@@ -133,6 +141,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         if query.dim() not in (2, 3):
             raise ValueError(f"query must have rank 2 or 3, not shape {tuple(query.shape)}")
+        if query is key is value and query.size(-1) == self.embed_dim == self.kdim == self.vdim:
+            return
         checks.shape("query", query, [(*query.shape[:-1], self.embed_dim)])
         leading: checks.Shape = (None,)
         if query.dim() == 3:
@@ -142,7 +152,10 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
 
 def _stay_in_use(module: torch.nn.Module, args: Any) -> None:
-    """In eval, torch's encoder layer calls its attention module only if a hook is attached."""
+    """In eval, torch's encoder layer calls its attention module only if a hook is attached.
+
+    Stored pickles name this function.
+    """
 
 
 @torch.fx.wrap  # torch.fx takes torch's module as a leaf, and so must take this
@@ -153,20 +166,23 @@ def _forward(
     need_weights: bool,
     average_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    if any(tensor.is_nested for tensor in inputs):
+    query, key, value = inputs
+    if query.is_nested or key.is_nested or value.is_nested:
         return _forward_nested(module, inputs, masks, need_weights, average_weights)
-    module._check_inputs(*inputs)
-    is_batched = inputs[0].dim() == 3
+    module._check_inputs(query, key, value)
+    is_batched = query.dim() == 3
     length_first = is_batched and not module.batch_first
-    q, k, v = (
-        x.permute(1, 2, 0, 3) if length_first else (x if is_batched else x[None]).transpose(1, 2)
-        for x in module._project(*inputs)
-    )
-    keys = k.shape[2]
-    k, v = module._with_extra_keys(k, v)
-    mask, bias, causal = _translate(*masks, q, keys, is_batched, need_weights)
+    q, k, v = module._project(query, key, value)
+    if not is_batched:
+        q, k, v = q[None], k[None], v[None]
+    if length_first:
+        q, k, v = q.permute(1, 2, 0, 3), k.permute(1, 2, 0, 3), v.permute(1, 2, 0, 3)
+    else:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    mask, bias, causal = _translate(*masks, q, k.size(2), is_batched, need_weights)
     extra_keys = (module.bias_k is not None) + module.add_zero_attn
     if extra_keys:
+        k, v = module._with_extra_keys(k, v)
         mask = None if mask is None else F.pad(mask, (0, extra_keys), value=True)
         bias = None if bias is None else F.pad(bias, (0, extra_keys))
     dropout_p = module.dropout if module.training else 0.0
@@ -174,8 +190,7 @@ def _forward(
     weights = None
     work = handover.work_of(bias if mask is None else mask, causal)
     if need_weights:
-        out, weights = _through_weights(q, k, v, mask, bias, dropout_p)
-        weights = weights.mean(1) if average_weights else weights
+        out, weights = _with_weights(q, k, v, mask, bias, dropout_p, average_weights)
         weights = weights if is_batched else weights[0]
     elif module._was_converted and handover.why_torch(q, k, v, work, dropout_p):
         merged = _merged(mask, bias)
@@ -186,7 +201,8 @@ def _forward(
             q, k, v, mask=mask, bias=bias, causal=causal, q_offset=0, dropout_p=dropout_p
         )
     out = (out.permute(2, 0, 1, 3) if length_first else out.transpose(1, 2)).flatten(2)
-    out = F.linear(out, module.out_proj.weight, module.out_proj.bias)
+    projection = module.out_proj
+    out = F.linear(out, projection.weight, projection.bias)
     return out if is_batched else out[0], weights
 
 
@@ -200,6 +216,8 @@ def _translate(
     need_weights: bool,
 ) -> tuple[Tensor | None, Tensor | None, bool]:
     """torch's two masks and its hint, as our mask, bias and causal."""
+    if padding is None and blocked is None and not is_causal:
+        return None, None, False
     batch, heads, queries, _ = q.shape
     if blocked is not None:
         _check_mask("attn_mask", blocked, q, [(queries, keys), (batch * heads, queries, keys)])
@@ -222,7 +240,7 @@ def _translate(
     if not padding.is_floating_point():
         return ~padding, blocked, False
     # torch's layers turn both masks into floats before they get here.
-    if _only_hides(padding):
+    if only_hides(padding):
         return padding == 0, blocked, False
     return None, padding if blocked is None else padding + blocked, False
 
@@ -234,11 +252,11 @@ def _check_mask(name: str, mask: Tensor, q: Tensor, shapes: list[checks.Shape]) 
     checks.shape(name, mask, shapes)
 
 
-def _only_hides(padding: Tensor) -> bool:
+def only_hides(mask: Tensor) -> bool:
     """Whether every entry is 0 or -inf, where that can be told without waiting for a device."""
-    if not padding.is_cpu or padding.requires_grad or eager.is_traced():
+    if not mask.is_cpu or mask.requires_grad or eager.is_traced():
         return False
-    return bool(((padding == 0) | padding.isneginf()).all())
+    return not mask.nan_to_num(nan=1, neginf=0).any()
 
 
 def _merged(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
@@ -247,9 +265,18 @@ def _merged(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
     return torch.where(mask, bias, -math.inf)
 
 
-def _through_weights(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, dropout_p: float
+def _with_weights(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    dropout_p: float,
+    averaged: bool,
 ) -> tuple[Tensor, Tensor]:
+    """From the CPU kernel where that can run. Elsewhere torch's own steps are the fastest."""
+    if q.is_cpu and q.size(3) <= MAX_HEAD_DIM and eager.are_ordinary((q, k, v, mask, bias)):
+        return attention_with_weights(q, k, v, averaged, mask=mask, bias=bias, dropout_p=dropout_p)
     dtensor.refuse_context_parallel()
     if k.shape[1] != q.shape[1]:
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
@@ -259,9 +286,9 @@ def _through_weights(
     if mask is not None:
         scores = torch.where(mask, scores, -math.inf)
     # The second gives zeros, not NaN, on a row with nothing visible.
-    softmax = torch.softmax if mask is None and bias is None else torch._safe_softmax
+    softmax = torch.softmax if mask is None and bias is None else _torch.safe_softmax
     weights = F.dropout(softmax(scores, -1), dropout_p)
-    return weights.to(v.dtype) @ v, weights
+    return weights.to(v.dtype) @ v, weights.mean(1) if averaged else weights
 
 
 def _forward_nested(
@@ -293,12 +320,12 @@ def _forward_nested(
         return torch.nn.MultiheadAttention.forward(
             module, nested, nested, nested, None, need_weights, None, average_weights
         )
-    sizes = nested._nested_tensor_size()
+    sizes = _torch.nested_sizes(nested)
     edges, longest = F.pad(sizes[:, 0].cumsum(0), (1, 0)), int(sizes[:, 0].max())
     options: dict[str, Any] = {"dropout_p": module.dropout if module.training else 0.0}
     out: Any = varlen_attention(
         q, k, v, edges, edges, max_seqlen_q=longest, max_seqlen_k=longest, **options
     )
     out = F.linear(out.flatten(1), module.out_proj.weight, module.out_proj.bias)
-    strides, offsets = nested._nested_tensor_strides(), edges[:-1] * module.embed_dim
-    return torch._nested_view_from_buffer(out.flatten(), sizes, strides, offsets), None
+    strides, offsets = _torch.nested_strides(nested), edges[:-1] * module.embed_dim
+    return _torch.nested_view(out.flatten(), sizes, strides, offsets), None

@@ -38,6 +38,7 @@ struct Call {
   Problem problem;
   View out;
   View stats;                 // (2, B, H, L), or none
+  View weights;               // takes a forward pass's probabilities, or none
   TileScan* tiles = nullptr;  // the mask's, then the bias's; none if nobody keeps the scan
   bool scanned = false;       // whether `tiles` is filled already
   int threads = 1;

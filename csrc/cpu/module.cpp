@@ -105,6 +105,15 @@ py::object forward(const py::handle* arguments) {
   return py::none();
 }
 
+// As `forward`, and then contiguous room for the probabilities. `out` may be None.
+py::object weights(const py::handle* arguments) {
+  Call call = read_call(arguments + 1);
+  call.weights = read_view(arguments[7]);
+  const Kernels& kernels = kernels_for(arguments[0], call);
+  without_gil([&] { kernels.forward(call); });
+  return py::none();
+}
+
 // As `forward`, and then the eight members of `Gradients`.
 py::object backward(const py::handle* arguments) {
   Call call = read_call(arguments + 1);
@@ -151,6 +160,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
   define_fast<scan_bytes, 2>(module, "scan_bytes");
   define_fast<forward, 7>(module, "forward");
+  define_fast<weights, 8>(module, "weights");
   define_fast<backward, 15>(module, "backward");
   define_fast<append, 9>(module, "append");
   define_fast<describe, 7>(module, "describe");

@@ -48,7 +48,7 @@ class _Forward(_torch.SingleLevelFunction):
         return out, lse, stats
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, Tensor, None]:
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # torch switches forward mode off here, which would hide the result from an outer `jvp`.
         with _torch.set_forward_grad_enabled(True):
             problem = joined(ctx.scalars, tuple(_unpacked(t).primal for t in ctx.saved_tensors))

@@ -82,6 +82,15 @@ def forward(problem: Problem, with_stats: bool) -> Result:
     return tuple.__new__(Result, (out, stats, tiles))  # half a microsecond less than Result(...)
 
 
+def weights(problem: Problem, with_output: bool, averaged: bool) -> tuple[Tensor | None, Tensor]:
+    """A dense problem's output if asked, and its probabilities or their mean over the heads."""
+    p = problem
+    out = buffers.new_output(p) if with_output else None
+    found = p.q.new_empty((p.batch, 1 if averaged else p.heads, p.max_q, p.max_k))
+    _extension().weights(_best_up_to(_limit), p, out, None, None, False, get_num_threads(), found)
+    return out, found
+
+
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:

@@ -12,7 +12,7 @@ from fastattn.functional import attention
 from fastattn.hf import masks, packing
 from fastattn.hf.masks import Options
 from fastattn.hf.weights import are_wanted
-from fastattn.inspection import attention_weights
+from fastattn.inspection import attention_weights, attention_with_weights
 
 # The `eager` of these layers returns weights that sum to one, and leaves the sinks to the output.
 _WEIGHTS_COME_BEFORE_SINKS = ("GraniteSWAAttention", "GraniteMoeSWAAttention")
@@ -146,13 +146,15 @@ def _call_for_torch(
 def _attend_through_weights(
     q: Tensor, k: Tensor, v: Tensor, row_sinks: Tensor | None, options: Options, backend: str | None
 ) -> tuple[Tensor, Tensor]:
-    """The output is made from the weights, so that they get gradients, as attribution needs."""
-    weights = attention_weights(q, k, **options)
-    if row_sinks is not None:
+    """Where gradients are recorded, they pass through the weights, as attribution needs."""
+    if row_sinks is None:
+        out, weights = attention_with_weights(q, k, v, **options)
+    else:
         _, lse = attention(q, k, v, backend=backend, return_lse=True, **options)
+        weights = attention_weights(q, k, **options)
         weights = weights * _share_beside(row_sinks, lse).to(weights.dtype)
-    values = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-    return (weights @ values).transpose(1, 2).contiguous(), weights
+        out = weights @ v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    return out.transpose(1, 2).contiguous(), weights
 
 
 def _share_beside(row_sinks: Tensor, lse: Tensor) -> Tensor:

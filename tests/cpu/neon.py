@@ -34,6 +34,9 @@ class Extension:
     def forward(self, *args):
         self.run(self.local.forward, args)
 
+    def weights(self, *args):
+        self.run(self.local.weights, args)
+
     def backward(self, *args):
         self.run(self.local.backward, args)
 

@@ -24,6 +24,10 @@ class _Counting:
         self.launches += name == self.name
         self.extension.forward(name, *call)
 
+    def weights(self, name, *call):
+        self.launches += name == self.name
+        self.extension.weights(name, *call)
+
 
 @contextlib.contextmanager
 def using(extension, name):

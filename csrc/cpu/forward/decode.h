@@ -13,6 +13,26 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 
 constexpr int kMostDecodeRows = 64;
 
+// One step of online softmax, with the keys on the lanes. It gives the factor for what the row
+// held.
+FASTATTN_INLINE Real row_softmax_step(Real* scores, int keys, Real& row_max, Real& row_sum) {
+  // As a whole vector, since a load must wait for narrower stores to reach the cache.
+  Real* last = scores + whole_vectors(keys) - kLanes;
+  const Vec count = splat(Real(scores + keys - last));
+  store(last, where_less(lane_numbers(), count, load(last), splat(-kInfinity)));
+  Vec largest = splat(row_max), sum = zero();
+  for (int j = 0; j < keys; j += kLanes) largest = max(load(scores + j), largest);
+  const Real new_max = largest_lane(largest);
+  const Vec top = finite_max(splat(new_max));
+  in_pieces<4>(ceil_div(keys, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
+    exponentiate_vectors<decltype(size)::value>(scores + first * kLanes, kLanes, top, sum);
+  });
+  const Real rescale = row_sum == 0 || new_max == row_max ? 1 : share(row_max, new_max);
+  row_sum = row_sum * rescale + sum_of_lanes(sum);
+  row_max = new_max;
+  return rescale;
+}
+
 class Decoder {
  public:
   Decoder(const Batch& batch, const Visibility& visibility, const Output& output,
@@ -58,7 +78,10 @@ class Decoder {
       // The scan says nothing of the keys that only other heads see.
       if (length(spans[t].keys) < length(keys)) spans[t] = {keys, bool(p_.mask), bool(p_.bias)};
       make_logits(batch_, tile, spans[t], room_);
-      for (int i = 0; i < length_; ++i) softmax_step(t * length_ + i, length(keys));
+      for (int row = t * length_; row < (t + 1) * length_; ++row) {
+        rescale_[row] =
+            row_softmax_step(scores_ + row * kKeyPitch, length(keys), max_[row], sum_[row]);
+      }
       if (p_.seed) drop(p_, tile);
     }
     weigh(keys);
@@ -72,24 +95,6 @@ class Decoder {
   }
 
  private:
-  void softmax_step(int row, int keys) {
-    Real* scores = scores_ + row * kKeyPitch;
-    // As a whole vector, since a load must wait for narrower stores to reach the cache.
-    Real* last = scores + whole_vectors(keys) - kLanes;
-    const Vec count = splat(Real(scores + keys - last));
-    store(last, where_less(lane_numbers(), count, load(last), splat(-kInfinity)));
-    Vec largest = splat(max_[row]), sum = zero();
-    for (int j = 0; j < keys; j += kLanes) largest = max(load(scores + j), largest);
-    const Real new_max = largest_lane(largest);
-    const Vec top = finite_max(splat(new_max));
-    in_pieces<4>(ceil_div(keys, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
-      exponentiate_vectors<decltype(size)::value>(scores + first * kLanes, kLanes, top, sum);
-    });
-    rescale_[row] = is_unwritten_ || new_max == max_[row] ? 1 : share(max_[row], new_max);
-    sum_[row] = sum_[row] * rescale_[row] + sum_of_lanes(sum);
-    max_[row] = new_max;
-  }
-
   // Each tile is summed by itself first, which keeps the rounding small over a long cache.
   void weigh(Range keys) {
     const int pitch = output_.pitch;

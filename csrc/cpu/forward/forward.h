@@ -3,6 +3,7 @@
 
 #include "cpu/forward/attend.h"
 #include "cpu/forward/decode.h"
+#include "cpu/forward/weights.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
@@ -103,6 +104,7 @@ class ForwardJobs {
 };
 
 inline void forward(const Call& call) {
+  if (call.weights) return write_weights(call);
   const Batch batch(call);
   const ForwardJobs jobs(batch);
   const Visibility visibility(call, batch, !jobs.all_decode());

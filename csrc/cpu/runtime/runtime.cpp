@@ -17,6 +17,10 @@
 #include <xmmintrin.h>
 #endif
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #else
@@ -83,6 +87,15 @@ void* allocate(int64_t count, size_t size) {
 }
 
 void release(void* memory) { ::operator delete(memory, std::align_val_t(kCacheLine)); }
+
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (uintptr_t(memory) + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (uintptr_t(memory) + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 void* take_scratch(size_t bytes) {
   Scratch& own = scratch;

@@ -14,6 +14,10 @@ constexpr size_t kScratchBytes = size_t(16) << 20;  // address space: little of 
 void* allocate(int64_t count, size_t size);
 void release(void* memory);
 
+// A hint for a large result that is about to be written. Its page faults can cost more than its
+// sums.
+void prefer_huge_pages(void* memory, int64_t bytes);
+
 // Memory of the calling thread that lasts until its job ends.
 void* take_scratch(size_t bytes);
 
