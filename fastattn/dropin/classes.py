@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from fastattn import _torch
 from fastattn.dropin import callers, override
+from fastattn.dropin.encoder_layer import TransformerEncoderLayer
 from fastattn.nn import MultiheadAttention, _stay_in_use
 
 
@@ -29,9 +30,15 @@ def convert(module: Any, calls_sdpa: bool) -> None:
         module._was_converted = True
 
 
+def convert_encoder_layer(layer: torch.nn.TransformerEncoderLayer) -> None:
+    set_class(layer, TransformerEncoderLayer)
+
+
 def restore(module: Any) -> None:
     kind = class_of(module)
     original = vars(kind).get("_class_before_patch", kind)
+    if kind is TransformerEncoderLayer:
+        original = torch.nn.TransformerEncoderLayer
     if vars(module).pop("_was_converted", False):
         del module.num_kv_heads
         _torch.remove_forward_pre_hook(module, _stay_in_use)

@@ -35,6 +35,8 @@ def patch(model: Model, unpad: bool = False) -> Model:
             classes.convert(module, calls_sdpa=module in found)
         elif module in found:
             classes.convert(module, calls_sdpa=True)
+        elif type(module) is torch.nn.TransformerEncoderLayer:
+            classes.convert_encoder_layer(module)
         elif type(module).__module__.startswith("transformers."):
             continue  # `switch` has judged it
         elif callers.has_own_attention(module):

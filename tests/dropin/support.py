@@ -7,6 +7,7 @@ import torch
 
 from fastattn import backends
 from fastattn.core.arguments import build_problem
+from fastattn.dropin import encoder_layer
 from fastattn.reference import chunked
 
 
@@ -38,10 +39,14 @@ def with_gradients(outputs, inputs):
 
 @contextlib.contextmanager
 def watch_kernels():
-    """Records the calls of the CPU back end."""
+    """Records the calls of the CPU back end, which then gets those of tiny encoders too."""
     cpu, spy = backends.load("cpu"), mock.Mock()
     spy.forward.side_effect, spy.backward.side_effect = cpu.forward, cpu.backward
-    with mock.patch.multiple(cpu, forward=spy.forward, backward=spy.backward):
+    spy.weights.side_effect = cpu.weights
+    with (
+        mock.patch.multiple(cpu, forward=spy.forward, backward=spy.backward, weights=spy.weights),
+        mock.patch.object(encoder_layer, "MOST_FUSED_SCORES", 0),
+    ):
         yield spy
 
 

@@ -86,7 +86,14 @@ def test_multihead_attention_matches_torch(flags, sharing, batch, kinds, layout,
             for m in modules
         )
     assert_close(found, expected)
-    assert passes(spy) == ((0, 0) if weights else (1, 1))
+    assert passes(spy) == ((0, 0) if weights == "per head" else (1, 1))
+    assert spy.weights.call_count == bool(weights)
+    with torch.no_grad(), watch_kernels() as spy:
+        assert_close(
+            modules[0](*arguments, layout == "causal")[: 1 + bool(weights)],
+            expected[: 1 + bool(weights)],
+        )
+    assert spy.forward.call_count + spy.weights.call_count == 1
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
