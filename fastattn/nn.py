@@ -13,6 +13,7 @@ from fastattn import _torch
 from fastattn.autograd import dtensor
 from fastattn.backends import handover
 from fastattn.core import checks, eager
+from fastattn.core.arguments import precision_of
 from fastattn.core.problem import MAX_HEAD_DIM
 from fastattn.functional import attention, varlen_attention
 from fastattn.inspection import attention_with_weights
@@ -198,7 +199,15 @@ def _forward(
         out = F.scaled_dot_product_attention(q, k, v, merged, dropout_p, causal)
     else:
         out = attention(
-            q, k, v, mask=mask, bias=bias, causal=causal, q_offset=0, dropout_p=dropout_p
+            q,
+            k,
+            v,
+            mask=mask,
+            bias=bias,
+            causal=causal,
+            q_offset=0,
+            dropout_p=dropout_p,
+            precision=precision_of(module),
         )
     out = (out.permute(2, 0, 1, 3) if length_first else out.transpose(1, 2)).flatten(2)
     projection = module.out_proj
@@ -323,6 +332,7 @@ def _forward_nested(
     sizes = _torch.nested_sizes(nested)
     edges, longest = F.pad(sizes[:, 0].cumsum(0), (1, 0)), int(sizes[:, 0].max())
     options: dict[str, Any] = {"dropout_p": module.dropout if module.training else 0.0}
+    options["precision"] = precision_of(module)
     out: Any = varlen_attention(
         q, k, v, edges, edges, max_seqlen_q=longest, max_seqlen_k=longest, **options
     )

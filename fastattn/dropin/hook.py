@@ -29,6 +29,7 @@ class Scope(NamedTuple):
     # A backward pass that starts in the scope replays calls that may have been made outside it.
     graph_task: int
     in_autograd_function: bool
+    precision: str | None
 
 
 class _Thread(threading.local):
@@ -37,14 +38,15 @@ class _Thread(threading.local):
 
 thread = _Thread()
 enabled = False
+precision: str | None = None  # of `enable`
 _installed: tuple[torch.library.Library, Any] | None = None  # with torch's jagged function
 _lock = threading.Lock()
 
 
-def new_scope() -> Scope:
+def new_scope(precision: str | None = None) -> Scope:
     if _installed is None:
         install()
-    return Scope(_torch.current_graph_task(), _in_autograd_function())
+    return Scope(_torch.current_graph_task(), _in_autograd_function(), precision)
 
 
 def current_scope() -> Scope | None:
@@ -82,7 +84,7 @@ def remove_if_idle() -> None:
 
 def cache_tag() -> str:
     """Marks the compiler's caches on disk, whose keys cannot show that the function is ours."""
-    return "+fastattn"
+    return f"+fastattn-{precision}" if precision else "+fastattn"
 
 
 def why_torch(
@@ -112,7 +114,8 @@ def _kernel(on_torch: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tenso
     reason = why_torch(*args, **kwargs) or _why_not_here(given, *args, **kwargs)
     if reason is None:
         try:
-            return sdpa.scaled_dot_product_attention(*args, **kwargs)
+            allowed = (thread.scope and thread.scope.precision) or precision
+            return sdpa.scaled_dot_product_attention(*args, **kwargs, precision=allowed)
         except (TypeError, ValueError) as error:
             reason = f"we refuse it: {error}"  # torch runs it, or raises as its callers expect
     q, k, v = given[:3]

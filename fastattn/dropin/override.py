@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from fastattn import _torch, sdpa
+from fastattn.core.arguments import precision_of
 from fastattn.dropin import hook
 
 
@@ -23,17 +24,18 @@ def override_sdpa() -> contextlib.AbstractContextManager[Any]:
     return _WhileCompiling() if is_compiling() else _Block()
 
 
-def overridden(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with its calls of torch's function ours."""
+def overridden(function: Callable[..., Any], precision: str | None = None) -> Callable[..., Any]:
+    """`function`, with its calls of torch's function ours. A method has its module's precision."""
     _follow_into_checkpoints()
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
+        allowed = precision or (precision_of(args[0]) if args else None)
         if is_compiling():
-            with _WhileCompiling():
+            with _WhileCompiling(allowed):
                 return function(*args, **kwargs)
         thread = hook.thread
-        outer, thread.scope = thread.scope, hook.new_scope()
+        outer, thread.scope = thread.scope, hook.new_scope(allowed)
         try:
             return function(*args, **kwargs)
         finally:
@@ -76,12 +78,17 @@ def _scope() -> Iterator[None]:
 class _WhileCompiling(TorchFunctionMode):
     """The compiler traces a mode and guards on it. In eager code it would slow every operator."""
 
+    def __init__(self, precision: str | None = None) -> None:
+        super().__init__()
+        self.precision = precision
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is _torch.torch_sdpa and not hook.why_torch(*args, **kwargs):
             func = sdpa.scaled_dot_product_attention
+            kwargs = {**kwargs, "precision": self.precision or hook.precision}
         elif getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # under a mode, the compiler stops at the method's `super()`
         return func(*args, **kwargs)
@@ -90,7 +97,8 @@ class _WhileCompiling(TorchFunctionMode):
 def _as_overridden_now(function: Callable[..., Any]) -> Callable[..., Any]:
     # A mode is met in eager code after a graph break.
     modes = [mode for mode in _torch.function_modes() if isinstance(mode, _WhileCompiling)]
-    return overridden(function) if modes or hook.current_scope() else function
+    scope = modes[-1] if modes else hook.current_scope()
+    return function if scope is None else overridden(function, scope.precision)
 
 
 @functools.cache

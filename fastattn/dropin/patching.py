@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import Module
 
+from fastattn.core import checks
+from fastattn.core.problem import PRECISIONS
 from fastattn.dropin import callers, classes, hook
 from fastattn.dropin import unpad as unpadding
 from fastattn.hf import switching
@@ -13,14 +15,16 @@ from fastattn.hf import switching
 Model = TypeVar("Model")
 
 
-def patch(model: Model, unpad: bool = False) -> Model:
+def patch(model: Model, unpad: bool = False, precision: str | None = None) -> Model:
     """Run `model`'s attention on our kernels, and return it. Its parameters stay the same objects.
 
     `model` is a module, or a pipeline that holds modules. This converts `nn.MultiheadAttention`
     (and so `nn.Transformer*`), transformers models, and modules that call torch's
     `scaled_dot_product_attention`. It warns of attention that it cannot convert.
     With `unpad`, the layers run on real tokens alone, and hidden states at padding are zeros.
+    `precision` is that of `fastattn.attention`, for all of the model's calls.
     """
+    checks.choice("precision", precision, PRECISIONS)
     root = _as_module(model)
     stacks = unpadding.plan(root) if unpad else {}
     layers = switching.switch(root)
@@ -44,6 +48,7 @@ def patch(model: Model, unpad: bool = False) -> Model:
         elif callers.is_named_attention(module):
             classes.convert(module, calls_sdpa=True)
     unpadding.convert(stacks)
+    _set_precision(root, precision)
     if kept or not is_converted:
         warnings.warn(_what_is_left(root, kept, is_converted), stacklevel=2)
     return model
@@ -56,8 +61,16 @@ def unpatch(model: Model) -> Model:
     for module in root.modules():
         classes.restore(module)
     switching.unswitch(root)
+    _set_precision(root, None)
     hook.remove_if_idle()
     return model
+
+
+def _set_precision(root: Module, precision: str | None) -> None:
+    for module in root.modules():
+        vars(module).pop("_fastattn_precision", None)
+        if precision:
+            vars(module)["_fastattn_precision"] = precision
 
 
 def _as_module(model: Any) -> Module:

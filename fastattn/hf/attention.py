@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fastattn.backends import handover
+from fastattn.core.arguments import precision_of
 from fastattn.functional import attention
 from fastattn.hf import masks, packing
 from fastattn.hf.masks import Options
@@ -37,7 +38,7 @@ def attention_forward(
     wants_weights = are_wanted(kwargs)
     is_simple = row_sinks is None and indices is None and not wants_weights
     dropout = dropout if getattr(module, "training", True) else 0.0  # some layers leave this to us
-    rates = {"scale": scaling, "dropout_p": dropout}
+    rates = {"scale": scaling, "dropout_p": dropout, "precision": precision_of(module)}
 
     if "write_index" in kwargs:  # only `generate_batch` passes it
         if not is_simple or "bias" in options or (q.shape[2] > 1 and "window" not in options):

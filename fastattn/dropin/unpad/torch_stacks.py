@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastattn.core.arguments import precision_of
 from fastattn.dropin.unpad import safeguards
 from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor
 from fastattn.dropin.unpad.heads import Arguments
@@ -103,6 +104,7 @@ def _attend(module: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
         chunk.cu_seqlens,
         max_seqlen_q=chunk.longest,
         max_seqlen_k=chunk.longest,
+        precision=precision_of(module),
         causal=causal,
         dropout_p=module.dropout if module.training else 0.0,
     )
