@@ -15,7 +15,8 @@ _OPENING = """\
 
 `python -m benchmarks.publish` measures the CPU parts and writes this page. Do not edit it by hand.
 Times are medians in milliseconds. `vs X` is X's time over ours, so above 1 we are ahead, and
-`vs best` is against the row's fastest peer. [Method](#method) has the rest.
+`vs best` is against the row's fastest peer. Those columns are for exact arithmetic, and `high` and
+`int8` are the [lower precisions](precision.md). [Method](#method) has the rest.
 """
 
 # Each section shows the runs whose names begin with its key.
@@ -32,19 +33,28 @@ _SECTIONS = {
 def write(path: Path, folder: Path, runs: Mapping[str, str]) -> None:
     parts = [_OPENING]
     for key, title in _SECTIONS.items():
-        files = {run: folder / f"{run}.json" for run in runs if run.startswith(key)}
-        reports = {run: Report.load(file) for run, file in files.items() if file.exists()}
+        reports = [
+            (run, Report.load(file))
+            for run in runs
+            if run.startswith(key)
+            for file in sorted(folder.glob(f"*/{run}.json"), reverse=True)
+        ]
         parts.append(f"## {title}\n")
-        if reports:
-            arguments = [report.arguments or runs[run] for run, report in reports.items()]
-            commands = "".join(f"fastattn bench {each}\n" for each in arguments)
-            parts.append(f"```sh\n{commands}```\n")
-        for index, report in enumerate(_by_machine(list(reports.values()))):
-            parts += _section(report, folder, f"{key}{index or ''}")
-        if missing := [run for run in files if run not in reports]:
+        for hardware in dict.fromkeys(report.hardware for _, report in reports):
+            own = [(run, report) for run, report in reports if report.hardware == hardware]
+            commands = "".join(f"fastattn bench {r.arguments or runs[run]}\n" for run, r in own)
+            parts += [f"### {_as_text(hardware)}\n", f"```sh\n{commands}```\n"]
+            for index, report in enumerate(_by_machine([report for _, report in own])):
+                parts += _section(report, folder, f"{folder_of(report)}/{key}{index or ''}")
+        if missing := [run for run in runs if run.startswith(key) and run not in dict(reports)]:
             parts.append(f"Not measured: {', '.join(missing)}.\n")
     parts.append(_METHOD.read_text(encoding="utf-8"))
     path.write_text("\n".join(parts), encoding="utf-8")
+
+
+def folder_of(report: Report) -> str:
+    """Each processor and each card keeps its own figures."""
+    return "-".join(re.findall(r"[a-z0-9]+", report.hardware.lower()))
 
 
 def _by_machine(reports: list[Report]) -> list[Report]:
@@ -62,19 +72,19 @@ def _section(whole: Report, folder: Path, stem: str) -> Iterator[str]:
         plots.ratios(report, folder / f"{stem}.png")
         yield f"![The fastest peer's time over ours]({folder.name}/{stem}.png)\n"
     for table in tables.tables(report):
-        yield f"### {table.title}\n"
+        yield f"#### {table.title}\n"
         rule = ["---", *["--:"] * (len(table.header) - 1)]
         lines = [[_as_text(cell) for cell in line] for line in (table.header, *table.lines)]
         yield "".join(f"| {' | '.join(line)} |\n" for line in (lines[0], rule, *lines[1:]))
         if table.notes:
             yield "".join(f"- {_as_text(note)}\n" for note in table.notes)
     if losses := tables.losses(report):
-        yield "### Where a peer is faster\n"
+        yield "#### Where a peer is faster\n"
         yield "".join(f"- {_as_text(loss)}\n" for loss in losses)
     elif all(row.ours for row in report.rows):
         yield "No peer is faster on any of these rows.\n"
     if growing:
-        plots.against_length(growing, folder / f"{stem}-length.png")
+        plots.against_length(whole, folder / f"{stem}-length.png")
         yield f"![Time and memory against length]({folder.name}/{stem}-length.png)\n"
 
 

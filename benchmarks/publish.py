@@ -1,7 +1,7 @@
 """Measures the benchmark page's runs and rewrites docs/benchmarks.md from their JSON.
 
-Each run has a file of its own in docs/benchmarks/, replaced only when the run succeeds. So the CPU
-and GPU parts can come from different machines, and either is regenerated without the other.
+Each run has a file in its machine's folder of docs/benchmarks/, replaced only when it succeeds.
+So a run on another processor or card adds to the page.
 """
 
 import argparse
@@ -21,7 +21,7 @@ _TEXT = "--text docs/attention.md"
 
 # The arguments of `fastattn bench` for each run.
 RUNS = {
-    "cpu-fp32": "--dtype fp32 --seconds 1.5 --peers naive onnx zentorch --plot length.png",
+    "cpu-fp32": "--dtype fp32 --seconds 1.5 --peers all --plot length.png",
     "cpu-bf16": "--dtype bf16 --seconds 1.5 --peers zentorch",
     "cpu-flex": "padded window --dtype fp32 --forward --peers flex",
     "sweep": "--sweep --seconds 0.3",
@@ -52,8 +52,14 @@ def measure(name: str, folder: Path, extra: Sequence[str]) -> bool:
             return False
         report = Report.load(Path(scratch, "run.json"))
     report.arguments = f"{RUNS[name]} {shlex.join(extra)}".strip()
-    report.save(folder / f"{name}.json")
+    _keep(report, folder, name)
     return True
+
+
+def _keep(report: Report, folder: Path, name: str) -> None:
+    folder /= page.folder_of(report)
+    folder.mkdir(exist_ok=True)
+    report.save(folder / f"{name}.json")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             parser.error(str(error))
         if report.device != "cuda":
             parser.error(f"{args.gpu_json} was not measured on a GPU")
-        report.save(folder / "gpu.json")
+        _keep(report, folder, "gpu")
     failed = []
     for name in [] if args.render else names:
         began = time.monotonic()

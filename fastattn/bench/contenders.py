@@ -5,6 +5,7 @@ import importlib
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ import fastattn
 from fastattn import backends
 from fastattn.bench import machine
 from fastattn.bench.inputs import Inputs
+from fastattn.bench.results import ROUNDED
 from fastattn.core.arguments import build_problem
 
 Attend = Callable[[], Tensor]
@@ -26,7 +28,7 @@ TORCH_KERNELS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 # Each is a module of fastattn.bench.peers, imported only when it is asked for.
-OPTIONAL = ("flex", "onnx", "zentorch")
+OPTIONAL = ("flex", "onnx", "onnx-gqa", "openvino", "openvino-int8", "zentorch")
 PEERS = (*TORCH_KERNELS, *OPTIONAL, "naive")
 
 
@@ -55,12 +57,14 @@ def prepare(name: str, inputs: Inputs) -> Callable[[], list[Tensor]]:
 def _attend(name: str, inputs: Inputs) -> Attend:
     if name in backends.NAMES:
         return _ours(name, inputs)
+    if name in ROUNDED:
+        return _rounded(name, inputs)
     if name in TORCH_KERNELS:
         return _torch_kernel(name, inputs)
     if name not in OPTIONAL:
         return {BASELINE: _torch, "naive": _naive}[name](inputs)
     try:
-        peer = importlib.import_module(f"fastattn.bench.peers.{name}")
+        peer = importlib.import_module(f"fastattn.bench.peers.{name.replace('-', '_')}")
     except ModuleNotFoundError as error:
         raise Absent(f"{error.name} is not installed") from error
     return peer.prepare(inputs)
@@ -72,25 +76,40 @@ def _ours(backend: str, x: Inputs) -> Attend:
         raise Absent(reason)
     if reason := module.unsupported(build_problem(x.q, x.k, x.v, **x.options)):
         raise Unable(reason)
-    return functools.partial(fastattn.attention, x.q, x.k, x.v, backend=backend, **x.options)
+    return functools.partial(
+        fastattn.attention, x.q, x.k, x.v, backend=backend, precision="exact", **x.options
+    )
+
+
+def _rounded(precision: str, x: Inputs) -> Attend:
+    """The back end that a call chooses by itself, if it really runs at this precision."""
+    if precision == "int8" and x.d_out is not None:
+        raise Unable("it has no backward pass")
+    options: dict[str, Any] = {**x.options, "precision": precision}
+    if (ran := fastattn.explain(x.q, x.k, x.v, **options).precision) != precision:
+        raise Unable(f"the call would not gain from it here, and runs as {ran}")
+    return functools.partial(fastattn.attention, x.q, x.k, x.v, **options)
 
 
 def _torch(x: Inputs) -> Attend:
     w = x.workload
     if x.q.is_cpu and (w.dropout or w.bias or w.value_dim):
         _require_room_for_scores(x, torch.float32)  # torch has no fused kernel for these
+    mask = x.mask
+    if w.causal and mask is not None:  # torch takes only one of the two
+        mask = mask.expand(-1, -1, w.queries, -1).tril()
     attend = functools.partial(
         F.scaled_dot_product_attention,
         x.q,
         x.k,
         x.v,
         dropout_p=w.dropout,
-        is_causal=w.causal,
+        is_causal=w.causal and mask is None,
         enable_gqa=w.group > 1,
     )
     if x.table is not None:
         return lambda: attend(dense_bias(x))
-    return functools.partial(attend, x.mask if x.bias is None else x.bias)
+    return functools.partial(attend, mask if x.bias is None else x.bias)
 
 
 def _torch_kernel(name: str, x: Inputs) -> Attend:
@@ -130,6 +149,13 @@ def _naive(x: Inputs) -> Attend:
         return (weights.view(grouped) @ x.v).view(w.batch, w.heads, w.queries, -1)
 
     return attend
+
+
+def require_fp32_inference(x: Inputs) -> None:
+    if x.d_out is not None or x.workload.dropout:
+        raise Unable("it runs inference only")
+    if not x.q.is_cpu or x.q.dtype != torch.float32:
+        raise Unable("it is run in fp32 on the CPU only")
 
 
 def dense_bias(x: Inputs) -> Tensor:

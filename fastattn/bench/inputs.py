@@ -36,6 +36,7 @@ class Inputs:
             "bias": self.bias,
             "relative_bias": self.table,
             "causal": w.causal or None,
+            "q_offset": 0 if w.causal and w.queries != w.keys else None,  # as torch aligns them
             "dropout_p": w.dropout or None,
         }
         return {name: value for name, value in options.items() if value is not None}
@@ -49,9 +50,11 @@ class Inputs:
         w = self.workload
         visible = float(w.batch * w.heads * w.queries * w.keys)
         if self.mask is not None:
-            visible *= int(self.mask.count_nonzero()) / self.mask.numel()
-        if w.causal:
-            visible *= (w.keys + 1) / (2 * w.keys)
+            mask = self.mask.expand(-1, -1, w.queries, -1).tril() if w.causal else self.mask
+            visible *= int(mask.count_nonzero()) / mask.numel()
+        elif w.causal:
+            side = min(w.queries, w.keys)
+            visible *= 1 - side * (w.keys - (side + 1) / 2) / (w.queries * w.keys)
         dim, value_dim = self.q.shape[3], self.v.shape[3]
         return 2 * visible * (dim + value_dim if self.d_out is None else 4 * dim + 3 * value_dim)
 
@@ -92,6 +95,7 @@ def make_inputs(w: Workload, device: torch.device, backward: bool) -> Inputs:
 def _mask(w: Workload, generator: torch.Generator) -> Tensor:
     device = generator.device
     i, j = torch.arange(w.queries, device=device)[:, None], torch.arange(w.keys, device=device)
+    i = ((i + 1) * w.keys - 1) // w.queries  # the queries are spread evenly over the keys
     if w.mask == "padding":
         lengths = torch.linspace(w.keys, max(1, w.keys // 8), w.batch, device=device).round()
         return (j < lengths[:, None])[:, None, None, :]
@@ -103,6 +107,6 @@ def _mask(w: Workload, generator: torch.Generator) -> Tensor:
         # Eight a sequence, cut at random. The CPU draws the cuts, so every device has the same.
         cuts = torch.randint(w.keys, (w.batch, 7, 1), generator=torch.Generator().manual_seed(0))
         document = (j >= cuts.to(device)).sum(1)
-        return document[:, None, :, None] == document[:, None, None, :]
+        return document[:, None, i] == document[:, None, None, :]
     scattered = torch.rand(1, 1, w.queries, w.keys, generator=generator, device=device) < 0.5
     return scattered | (j == 0)

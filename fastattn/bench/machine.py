@@ -17,15 +17,14 @@ from fastattn.bench.timing import seconds_a_call
 
 T = TypeVar("T")
 
-_PACKAGES = ("triton", "transformers", "onnxruntime", "zentorch")
+_PACKAGES = ("triton", "transformers", "onnxruntime", "openvino", "zentorch")
 _COPIED_FLOATS = {"cpu": 2**26, "cuda": 2**27}  # far more than any cache holds
 _ASSUMED_FREE_MEMORY = 4 * 10**9
 
 
 def environment(device: torch.device) -> dict[str, str]:
-    name = re.search(r"model name\s*: (.+)", _system_file("/proc/cpuinfo"))
     found = {
-        "processor": name[1] if name else platform.processor() or platform.machine(),
+        "processor": _processor(),
         "torch dispatch": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),
         "system": f"{platform.system()} {platform.machine()}",
@@ -40,6 +39,22 @@ def environment(device: torch.device) -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
+
+
+def has_native_bf16() -> bool:
+    """Whether the processor multiplies bf16. torch also runs it where AVX-512 must emulate that."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
+
+
+def _processor() -> str:
+    """With its family and model, since a cloud gives several generations one name."""
+    fields = dict(
+        re.findall(r"^(model name|cpu family|model)\s*: (.+)", _system_file("/proc/cpuinfo"), re.M)
+    )
+    if len(fields) < 3:
+        return fields.get("model name") or platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
 
 
 def peak_flops(device: torch.device) -> float | None:

@@ -12,7 +12,7 @@ import fastattn
 from fastattn.bench import contenders, machine, timing
 from fastattn.bench.contenders import BASELINE
 from fastattn.bench.inputs import Inputs, make_inputs
-from fastattn.bench.results import Cell, Row, is_ours
+from fastattn.bench.results import ROUNDED, Cell, Row, is_ours
 from fastattn.bench.workloads import Workload
 
 FORWARD, TRAINING = "forward", "forward+backward"
@@ -20,6 +20,8 @@ FORWARD, TRAINING = "forward", "forward+backward"
 _SLOW_SECONDS = 0.1
 # A call this long gains nothing from a warm-up, so it counts as the first turn.
 LONG_SECONDS = 1.5
+# How far the contenders that round their products may lie from torch, by relative norm.
+_ROUNDING = {"high": 4e-3, "int8": 4e-2, "openvino-int8": 4e-2}
 
 Turn = tuple[str, str]  # a contender and a step
 Announce = Callable[[Turn], None]
@@ -84,9 +86,11 @@ def _row(job: Job, step: str, x: Inputs, announce: Announce) -> Row:
             function = contenders.prepare(name, x)
             results, cell.memory, estimates[name] = first_calls(function, device)
             judge = judge or Judge(x, results if name == BASELINE else None)
-            judge.check(results)
+            judge.check(results, _ROUNDING.get(name, 0.0))
+            if name in _ROUNDING and not w.dropout:
+                cell.error = distance(results[0], judge.expected[0])
             del results
-            if is_ours(name):
+            if is_ours(name) and name not in ROUNDED:
                 cell.note = fastattn.explain(x.q, x.k, x.v, backend=name, **x.options).kernel
             functions[name] = function
     # On a GPU a first call may have compiled something.
@@ -158,15 +162,16 @@ class Judge:
             self.expected = contenders.prepare(judge, undropped)()
             self.dropout_shifts = list(map(_typical_distance, dropped, self.expected))
 
-    def check(self, results: list[Tensor]) -> None:
+    def check(self, results: list[Tensor], rounding: float = 0.0) -> None:
+        tolerance = max(self.tolerance, rounding)
         for index, (found, expected) in enumerate(zip(results, self.expected, strict=True)):
             name = self.names[index]
             if self.dropout_shifts:
                 shift, usual = _typical_distance(found, expected), self.dropout_shifts[index]
                 chance = 3 / found.shape[:-1].numel() ** 0.5
-                if not abs(shift - usual) <= self.tolerance + usual * (0.2 + chance):
+                if not abs(shift - usual) <= tolerance + usual * (0.2 + chance):
                     raise Disagreement(f"dropout moves {name} by {shift:.2g}, not {usual:.2g}")
-            elif not (away := distance(found, expected, self.least_norm)) <= self.tolerance:
+            elif not (away := distance(found, expected, self.least_norm)) <= tolerance:
                 raise Disagreement(f"{name} is {away:.2g} of its norm away from torch's")
 
 

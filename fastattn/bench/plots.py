@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from fastattn.bench.results import Report, Row, is_ours
-from fastattn.bench.tables import label
+from fastattn.bench.tables import caption, label
 from fastattn.files import save_figure
 
 _PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:g}")
@@ -18,8 +18,9 @@ def require_known_format(path: Path) -> None:
         raise ValueError(f"{path} must end in the suffix of a picture format, as .png or .svg")
 
 
-def against_length(rows: list[Row], path: Path) -> None:
+def against_length(report: Report, path: Path) -> None:
     """Time and peak memory, with a column of panels for each kind of call."""
+    rows = report.split()[1]
     kinds: dict[str, list[Row]] = {}
     for row in rows:
         kinds.setdefault(f"{row.name}, {row.step}", []).append(row)
@@ -47,6 +48,7 @@ def against_length(rows: list[Row], path: Path) -> None:
     panels[0, 0].set_ylabel("time, ms")
     panels[1, 0].set_ylabel("peak memory, MB")
     panels[0, 0].legend()
+    figure.suptitle(caption(report, rows), parse_math=False)
     save_figure(figure, path)
 
 
@@ -54,7 +56,7 @@ def ratios(report: Report, path: Path) -> None:
     """The fastest peer's time over ours, as a bar for each row and step."""
     names = list(dict.fromkeys(row.name for row in report.rows))
     steps = list(dict.fromkeys(row.step for row in report.rows))
-    figure = Figure(figsize=(7.5, 1.3 + 0.34 * len(names)), layout="constrained")
+    figure = Figure(figsize=(7.5, 1.7 + 0.34 * len(names)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(steps)
     for index, step in enumerate(steps):
         found = {}
@@ -71,6 +73,11 @@ def ratios(report: Report, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.invert_yaxis()
-    axes.set_xlabel("the fastest peer's time over fastattn's (above 1, fastattn is ahead)")
+    peers = dict.fromkeys(name for row in report.rows for name in row.timed if not is_ours(name))
+    axes.set_xlabel(
+        "the fastest peer's time over exact fastattn's (above 1, fastattn is ahead)\n"
+        f"peers: {', '.join(peers)}"
+    )
+    axes.set_title(caption(report, report.rows), parse_math=False, fontsize=10)
     figure.legend(loc="outside upper center", ncols=len(steps), frameon=False)
     save_figure(figure, path)

@@ -11,6 +11,8 @@ from fastattn.files import write_whole
 
 # Less data than this may stay in the caches, where the bandwidth of memory is no limit.
 _CACHED_BYTES = 64 * 2**20
+# Our contenders at a lower precision. They have columns of their own, and never stand for fastattn.
+ROUNDED = ("high", "int8")
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Cell:
     note: str = ""  # why it was not timed, or which kernel of ours ran
     samples: list[float] = field(default_factory=list)  # seconds a call, round by round
     memory: int | None = None  # the most bytes that a call added, its results included
+    error: float | None = None  # the output's relative distance from torch's, if it is rounded
 
     @property
     def seconds(self) -> float:
@@ -51,7 +54,7 @@ class Row:
     @property
     def ours(self) -> str | None:
         """The column that stands for fastattn."""
-        timed = [name for name in self.timed if is_ours(name)]
+        timed = [name for name in self.timed if is_ours(name) and name not in ROUNDED]
         return self.chosen if self.chosen in timed else next(iter(timed), None)
 
     def fastest(self, names: list[str]) -> str | None:
@@ -74,6 +77,11 @@ class Report:
     bandwidth: float | None = None
     rows: list[Row] = field(default_factory=list)
     arguments: str = ""  # of `fastattn bench`, for a published run
+
+    @property
+    def hardware(self) -> str:
+        found = self.environment
+        return found.get("gpu") or f"{found['processor']}, {found['torch dispatch']}"
 
     def share_of_limit(self, row: Row, name: str) -> tuple[float, str] | None:
         """The least time that arithmetic or memory allows over the time taken, and which it is."""
@@ -106,4 +114,4 @@ class Report:
 
 
 def is_ours(name: str) -> bool:
-    return name in (*backends.NAMES, "fastattn")
+    return name in (*backends.NAMES, *ROUNDED, "fastattn")

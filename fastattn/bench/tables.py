@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from fastattn.bench.contenders import BASELINE, TORCH_KERNELS
-from fastattn.bench.results import Report, Row, is_ours
+from fastattn.bench.results import ROUNDED, Report, Row, is_ours
 
 _STATUS_WORDS = {"absent": "absent", "unable": "n/a", "failed": "FAILED", "disagrees": "WRONG"}
-_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 Column = tuple[str, Callable[[Row], str]]
 
@@ -29,7 +29,7 @@ def tables(report: Report) -> list[Table]:
     for (dtype, step), rows in groups.items():
         columns = _columns(report, rows)
         lines = [[text(row) for _, text in columns] for row in rows]
-        title = f"{_DTYPES[dtype]}, {step}"
+        title = f"{DTYPES[dtype]}, {step}"
         found.append(Table(title, [name for name, _ in columns], lines, _notes(rows)))
     return found
 
@@ -48,6 +48,13 @@ def summary(report: Report) -> str:
     return ", ".join(parts)
 
 
+def caption(report: Report, rows: list[Row]) -> str:
+    """The dtypes of some rows, and the machine, in a line."""
+    dtypes = " and ".join(dict.fromkeys(DTYPES[row.dtype] for row in rows))
+    threads = f", {report.environment['threads']} threads" if report.device == "cpu" else ""
+    return f"{dtypes} on {report.hardware}{threads}"
+
+
 def losses(report: Report) -> list[str]:
     """The rows on which a peer is faster."""
     found = []
@@ -55,13 +62,14 @@ def losses(report: Report) -> list[str]:
         peer = row.fastest([name for name in row.cells if not is_ours(name)])
         ratio = row.ratio(peer, row.ours)
         if ratio is not None and round(ratio, 2) < 1:
-            found.append(f"{row.name} ({_DTYPES[row.dtype]}, {row.step}): {ratio:.2f} of {peer}")
+            found.append(f"{row.name} ({DTYPES[row.dtype]}, {row.step}): {ratio:.2f} of {peer}")
     return found
 
 
 def _columns(report: Report, rows: list[Row]) -> list[Column]:
     names = list(dict.fromkeys(name for row in rows for name in row.cells))
-    ours = [name for name in names if is_ours(name)]
+    rounded = [name for name in names if name in ROUNDED]
+    ours = [name for name in names if is_ours(name) and name not in rounded]
     peers = sorted((name for name in names if not is_ours(name)), key=lambda name: name != "naive")
     labels = {name: label(name) for name in (*peers, *ours)}
     is_model = rows[0].workload is None
@@ -84,6 +92,8 @@ def _columns(report: Report, rows: list[Row]) -> list[Column]:
         columns.append((f"attention share: {', '.join(labels)}", _shares_of(labels)))
     else:
         columns += _rates(report)
+    for name in rounded:
+        columns += [(f"{name} ms", _time_of(name)), (f"{name}: gain, error", _gain_of(name))]
     measured = [name for name in labels if name in ("naive", BASELINE) or name in ours or is_model]
     title = "peak MB: " + ", ".join(labels[name] for name in measured)
     return [*columns, (title, _memory_of(measured)), ("kernel", _kernel)]
@@ -103,6 +113,17 @@ def _ratio_of(peers: list[str], ours: str | None = None) -> Callable[[Row], str]
     def text(row: Row) -> str:
         ratio = row.ratio(row.fastest(peers), ours or row.ours)
         return "-" if ratio is None else f"{ratio:.2f}x"
+
+    return text
+
+
+def _gain_of(name: str) -> Callable[[Row], str]:
+    def text(row: Row) -> str:
+        gain = row.ratio(row.ours, name)
+        if gain is None:
+            return "-"
+        error = row.cells[name].error
+        return f"{gain:.2f}x, {'-' if error is None else f'{error:.0e}'}"
 
     return text
 

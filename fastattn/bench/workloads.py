@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
+MASKS = ("padding", "window", "documents", "prefix", "random")
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -16,7 +18,7 @@ class Workload:
     group: int = 1  # query heads for each key head
     value_dim: int | None = None  # None: as head_dim
     causal: bool = False
-    mask: str | None = None  # given as a bool tensor: padding, window, documents, prefix or random
+    mask: str | None = None  # given as a bool tensor: one of MASKS
     bias: str | None = None  # trainable: dense, which is (1,H,L,S), or relative
     dropout: float = 0.0
     token_major: bool = False  # (B,L,H,D) in memory, as models have it
@@ -93,10 +95,7 @@ def _sweep() -> list[Workload]:
         )
     ]
     rows += [replace(base, name=f"dim-{d}", head_dim=d) for d in (32, 40, 64, 80, 96, 128, 256)]
-    rows += [
-        replace(base, name=f"mask-{kind}", batch=2, mask=kind)
-        for kind in ("padding", "window", "documents", "prefix", "random")
-    ]
+    rows += [replace(base, name=f"mask-{kind}", batch=2, mask=kind) for kind in MASKS]
     return [
         *rows,
         replace(base, name="causal", causal=True),

@@ -13,13 +13,25 @@ import torch
 from fastattn import backends
 from fastattn.bench import contenders, machine, measure, tables, workers, workloads
 from fastattn.bench.measure import FORWARD, TRAINING, Job
-from fastattn.bench.results import Report, Row, is_ours
+from fastattn.bench.results import ROUNDED, Report, Row, is_ours
 from fastattn.bench.timing import Effort
 from fastattn.cli import bench_model, display, options
+from fastattn.core.problem import MAX_HEAD_DIM
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _GPU_PEERS = (*contenders.TORCH_KERNELS, "flex", "naive")
-_KERNEL_OPTIONS = ("rows", "list", "peers", "sweep", "max_length", "processes", "plot")
+_KERNEL_OPTIONS = (
+    "rows",
+    "list",
+    "peers",
+    "sweep",
+    "max_length",
+    "processes",
+    "plot",
+    "shape",
+    "precision",
+)
+_SHAPE_OPTIONS = ("mask", "causal", "dropout")
 _GPU_EFFORT = Effort(rounds=5, seconds=0.06)
 # Each holds a copy of torch and a context on the card.
 _MOST_PROCESSES, _BYTES_A_PROCESS = 16, 4 * 10**9
@@ -35,6 +47,7 @@ def add_parser(subparsers: Any) -> None:
     add("--backend", nargs="+", choices=backends.NAMES, help="default: all for the device")
     add("--peers", nargs="*", choices=(*contenders.PEERS, "all"), help="who runs beside torch")
     add("--sweep", action="store_true", help="run the shape sweep in place of the main table")
+    add("--precision", nargs="*", choices=ROUNDED, help="beside exact; default on a CPU: both")
     add("--forward", action="store_true", help="leave out the backward pass")
     add("--max-length", type=options.positive, metavar="N", help="shorten every sequence to N")
     add("--threads", type=options.positive, metavar="N", help="default: torch's")
@@ -43,6 +56,11 @@ def add_parser(subparsers: Any) -> None:
     add("--processes", type=options.positive, metavar="N", help="to compile in; default on a GPU")
     add("--json", type=Path, metavar="FILE", help="write the results there, row by row")
     add("--plot", type=Path, metavar="FILE", help="draw time and memory against length")
+    add = parser.add_argument_group("your own case, in place of the table").add_argument
+    add("--shape", type=_shape, metavar="B,H,L,S,D", help="batch, heads, queries, keys, head dim")
+    add("--mask", choices=workloads.MASKS, help="a bool mask of this kind")
+    add("--causal", action="store_true", help="query i sees keys 0 to i")
+    add("--dropout", type=_rate, metavar="P", help="the share of weights to drop")
     bench_model.add_arguments(parser)
     parser.set_defaults(run=run)
 
@@ -82,12 +100,46 @@ def run(args: argparse.Namespace) -> int:
     for each in tables.tables(report):
         display.show(each)
     if plots:
-        plots.against_length(report.split()[1], args.plot)
+        plots.against_length(report, args.plot)
     ours = [cell for row in report.rows for name, cell in row.cells.items() if is_ours(name)]
     return int(any(cell.is_fault for cell in ours))
 
 
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = tuple(options.positive(part.strip()) for part in text.split(","))
+    if len(sizes) != 5:
+        raise argparse.ArgumentTypeError(f"{text!r} is not five sizes, as 1,8,1024,1024,64")
+    if sizes[4] > MAX_HEAD_DIM:
+        raise argparse.ArgumentTypeError(f"the head dim is at most {MAX_HEAD_DIM}, not {sizes[4]}")
+    return sizes
+
+
+def _rate(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rate from 0 to below 1")
+    return float(text)
+
+
+def _own_workload(args: argparse.Namespace, device: torch.device) -> workloads.Workload:
+    own = workloads.Workload("yours", *args.shape)
+    own = replace(own, mask=args.mask, causal=args.causal, dropout=args.dropout or 0.0)
+    # Inputs, results and gradients in fp32, for torch and for the contender beside it.
+    needed = 24 * own.batch * own.heads * (own.queries + own.keys) * own.head_dim
+    if own.mask and (own.mask != "padding" or own.causal):
+        needed += 5 * own.batch * own.queries * own.keys
+    if not args.list and needed > (free := machine.free_memory(device)):
+        raise ValueError(
+            f"--shape {own.shape} needs about {needed / 1e9:.0f} GB, and {free / 1e9:.0f} are free"
+        )
+    return own
+
+
 def _refuse_stray_options(args: argparse.Namespace) -> None:
+    for name in () if args.shape else _SHAPE_OPTIONS:
+        if getattr(args, name):
+            raise ValueError(f"--{name} needs --shape")
+    if args.shape and (args.rows or args.sweep):
+        raise ValueError("--shape does not go with a ROW or --sweep")
     for name in _KERNEL_OPTIONS if args.model else bench_model.OPTIONS:
         if getattr(args, name):
             option = "a ROW" if name == "rows" else f"--{name.replace('_', '-')}"
@@ -106,14 +158,17 @@ def _plotting(path: Path) -> ModuleType:
 def _jobs(args: argparse.Namespace, device: torch.device) -> list[Job]:
     on_cpu = device.type == "cpu"
     table = workloads.SWEEP if args.sweep else workloads.CPU if on_cpu else workloads.GPU
-    chosen = workloads.pick(table, args.rows)
+    chosen = [_own_workload(args, device)] if args.shape else workloads.pick(table, args.rows)
     dtypes = args.dtype or ([] if on_cpu and args.sweep else _default_dtypes(on_cpu))
     if dtypes:
         chosen = [replace(w, dtype=_DTYPES[dtype]) for dtype in dtypes for w in chosen]
     ours = args.backend or options.backends_for(device)
     effort = Effort() if on_cpu else _GPU_EFFORT
     effort = Effort(args.rounds or effort.rounds, args.seconds or effort.seconds)
-    names = list(dict.fromkeys([*ours, *_peers(args, on_cpu)]))
+    rounded = args.precision
+    if rounded is None:
+        rounded = ROUNDED if on_cpu and not args.sweep else ()
+    names = list(dict.fromkeys([*ours, *_peers(args, on_cpu), *rounded]))
     steps = (FORWARD,) if args.forward else (FORWARD, TRAINING)
     jobs = [Job(workload, names, device, effort, steps) for workload in chosen]
     for workload in workloads.by_length(device.type) if args.plot else ():
@@ -128,8 +183,7 @@ def _default_dtypes(on_cpu: bool) -> list[str]:
     if not on_cpu:
         native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(False)
         return ["bf16" if native else "fp16"]
-    native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return ["fp32", "bf16"] if native else ["fp32"]
+    return ["fp32", "bf16"] if machine.has_native_bf16() else ["fp32"]
 
 
 def _peers(args: argparse.Namespace, on_cpu: bool) -> Iterable[str]:

@@ -79,6 +79,39 @@ def test_bench_prints_saves_and_draws(run, tmp_path):
     assert "<svg" in (tmp_path / "length.svg").read_text()
 
 
+@pytest.mark.parametrize(
+    "options", ["", "--causal", "--causal --mask padding", "--mask documents --dropout 0.2"]
+)
+@pytest.mark.parametrize("shape", ["2,3,40,70,16", "2,3,70,40,16"])
+def test_bench_times_your_own_case(run, tmp_path, shape, options):
+    assert shape in run(f"bench --shape {shape} {options} --dtype fp32 --rounds 1 --json run.json")
+    rows = Report.load(tmp_path / "run.json").rows
+    assert [row.timed for row in rows] == [["torch", "cpu", "naive"]] * 2
+    w = rows[0].workload
+    flags = {"--causal": w.causal, "--mask": w.mask, "--dropout": w.dropout}
+    assert all(bool(value) == (flag in options) for flag, value in flags.items())
+
+
+def test_bench_shows_a_precision_only_where_it_ran(run, tmp_path):
+    out = run("bench --shape 1,1,256,256,64 --dtype fp32 bf16 --rounds 1 --json run.json")
+    assert "gain" in out
+    for row in Report.load(tmp_path / "run.json").rows:
+        q = torch.ones(1, 1, 256, 64, dtype=getattr(torch, row.dtype))
+        assert row.ours == "cpu"
+        for name in ("high", "int8"):
+            runs = fastattn.explain(q, q, q, precision=name).precision == name
+            assert (name in row.timed) == (
+                runs and (name, row.step) != ("int8", "forward+backward")
+            )
+            assert name not in row.timed or row.cells[name].error > 1e-5
+
+
+@pytest.mark.parametrize(("flags", "dtypes"), [({"avx512_bf16": True}, 2), ({"avx512_f": True}, 1)])
+def test_bf16_rows_need_native_bf16(run, flags, dtypes):
+    with mock.patch.object(torch.cpu, "get_capabilities", return_value=flags):
+        assert len(run("bench dense --list").splitlines()) == dtypes
+
+
 @pytest.mark.parametrize("readings", [(1e11, 2e11), (2e11, 1e11)])
 def test_one_slow_reading_does_not_set_the_peak(run, tmp_path, readings):
     with mock.patch.object(machine, "peak_flops", side_effect=readings):
@@ -104,6 +137,9 @@ def test_bench_fails_when_our_kernel_does(run, cpu, monkeypatch):
     ("command", "message"),
     [
         ("bench nonesuch", "no workload matches 'nonesuch'"),
+        ("bench --causal", "--causal needs --shape"),
+        ("bench dense --shape 1,1,1,1,1", "--shape does not go with"),
+        ("bench --shape 99999,999,99999,99999,64", "GB, and"),
         ("bench --device tpu", "--device must be"),
         ("check --device cuda:99", "GPUs"),
         ("bench --json .", "is a folder"),

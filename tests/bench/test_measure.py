@@ -77,6 +77,26 @@ def test_each_way_of_not_running_shows_as_such(cpu, monkeypatch):
     assert "cpu: RuntimeError: broken kernel (small)" in table.notes
 
 
+@pytest.mark.parametrize(
+    ("peer", "changes"),
+    [
+        ("onnx", {"mask": "padding"}),
+        ("onnx-gqa", {"causal": True}),
+        ("onnx-gqa", {"queries": 1}),
+        ("openvino", {"mask": "window"}),
+        ("openvino", {"causal": True}),
+        ("openvino-int8", {"queries": 1, "keys": 4096}),
+    ],
+)
+def test_the_optional_peers_agree(peer, changes):
+    (row,) = run(replace(SMALL, heads=4, group=2, backward=False, **changes), [peer])
+    cell = row.cells[peer]
+    if cell.status == "absent":
+        pytest.skip(cell.note)
+    assert peer in row.timed, cell
+    assert peer != "openvino-int8" or cell.error > 1e-3  # so its cache really has 8 bits
+
+
 def test_the_reference_judges_where_torch_does_not_fit(monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda device: 1000)
     assert run(replace(SMALL, value_dim=8), ["cpu"])[1].timed == ["cpu"]

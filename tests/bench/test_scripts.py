@@ -4,11 +4,13 @@ import json
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
 from benchmarks import gpu_check, growth, publish, random_shapes, small_set
 from benchmarks.gpu_check import Step
+from fastattn.bench import machine
 from fastattn.bench.results import Cell, Report, Row
 from fastattn.bench.workloads import GPU
 
@@ -112,8 +114,14 @@ def test_each_part_of_the_page_is_regenerated_without_the_other(tmp_path, cpu, m
     assert "| 0.25x | 0.50x | cuda | 0.50x |" in text
     assert "- dense (bf16, forward): 0.50 of cudnn" in text
     assert r"flex: a \| \<b\>" in text
-    assert "| short | 2,8,16,16,64 |" in text
-    assert (tmp_path / "page" / "cpu-fp32.png").exists()
+    assert (short_rows := text.count("| short | 2,8,16,16,64 |"))
+    assert len(list(tmp_path.glob("page/*/cpu-fp32.png"))) == 1
+
+    with mock.patch.object(machine, "_processor", return_value="Another Chip"):
+        assert publish.main(["cpu-fp32", quick, "--page", str(page)]) == 0
+    text = page.read_text()
+    assert "### Another Chip" in text
+    assert text.count("| short | 2,8,16,16,64 |") == 2 * short_rows
 
     monkeypatch.setattr(cpu, "forward", lambda *_: 1 / 0)
     assert publish.main(["cpu-fp32", quick, "--page", str(page)]) == 1

@@ -7,7 +7,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from fastattn.bench.contenders import Attend, Unable, dense_bias
+from fastattn.bench.contenders import Attend, Unable, dense_bias, require_fp32_inference
 from fastattn.bench.inputs import Inputs
 
 _SLOTS = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias")
@@ -15,10 +15,9 @@ _SLOTS = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias")
 
 def prepare(x: Inputs) -> Attend:
     w = x.workload
-    if x.d_out is not None or w.dropout:
-        raise Unable("it runs inference only")
-    if not x.q.is_cpu or x.q.dtype != torch.float32:
-        raise Unable("it is run in fp32 on the CPU only")
+    require_fp32_inference(x)
+    if w.causal and w.queries != w.keys:
+        raise Unable("its causal mask aligns the last query with the last key")
     q, k, v = x.q, x.k, x.v
     if w.queries == 1 and not (w.mask or w.bias):
         q = q.reshape(w.batch, -1, w.group, w.head_dim)  # a group's heads as queries of one head
@@ -39,7 +38,9 @@ def prepare(x: Inputs) -> Attend:
             tensors["attention_bias"] = dense_bias(x)
         return {name: tensor.numpy() for name, tensor in tensors.items()}
 
-    session = _session(feed(), heads, w.causal)
+    slots = [name if name in feed() else "" for name in _SLOTS]
+    attributes = {"num_heads": heads, "unidirectional": int(w.causal)}
+    session = new_session("MultiHeadAttention", feed(), slots, ["output"], attributes)
 
     def attend() -> Tensor:
         out = torch.from_numpy(session.run(None, feed())[0])
@@ -49,23 +50,23 @@ def prepare(x: Inputs) -> Attend:
     return attend
 
 
-def _session(feed: dict[str, Any], heads: int, causal: bool) -> Any:
+def new_session(
+    operator: str,
+    feed: dict[str, Any],
+    slots: list[str],
+    outputs: list[str],
+    attributes: dict[str, Any],
+) -> Any:
+    """A graph of one operator, whose inputs are `slots`."""
     make = onnx.helper
-    node = make.make_node(
-        "MultiHeadAttention",
-        [name if name in feed else "" for name in _SLOTS],
-        ["output"],
-        domain="com.microsoft",
-        num_heads=heads,
-        unidirectional=int(causal),
-    )
+    node = make.make_node(operator, slots, outputs, domain="com.microsoft", **attributes)
     inputs = [
         make.make_tensor_value_info(name, make.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in feed.items()
     ]
-    output = make.make_tensor_value_info("output", onnx.TensorProto.FLOAT, None)
+    results = [make.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in outputs]
     model = make.make_model(
-        make.make_graph([node], "attention", inputs, [output]),
+        make.make_graph([node], "attention", inputs, results),
         opset_imports=[make.make_opsetid("", 17), make.make_opsetid("com.microsoft", 1)],
         ir_version=8,
     )
