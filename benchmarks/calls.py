@@ -72,7 +72,7 @@ def backward() -> Iterator[Contest]:
 
 
 def compiled() -> Iterator[Contest]:
-    for shape in ((1, 12, 64, 64, 64), (4, 12, 384, 384, 64)):
+    for shape in ((1, 12, 1, 40, 64), (1, 12, 64, 64, 64), (4, 12, 384, 384, 64)):
         x = operands(shape)
         peer = torch.compile(lambda q, k, v: torch_attention(q, k, v), dynamic=False)
         ours = torch.compile(lambda q, k, v: fastattn.attention(q, k, v), dynamic=False)

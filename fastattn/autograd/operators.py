@@ -61,7 +61,7 @@ def _run_forward(has_indices: bool, problem: Problem) -> tuple[Tensor, Tensor, T
         indices.check_values(problem)
     out, stats, _ = choice.forward(problem, True)
     assert stats is not None
-    return out, torch.add(*stats), stats
+    return out, stats.sum(0), stats
 
 
 # The lengths are arguments here, so each has its own plan.

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from fastattn import _torch
 from fastattn.autograd import operators, vmap
-from fastattn.core import checks
+from fastattn.core import checks, eager
 from fastattn.core.problem import (
     DIFFERENTIABLE,
     TENSORS,
@@ -156,8 +156,10 @@ def _record(node: Any, op: Any, keys: Any, *args: Any) -> tuple[Tensor, ...]:
 
 
 def _differentiable_forward(keys: Any, *fields: Any) -> tuple[Tensor, ...]:
-    # The dispatcher leaves out the trailing arguments that have their defaults.
-    return _record(_Forward, operators.forward, keys, *Problem(*fields))
+    problem = Problem(*fields)  # the dispatcher leaves out trailing arguments at their defaults
+    if not torch.is_grad_enabled() and eager.are_ordinary(tensors_of(problem)):
+        return operators.compute_forward(*fields)  # as compiled code calls it: nothing to record
+    return _record(_Forward, operators.forward, keys, *problem)
 
 
 def _differentiable_tangents(keys: Any, *args: Any) -> tuple[Tensor, ...]:
