@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import torch
 
 from fastattn.conformance import make_call, option_cases, random_case, shape_cases, verify
 from tests.conformance.every_target import TARGETS, marks
@@ -36,3 +37,10 @@ def test_shape(target, case, launches):
 @sampled(lambda t: [random_case(t.limits, seed) for seed in range(t.random_cases)])
 def test_mixture(target, case, launches):
     check(target, case, launches)
+
+
+@sampled(lambda t: [random_case(t.limits, 1000 + seed) for seed in range(3 if t.emulated else 8)])
+def test_compiled_mixture(target, case, launches):
+    torch.compiler.reset()
+    verify(make_call(case, target.device), target.backend, compiled=True)
+    assert launches() > 0

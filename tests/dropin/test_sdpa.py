@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import threading
 from functools import partial
 from unittest import mock
@@ -231,3 +232,52 @@ def test_only_plain_calls_of_converted_code_are_left_to_torch(kernels):
         ours(*inputs)
         fastattn.nn.MultiheadAttention(8, 2)(x, x, x, need_weights=False)
     assert kernels.forward.call_count == 4
+
+
+def layouts(*shape):
+    """The same values with the axes in every order in memory, and some with gaps or repeats."""
+    x = torch.randn(shape)
+    for order in itertools.permutations(range(len(shape))):
+        yield x.permute(order).contiguous().permute(*map(order.index, range(len(shape))))
+    yield x[:1].expand(shape)
+    yield torch.randn(*shape[:-1], 3 * shape[-1])[..., : shape[-1]]
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 6, 8), (4, 6, 8), (6, 8), (2, 3, 1, 6, 8)])
+@pytest.mark.parametrize(
+    "kind", ["dense", "dropout", "narrow v", "mask", "3-d mask", "trained mask"]
+)
+def test_the_output_has_torch_s_strides(shape, kind):
+    options = {
+        "dropout": {"dropout_p": 0.1},
+        "mask": {"attn_mask": torch.rand(6, 6) > 0.3},
+        "3-d mask": {"attn_mask": torch.randn((1,) * (len(shape) > 2) + (6, 6))},
+        "trained mask": {"attn_mask": torch.randn(6, 6, requires_grad=True)},
+    }.get(kind, {})
+    for q in layouts(*shape):
+        v = q[..., :4] if kind == "narrow v" else q
+        theirs = F.scaled_dot_product_attention(q, q, v, **options)
+        ours = fastattn.scaled_dot_product_attention(q, q, v, **options)
+        axes = [axis for axis, size in enumerate(ours.shape) if size > 1]
+        assert [ours.stride(axis) for axis in axes] == [theirs.stride(axis) for axis in axes]
+
+
+@pytest.mark.parametrize("from_inference_mode", [False, True])
+@pytest.mark.parametrize(("rank", "dtype"), [(4, torch.bool), (3, torch.bool), (3, torch.float64)])
+def test_what_torch_does_not_keep_may_be_changed_in_place(rank, dtype, from_inference_mode):
+    x = torch.randn((2, 2, 6, 8)[-rank:], dtype=torch.float64, requires_grad=True)
+
+    def gradient(function):
+        with torch.inference_mode(from_inference_mode):
+            mask = torch.ones(6, 6).tril().to(dtype)
+        total = 0
+        for step in range(3):
+            out = function(x, x, x, mask)
+            total = total + (out.add_(x) if rank == 3 else out).square().sum()
+            with torch.inference_mode(from_inference_mode):
+                mask[step + 1 :, step] = 0
+        return torch.autograd.grad(total, x)
+
+    assert_close(
+        gradient(fastattn.scaled_dot_product_attention), gradient(F.scaled_dot_product_attention)
+    )

@@ -1,0 +1,113 @@
+"""No layer may ignore a field of the table: each has an example in which it changes the result."""
+
+import pytest
+import torch
+
+from fastattn.autograd import operators
+from fastattn.backends import choice
+from fastattn.conformance import tolerance
+from fastattn.core.arguments import build_problem
+from fastattn.core.problem import FIELDS, SIZES, Wanted
+from fastattn.reference import chunked
+from tests.conformance.every_target import each_target
+
+# These choose how a result is computed, not what it is.
+TESTED_ELSEWHERE = {"backend", "deterministic", "precision"}
+
+
+def examples(device, dtype):
+    """For each field, the problem without it and the problem with it."""
+
+    def normal(*shape, dtype=dtype):
+        return torch.randn(shape).to(device, dtype)
+
+    def integers(*values):
+        return torch.tensor(values, device=device)
+
+    dense = build_problem(normal(2, 2, 20, 16), normal(2, 2, 32, 16), normal(2, 2, 32, 16))
+    causal = dense._replace(right=0)
+    dropped = dense._replace(dropout_p=0.5, seed=integers(1))
+    packed = dense._replace(
+        **{name: getattr(dense, name)[:1] for name in "qkv"},
+        cu_seqlens_q=integers(0, 9, 20),
+        cu_seqlens_k=integers(0, 9, 32),
+    )
+    paged = dense._replace(page_table=integers([0], [1]))
+    changes = {
+        "q": (dense, normal(2, 2, 20, 16)),
+        "k": (dense, normal(2, 2, 32, 16)),
+        "v": (dense, normal(2, 2, 32, 16)),
+        "bias": (dense, normal(1, 2, 20, 32)),
+        "relative_bias": (dense, normal(2, 21, dtype=torch.float32)),
+        "sinks": (dense, 4 + normal(2, dtype=torch.float32)),
+        "alibi_slopes": (dense, torch.full((1, 2), 0.5, device=device)),
+        "mask": (dense, normal(2, 1, 20, 32) > 0),
+        "seed": (dropped, integers(2)),
+        "q_lengths": (dense, integers(20, 3)),
+        "kv_lengths": (dense, integers(32, 3)),
+        "q_offsets": (causal, integers(0, 5)),
+        "cu_seqlens_q": (packed, integers(0, 15, 20)),
+        "cu_seqlens_k": (packed, integers(0, 20, 32)),
+        "page_table": (paged, integers([1], [0])),
+        "q_offset": (causal, 0),
+        "left": (dense, 2),
+        "right": (dense, 2),
+        "scale": (dense, 0.01),
+        "softcap": (dense, 0.3),
+        "dropout_p": (dropped, 0.2),
+        "dropout_q_origin": (dropped, 7),
+        "dropout_k_origin": (dropped, 7),
+    }
+    return {name: (p, p._replace(**{name: value})) for name, (p, value) in changes.items()}
+
+
+NAMES = list(examples("cpu", torch.float32))
+
+
+def formula(problem, dtype):
+    return chunked.attend(problem, dtype)[0]
+
+
+def test_every_field_has_an_example():
+    assert {*NAMES, *SIZES, *TESTED_ELSEWHERE} >= set(FIELDS)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_formula_reads_the_field(name):
+    without, problem = examples("cpu", torch.float32)[name]
+    assert (formula(problem, torch.float64) - formula(without, torch.float64)).abs().max() > 0.1
+    assert name in {"q", "k", "v", *problem.options()}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_operator_and_its_batching_rule_read_the_field(name):
+    _, problem = examples("cpu", torch.float32)[name]
+    expected = formula(problem, torch.float32)
+    mapped = torch.vmap(lambda q: operators.forward(q, *problem[1:])[0])
+    torch.testing.assert_close(operators.forward(*problem)[0], expected)
+    torch.testing.assert_close(mapped(torch.stack([-problem.q, problem.q]))[1], expected)
+
+
+@each_target()
+@pytest.mark.parametrize("name", NAMES)
+def test_the_back_end_reads_the_field_in_both_passes(target, launches, name):
+    _, problem = examples(target.device, torch.float16)[name]
+    problem = problem._replace(backend=target.backend)
+    result = choice.forward(problem, with_stats=True)
+    d_out = torch.randn_like(result.out)
+    found = {"out": result.out}
+    if not problem.is_paged:
+        wanted = Wanted(*(field == "v" for field in Wanted._fields))
+        found["d_v"] = choice.backward(problem, result, d_out, None, wanted).v
+
+    def expected(dtype):
+        v = problem.v.to(dtype, copy=True).requires_grad_()
+        out = formula(problem._replace(v=v), dtype)
+        return {"out": out.detach(), "d_v": torch.autograd.grad(out, v, d_out.to(dtype))[0]}
+
+    exact, naive = expected(torch.float64), expected(torch.float16)
+    for part, value in found.items():
+        error = tolerance.largest_error(naive[part], exact[part])
+        scale = tolerance.magnitude(exact[part])
+        tolerance.assert_within(part, value, exact[part], error, scale, torch.float16)
+    assert launches() > 0
