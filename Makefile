@@ -25,8 +25,17 @@ test: build
 test-tiles: build
 	$(PYTEST) --full -m full tests/triton/test_compilation.py::test_table_entry
 
+# What depends on torch's release, with that release ahead of .venv's on the path.
+test-torch-%: build build/torch-%/torch
+	PYTHONPATH=$(CURDIR)/build/torch-$* $(PYTEST) tests/core tests/dropin
+
+.PRECIOUS: build/torch-%/torch
+build/torch-%/torch: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-compile --target build/torch-$* 'torch==$*'
+
 test-full: build
 	$(PYTEST) --full
+	$(MAKE) test-torch-2.11.0
 
 sanitize: build
 	$(BIN)/python -m tests.cpu.sanitize
@@ -36,6 +45,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 format: $(VENV)/installed
 	$(BIN)/ruff check --fix-only .
