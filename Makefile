@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch
 VENV ?= .venv
+OUT ?= results/gpu-check
 BIN := $(VENV)/bin
 # One thread for each of the workers, which take a core each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
@@ -57,7 +58,7 @@ bench: build
 
 # Downloads nothing: it builds against the packages that PYTHON has.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py $(STAGES) --out results/gpu-check
+	$(PYTHON) benchmarks/gpu_check.py $(STAGES) --out "$(OUT)"
 
 clean:
 	rm -rf build dist results fastattn/_plans.* fastattn/_cpu.* fastattn/_cuda*

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+FOLDER_VARIABLE = "FASTATTN_CACHE_DIR"
+
 
 class Card(NamedTuple):
     name: str
@@ -31,7 +33,7 @@ def at(device: torch.device) -> Card | None:
 
 def folder(card: Card) -> Path:
     """It may not exist, and may not be writable."""
-    if given := os.environ.get("FASTATTN_CACHE_DIR"):
+    if given := os.environ.get(FOLDER_VARIABLE):
         return Path(given, card.file_name)
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(caches, "fastattn", card.file_name)

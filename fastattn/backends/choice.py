@@ -19,7 +19,6 @@ T = TypeVar("T")
 Candidate = tuple[str, str]  # a back end, and why it would be chosen
 
 _MEANS_THE_CPU = (None, "cpu")
-_MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q"}
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
@@ -81,10 +80,7 @@ def gpu_candidates(card: Card, variant: Variant) -> tuple[Candidate, ...]:
 def _ranked(card: Card, tuned: tuning.Tuning | None, variant: Variant) -> tuple[Candidate, ...]:
     reasons = {}
     if tuned:
-        width = max(variant.head_dim, variant.value_dim)
-        kind = tuning.kind_of(
-            _work(variant), variant.dtype, width, variant.few_queries, variant.with_stats
-        )
+        kind = tuning.kind_of_variant(variant)
         reasons = dict.fromkeys(tuned.ranking(kind), "fastattn tune measured it on this card")
     if card.architecture == "sm_75":
         reasons.setdefault("cuda", "Triton has no tensor-core path on sm_75")
@@ -93,18 +89,6 @@ def _ranked(card: Card, tuned: tuning.Tuning | None, variant: Variant) -> tuple[
     for name in tuning.GPU_BACKENDS:
         reasons.setdefault(name, "the tensors are on a GPU")
     return tuple(reasons.items())
-
-
-def _work(variant: Variant) -> tuning.Work:
-    options = set(variant.options)
-    if options & {"softcap", "sinks"}:
-        return "unfused"
-    varies_by_head = variant.bias and variant.bias[0]  # an additive mask is shared by the heads
-    if varies_by_head or options & {"relative_bias", "alibi_slopes"}:
-        return "bias"
-    if variant.mask or variant.bias or options & _MAY_SKIP_TILES:
-        return "masked"
-    return "causal" if "right" in options else "dense"
 
 
 def _backend_for(problem: Problem, with_stats: bool, wanted: Wanted | None) -> backends.Backend:

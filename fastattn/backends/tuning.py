@@ -7,6 +7,7 @@ import json
 import math
 import statistics
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -16,6 +17,7 @@ import torch
 from fastattn import backends, files
 from fastattn.backends import cards
 from fastattn.backends.cards import Card
+from fastattn.backends.variants import Variant
 
 FORMAT = 1
 GPU_BACKENDS = ("triton", "cuda")
@@ -25,6 +27,7 @@ SHIPPED = Path(__file__).with_name("tuned")
 # What a call asks beyond q, k and v. "masked" may have tiles to skip: a mask, a window, lengths or
 # packing. "bias" adds to every score. "unfused" is what no kernel of torch's has: softcap, sinks.
 Work = Literal["dense", "causal", "masked", "bias", "unfused"]
+_MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q"}
 
 
 class Kind(NamedTuple):
@@ -42,10 +45,24 @@ def kind_of(work: Work, dtype: torch.dtype, head_dim: int, decoding: bool, train
     return Kind(work, dtype.itemsize, max(64, 1 << (head_dim - 1).bit_length()), decoding, training)
 
 
+def kind_of_variant(variant: Variant) -> Kind:
+    options, varies_by_head = set(variant.options), variant.bias and variant.bias[0]
+    work: Work = "causal" if "right" in options else "dense"
+    if options & {"softcap", "sinks"}:
+        work = "unfused"
+    elif varies_by_head or options & {"relative_bias", "alibi_slopes"}:
+        work = "bias"  # whereas an additive mask is shared by the heads
+    elif variant.mask or variant.bias or options & _MAY_SKIP_TILES:
+        work = "masked"
+    width = max(variant.head_dim, variant.value_dim)
+    return kind_of(work, variant.dtype, width, variant.few_queries, variant.with_stats)
+
+
 class Timing(NamedTuple):
     kind: Kind
     scores: int  # batch x heads x queries x keys
     seconds: dict[str, float]  # for "torch", and each of our back ends that ran and was right
+    wrong: Sequence[str] = ()  # the back ends whose results were not torch's
 
 
 class MeasuredTiles(NamedTuple):
@@ -61,6 +78,10 @@ class MeasuredTiles(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def slot(self) -> tuple[Any, ...]:
+        return self[:5]
+
 
 @dataclass(frozen=True, eq=False)
 class Tuning:
@@ -75,13 +96,16 @@ class Tuning:
         names = [name for name in GPU_BACKENDS if rows and all(name in row for row in rows)]
         return sorted(names, key=lambda name: statistics.geometric_mean(row[name] for row in rows))
 
+    def found_wrong(self, backend: str, kind: Kind) -> bool:
+        return any(backend in timing.wrong for timing in self.timings if timing.kind == kind)
+
     def least_scores(self, kind: Kind) -> float | None:
         """The size from which we beat torch at every size measured. None if none was."""
         rows = sorted((t for t in self.timings if t.kind == kind), key=lambda t: -t.scores)
         if not rows:
             return None
         ranking, least = self.ranking(kind), math.inf
-        for _, scores, seconds in rows:
+        for _, scores, seconds, _ in rows:
             if not ranking or seconds[ranking[0]] >= seconds.get("torch", math.inf):
                 return least
             least = scores
@@ -118,7 +142,8 @@ class Tuning:
 
 def _is_sound(timing: Timing) -> bool:
     numbers = (timing.scores, *timing.seconds.values())
-    return timing.kind.work in get_args(Work) and all(0 < number < math.inf for number in numbers)
+    is_known = timing.kind.work in get_args(Work) and isinstance(timing.wrong, (list, tuple))
+    return is_known and all(0 < number < math.inf for number in numbers)
 
 
 _in_use: dict[Card, Tuning | None] = {}
@@ -157,7 +182,7 @@ def _follow_tiles() -> None:
         return
     tiles: Any = importlib.import_module("fastattn.kernels.tiles")
     entries = [entry for tuning in _in_use.values() if tuning for entry in tuning.tiles]
-    measured = {tiles.Slot(*entry[:5]): entry[5:] for entry in entries}
+    measured = {tiles.Slot(*entry.slot): entry[-4:] for entry in entries}
     # Tiles that another release measured may not suit this one's kernels.
     tiles.follow({slot: x for slot, x in measured.items() if x in tiles.candidates(slot)})
 

@@ -19,14 +19,14 @@ from fastattn.backends.variants import Variant
 
 _CODE = {"triton": "fastattn.kernels", "cuda": "fastattn._cuda"}
 
-_refusals: dict[tuple[str, Variant], str | None] = {}
+_refusals: dict[tuple[str, Variant, tuning.Tuning | None], str | None] = {}
 _warned: set[tuple[str, Card]] = set()
 _lock = threading.Lock()
 
 
 def refusal(backend: str, card: Card, variant: Variant) -> str | None:
     """Why this GPU back end must not run the variant, or None."""
-    key = backend, variant
+    key = backend, variant, tuning.for_card(card)  # other tiles are other code
     try:
         return _refusals[key]
     except KeyError:
@@ -63,6 +63,9 @@ class _Capturing(Exception):
 def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | None:
     if reason := backends.load(backend).unavailable():
         raise selfcheck.Declined(reason)
+    tuned = tuning.for_card(card)
+    if tuned and tuned.found_wrong(backend, tuning.kind_of_variant(variant)):
+        return "fastattn tune found it wrong"
     subject = _subject(backend, card, variant)
     digest = hashlib.sha256(json.dumps(subject).encode()).hexdigest()
     path = cards.folder(card) / "verdicts" / f"{backend}-{digest[:24]}.json"

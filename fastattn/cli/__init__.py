@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import fastattn
 from fastattn import files
-from fastattn.cli import bench, check, generate, info, plot, score, train
+from fastattn.cli import bench, check, generate, info, plot, score, train, tune
 
 # What a wrong argument, a bad file or a missing package raises. Anything else is a fault of ours.
 _USER_ERRORS = (ValueError, OSError, ImportError, RuntimeError, MemoryError)
@@ -18,6 +18,7 @@ _EXAMPLES = {
     "info": [""],
     "bench": ["dense decode --dtype bf16", "--json results.json --plot growth.png"],
     "check": ["", "--device cuda:1 --backend cuda --full"],
+    "tune": ["", "--device cuda:1 --dtype fp32 --head-dims 64"],
     "train": [
         "--source train.en --target train.de --out en-de --minutes 15",
         '--pairs articles.tsv --from google-t5/t5-small --prefix "summarize: " --out tuned',
@@ -75,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=fastattn.__version__)
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (info, bench, check, train, generate, score, plot):
+    for command in (info, bench, check, tune, train, generate, score, plot):
         command.add_parser(subparsers)
     for name, command_parser in subparsers.choices.items():
         command_parser.formatter_class = argparse.RawDescriptionHelpFormatter

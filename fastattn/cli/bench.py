@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
             report.peak_flops = machine.peak_flops(device)
             report.bandwidth = machine.bandwidth(device)
             torch.cuda.empty_cache()
-            found = _measured(jobs, args.processes, progress)
+            found = measured(jobs, args.processes, progress)
         for rows in found:
             report.rows += rows
             if args.json:
@@ -204,7 +204,7 @@ def _first_available(names: list[str]) -> str:
     raise RuntimeError("; ".join(reasons))
 
 
-def _measured(jobs: list[Job], processes: int | None, progress: Any) -> Iterator[list[Row]]:
+def measured(jobs: list[Job], processes: int | None, progress: Any) -> Iterator[list[Row]]:
     device = jobs[0].device
     if device.type == "cpu" and processes is None:
         # The first call of each kind loads code, which would count as its memory.

@@ -7,6 +7,7 @@ import torch
 
 import fastattn
 from fastattn import backends
+from fastattn.backends import cards, tuning
 from fastattn.bench import machine
 
 
@@ -20,9 +21,21 @@ def run(args: argparse.Namespace) -> None:
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
         facts[f"cuda:{index}"] = f"{card.name}, compute capability {card.major}.{card.minor}"
+        facts[f"cuda:{index} tuning"] = _tuning(torch.device("cuda", index))
     facts |= {f"{name} back end": _state(name) for name in backends.NAMES}
     for name, value in facts.items():
         print(f"{name:20}{value}")
+
+
+def _tuning(device: torch.device) -> str:
+    card = cards.at(device)
+    tuned = card and tuning.for_card(card)
+    if not tuned:
+        return "none: fastattn tune measures this card"
+    if tuned.versions == tuning.versions():
+        return "in use"
+    versions = ", ".join(f"{name} {version}" for name, version in tuned.versions.items())
+    return f"in use, but measured with {versions}: run fastattn tune again"
 
 
 def _state(name: str) -> str:

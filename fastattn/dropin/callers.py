@@ -5,7 +5,7 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -52,7 +52,7 @@ def has_own_attention(module: Module) -> bool:
         with contextlib.suppress(RuntimeError, AttributeError):  # a container has no graph
             return _SDPA in str(module.graph)
         return False
-    names = _names_of_module(module)
+    names: Set[str] = _names_of_module(module)
     if names & _LEAD_TO_SDPA:
         return False
     if is_named_attention(module) and any(map(_OTHER_KERNELS.search, names)):
@@ -68,7 +68,8 @@ def _names_of_module(module: Module) -> set[str]:
     if not methods:
         return set()
     held = [value for value in vars(module).values() if callable(value)]
-    return set().union(_names_of_class(type(module)), *(_names_of(x, _DEPTH) for x in held))
+    kind: Any = type(module)
+    return set().union(_names_of_class(kind), *(_names_of(x, _DEPTH) for x in held))
 
 
 @functools.cache
@@ -76,8 +77,7 @@ def _names_of_class(kind: Any) -> frozenset[str]:
     return frozenset().union(*(_names_of(method, _DEPTH) for method in _methods(kind).values()))
 
 
-@functools.cache
-def _methods(kind: Any) -> dict[str, Any]:
+def _methods(kind: type) -> dict[str, Any]:
     """Those that neither torch nor fastattn defined."""
     if issubclass(kind, (torch.jit.ScriptModule, torch.fx.GraphModule)):
         return {}
@@ -106,7 +106,8 @@ def _names_of(target: Any, depth: int) -> frozenset[str]:
     if isinstance(target, FunctionType):
         return _names_of_function(target, depth)
     if callable(target) and not isinstance(target, (type, Module)):
-        return _names_of_class(type(target))
+        kind: Any = type(target)
+        return _names_of_class(kind)
     return frozenset()
 
 

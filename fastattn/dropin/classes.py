@@ -92,5 +92,5 @@ def _converted_class(original: Any, calls_sdpa: bool) -> Any:
 def new_converted(make: Any, arguments: list[Any], calls_sdpa: bool) -> Any:
     """Pickled models refer to this function, so it must keep its name and place."""
     module = make(*arguments)
-    module.__class__ = _converted_class(type(module), calls_sdpa)
+    module.__class__ = _converted_class(module.__class__, calls_sdpa)
     return module

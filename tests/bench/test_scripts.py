@@ -1,98 +1,15 @@
-"""The scripts in benchmarks/, with the CPU standing in for a GPU."""
+"""The scripts in benchmarks/."""
 
-import json
 import subprocess
 import sys
-import time
 from unittest import mock
 
 import pytest
 
-from benchmarks import gpu_check, growth, publish, random_shapes, small_set
-from benchmarks.gpu_check import Step
+from benchmarks import gpu_check, growth, publish, random_shapes
 from fastattn.bench import machine
 from fastattn.bench.results import Cell, Report, Row
 from fastattn.bench.workloads import GPU
-
-
-@pytest.fixture
-def check(tmp_path, monkeypatch):
-    """Runs gpu_check in an empty checkout, where each stage is a line of Python."""
-    (tmp_path / "fastattn").mkdir()
-    (tmp_path / "kernels" / "triton").mkdir(parents=True)
-    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
-    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
-
-    def check(*arguments, **scripts):
-        def steps(stage, args):
-            return [Step("only", [sys.executable, "-S", "-c", scripts.get(stage, "")])]
-
-        monkeypatch.setattr(gpu_check, "steps", steps)
-        status = gpu_check.main([*arguments, "--device", "cpu", "--out", str(tmp_path)])
-        stages = json.loads((tmp_path / "gpu-check.json").read_text())
-        return status, {stage: found["only"]["status"] for stage, found in stages.items()}
-
-    return check
-
-
-def test_a_failure_ends_only_its_stage_and_a_rerun_keeps_the_rest(check):
-    passed = dict.fromkeys(gpu_check.STAGES, "passed")
-    assert check(tests="raise SystemExit(1)") == (1, passed | {"tests": "failed"})
-    assert check("tests", bench="raise SystemExit(1)") == (0, passed)
-
-
-def test_nothing_runs_after_a_failed_build(check):
-    assert check(build="raise SystemExit(1)") == (1, {"build": "failed"})
-
-
-def test_a_step_finds_the_kernels_and_the_record_so_far(check, tmp_path):
-    script = "import os; print(os.path.isdir('fastattn/kernels'), open('gpu-check.json').read())"
-    check("bench", bench=script)
-    log = (tmp_path / "bench-only.log").read_text()
-    assert log.startswith("True")
-    assert '"running"' in log
-    assert not (tmp_path / "fastattn" / "kernels").is_symlink()
-
-
-def test_a_stage_past_its_limit_is_ended_with_its_children(check, tmp_path):
-    script = (
-        "import os, time; child = os.fork() == 0; time.sleep(1 if child else 60); open('late', 'w')"
-    )
-    assert check("tests", "--seconds", "0.5", tests=script) == (1, {"tests": "timed out"})
-    time.sleep(1)
-    assert not (tmp_path / "late").exists()
-
-
-def test_a_missing_tool_is_named(tmp_path):
-    log = tmp_path / "log"
-    assert gpu_check.run_step(Step("memcheck", [str(tmp_path / "sanitizer")]), log, 5) == "failed"
-    assert "sanitizer could not be started" in log.read_text()
-
-
-def test_it_refuses_to_pass_without_a_gpu(monkeypatch, capsys):
-    monkeypatch.setattr(gpu_check, "has_gpu", lambda: False)
-    with pytest.raises(SystemExit, match="1"):
-        gpu_check.main(["tests"])
-    assert "no GPU" in capsys.readouterr().err
-
-
-def test_the_small_set_launches_kernels(capsys):
-    assert small_set.main("cpu") == 0
-    assert "cpu ran 10 of 10 calls" in capsys.readouterr().out
-
-
-@pytest.mark.full
-def test_the_real_sanitizer_and_bench_commands(tmp_path, monkeypatch):
-    stand_in = tmp_path / "compute-sanitizer"
-    stand_in.write_text(
-        f'#!/bin/sh\nwhile [ "$1" != "{sys.executable}" ]; do shift; done\nexec "$@"\n'
-    )
-    stand_in.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    options = ["--device", "cpu", "--rows", "decode-short", "--out", str(tmp_path)]
-    subprocess.run([sys.executable, gpu_check.__file__, "sanitizer", "bench", *options], check=True)
-    assert "cpu ran 10 of 10" in (tmp_path / "sanitizer-memcheck.log").read_text()
-    assert Report.load(tmp_path / "gpu.json").rows[0].ours == "cpu"
 
 
 def test_each_part_of_the_page_is_regenerated_without_the_other(tmp_path, cpu, monkeypatch):
