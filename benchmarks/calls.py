@@ -7,6 +7,7 @@ their results agree.
 """
 
 import argparse
+import copy
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -125,7 +126,98 @@ def decoding() -> Iterator[Contest]:
         yield Contest("`flash_attn_with_kvcache`", shape, peer, ours)
 
 
-ROWS = {rows.__name__: rows for rows in (forward, backward, compiled, packed, decoding)}
+def weights() -> Iterator[Contest]:
+    for shape in ((1, 4, 16, 16, 32), (1, 12, 1, 2048, 64), (1, 8, 1024, 1024, 64)):
+        q, k, _ = operands(shape)
+        ours = partial(fastattn.attention_weights, q, k, scale=1.0)
+        yield Contest("`attention_weights`", shape, lambda q=q, k=k: (q @ k.mT).softmax(-1), ours)
+
+
+def modules() -> Iterator[Contest]:
+    """The peer is the stock module, in eval."""
+
+    def contest(title: str, shape: Shape, stock: torch.nn.Module, inputs: int) -> Contest:
+        x = [torch.randn(shape[0], shape[2], shape[1] * shape[4])] * inputs
+        patched = fastattn.patch(copy.deepcopy(stock.eval()))
+        return Contest(title, shape, partial(stock, *x), partial(patched, *x))
+
+    for shape in (
+        (1, 4, 16, 16, 16),
+        (1, 8, 16, 16, 64),
+        (1, 8, 512, 512, 32),
+        (2, 8, 512, 512, 64),
+    ):
+        heads, width = shape[1], shape[1] * shape[4]
+        attention = torch.nn.MultiheadAttention(width, heads, batch_first=True)
+        yield contest("`MultiheadAttention` with its weights", shape, attention, 3)
+        layer = torch.nn.TransformerEncoderLayer(width, heads, 4 * width, batch_first=True)
+        yield contest("a patched encoder", shape, torch.nn.TransformerEncoder(layer, 2), 1)
+
+
+def output_attentions() -> Iterator[Contest]:
+    """A BERT of two layers. The peer is transformers' `eager`."""
+    from transformers import BertConfig, BertModel
+
+    def run(model: Any, tokens: Tensor) -> list[Tensor]:
+        result = model(tokens, output_attentions=True)
+        return [result.last_hidden_state, *result.attentions]
+
+    for shape in ((1, 12, 16, 16, 32), (2, 12, 512, 512, 32), (1, 12, 512, 512, 64)):
+        batch, heads, length, _, head_dim = shape
+        config = BertConfig(
+            vocab_size=100,
+            hidden_size=heads * head_dim,
+            intermediate_size=4 * heads * head_dim,
+            num_attention_heads=heads,
+            num_hidden_layers=2,
+            attn_implementation="eager",
+        )
+        eager, tokens = BertModel(config).eval(), torch.randint(100, (batch, length))
+        peer, ours = (
+            partial(run, m, tokens) for m in (eager, fastattn.patch(copy.deepcopy(eager)))
+        )
+        yield Contest("BERT with `output_attentions=True`", shape, peer, ours)
+
+
+def derivatives() -> Iterator[Contest]:
+    """torch's fused function has neither, so the peer is the naive formula."""
+
+    def naive(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return (q * q.shape[3] ** -0.5 @ k.mT).softmax(-1) @ v
+
+    def twice(function: Any, x: list[Tensor]) -> tuple[Tensor, ...]:
+        first = torch.autograd.grad(function(*x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(torch.stack([g.square().sum() for g in first]).sum(), x)
+
+    functions = naive, fastattn.attention
+    for shape in (
+        (1, 4, 32, 32, 32),
+        (2, 8, 128, 128, 64),
+        (1, 8, 512, 512, 64),
+        (1, 2, 2048, 2048, 64),
+    ):
+        x = operands(shape, trained=True)
+        peer, ours = (partial(twice, f, x) for f in functions)
+        yield Contest("double backward", shape, peer, ours, True)
+        points = tuple(operands(shape)), tuple(operands(shape))
+        peer, ours = (partial(torch.func.jvp, f, *points) for f in functions)
+        yield Contest("`jvp`", shape, peer, ours)
+
+
+ROWS = {
+    rows.__name__: rows
+    for rows in (
+        forward,
+        backward,
+        compiled,
+        packed,
+        decoding,
+        weights,
+        modules,
+        output_attentions,
+        derivatives,
+    )
+}
 
 
 def flattened(result: Any) -> Tensor:

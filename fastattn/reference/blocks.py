@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastattn.core.dropout import keep_scale
-from fastattn.core.problem import UNBOUNDED, Problem, ceil_div
+from fastattn.core.problem import FIELDS, TENSORS, UNBOUNDED, Problem, ceil_div, replaced
 from fastattn.reference import chunked, formula
 from fastattn.reference.sequences import Group, Sequences
 
@@ -22,16 +22,17 @@ ELEMENTS_ON_AN_ACCELERATOR = 2**23
 # With fewer rows, adding to the keys' gradients would cost more than the scores do.
 FEWEST_ROWS = 128
 
-# The leading axes of each tensor that a block reads or writes: batch, query heads, key heads,
-# queries (i) and keys (j). Per-row numbers such as "lse" have a last axis of size 1.
+_SLICED_FIELDS = [name for name in TENSORS if FIELDS[name].kind not in ("indices", "seed")]
+_QUERY_ROWS, _KEY_ROWS = "BHLN", "BGSN"
+# The axes of each tensor that a block reads or writes, as in the field table, with G for the key
+# heads. Per-row numbers such as "lse" have a last axis of size 1.
 _AXES = {
-    **dict.fromkeys(("q", "out", "d_out", "lse", "d_lse", "stats"), "bhi"),
-    **dict.fromkeys(("k", "v"), "bgj"),
-    **dict.fromkeys(("bias", "mask", "d_weights"), "bhij"),
-    **dict.fromkeys(("relative_bias", "sinks"), "h"),
-    "alibi_slopes": "bh",
+    **{name: FIELDS[name].axes.replace(".", "") for name in _SLICED_FIELDS},
+    **{name: _KEY_ROWS for name in _SLICED_FIELDS if FIELDS[name].axes == "BHSN"},
+    **dict.fromkeys(("out", "d_out", "lse", "d_lse", "stats"), _QUERY_ROWS),
+    "d_weights": "BHLS",
 }
-_BROADCAST = ("bias", "mask", "alibi_slopes", "d_weights")
+_BROADCAST = {"d_weights", *(name for name in _SLICED_FIELDS if FIELDS[name].broadcasts)}
 
 Tensors = dict[str, Tensor]
 
@@ -46,10 +47,10 @@ class Block:
         self._sequences, members = sequences, group.members
         share = p.heads // p.kv_heads
         heads = range(kv_heads.start * share, kv_heads.stop * share)
-        self._ranges = {"h": heads, "g": kv_heads, "i": rows, "j": keys}
+        self._ranges = {"H": heads, "G": kv_heads, "L": rows, "S": keys}
         self._members: Tensor | None = None
         if isinstance(members, range):
-            self._ranges["b"] = members
+            self._ranges["B"] = members
         else:
             self._members = torch.tensor(members, device=p.q.device)
 
@@ -59,10 +60,11 @@ class Block:
             offset = group.offsets[0] + shift
         fields: dict[str, Any] = {
             name: self.take(name, tensor)
-            for name in _AXES
-            if (tensor := getattr(p, name, None)) is not None
+            for name in _SLICED_FIELDS
+            if (tensor := getattr(p, name)) is not None
         }
-        self.problem = p._replace(
+        self.problem = replaced(
+            p,
             **fields,
             q_lengths=self._own(sequences.q_lengths, -rows.start, group.has_padded_queries),
             kv_lengths=self._own(sequences.kv_lengths, -keys.start, group.has_padded_keys),
@@ -115,8 +117,8 @@ class Block:
         p = self.problem
         if p.seed is None:
             return None
-        b = self._numbers("b") if self._members is None else self._members
-        return formula.survivors(p, b, self._numbers("h")).to(p.q.dtype) * keep_scale(p.dropout_p)
+        b = self._numbers("B") if self._members is None else self._members
+        return formula.survivors(p, b, self._numbers("H")).to(p.q.dtype) * keep_scale(p.dropout_p)
 
     def _view(self, name: str, tensor: Tensor) -> Tensor:
         for axis, letter in enumerate(_AXES[name]):
@@ -126,23 +128,25 @@ class Block:
         return tensor
 
     def _has_listed_members(self, name: str, tensor: Tensor) -> bool:
-        return self._members is not None and _AXES[name][0] == "b" and tensor.shape[0] > 1
+        return self._members is not None and _AXES[name][0] == "B" and tensor.shape[0] > 1
 
     def _is_scattered(self, name: str) -> bool:
         axes, p = _AXES[name], self._whole
-        return (axes == "bhi" and p.is_packed) or (axes == "bgj" and (p.is_packed or p.is_paged))
+        return (axes == _QUERY_ROWS and p.is_packed) or (
+            axes == _KEY_ROWS and (p.is_packed or p.is_paged)
+        )
 
     def _tokens(self, letter: str) -> tuple[Tensor | int, Tensor, Tensor]:
         """The page and the row in it of each query or key, and whether its sequence has it."""
         p, sequences, numbers = self._whole, self._sequences, self._numbers(letter)
-        counts = self._of_members(sequences.q_extents if letter == "i" else sequences.kv_lengths)
+        counts = self._of_members(sequences.q_extents if letter == "L" else sequences.kv_lengths)
         inside = numbers < counts[:, None]
         pages: Tensor | int = 0
         if p.page_table is not None:
             pages = self._of_members(p.page_table)[:, numbers // p.k.shape[2]] * inside
             slots = numbers % p.k.shape[2]
         else:
-            edges = p.cu_seqlens_q if letter == "i" else p.cu_seqlens_k
+            edges = p.cu_seqlens_q if letter == "L" else p.cu_seqlens_k
             slots = (self._of_members(edges)[:, None] + numbers) * inside
         return pages, slots, inside[:, None, :, None]
 
@@ -153,7 +157,7 @@ class Block:
     def _of_members(self, values: Any) -> Tensor:
         if self._members is not None:
             return values[self._members]
-        return values[self._ranges["b"].start : self._ranges["b"].stop]
+        return values[self._ranges["B"].start : self._ranges["B"].stop]
 
     def _own(self, values: Any, shift: int, needed: bool) -> Tensor | None:
         return self._of_members(values) + shift if needed else None
@@ -185,7 +189,7 @@ def sum_over(problem: Problem, shapes: dict[str, tuple[int, ...]], compute: Comp
                     totals[name] = part.new_zeros(shape)  # under vmap, batched as the part is
                 block.add(name, totals[name], part)
             block = following
-    edges = {"bhi": problem.cu_seqlens_q, "bgj": problem.cu_seqlens_k}
+    edges = {_QUERY_ROWS: problem.cu_seqlens_q, _KEY_ROWS: problem.cu_seqlens_k}
     for name, shape in shapes.items():
         if name not in totals:
             totals[name] = problem.q.new_zeros(shape, dtype=problem.score_dtype)
