@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from fastattn.core.problem import (
 _OLDEST_TRITON = (3, 6)
 _SMALLEST_TILE = 4
 _MAX_PROGRAMS = 2**31 - 1
+_STAY = contextlib.nullcontext()
+_T = TypeVar("_T")
 
 
 @functools.cache
@@ -52,23 +54,19 @@ def unsupported(problem: Problem) -> str | None:
 
 
 def describe(problem: Problem) -> Description:
-    with _on_device(problem.q):
-        return _kernels("description").describe(problem)
+    return _on_device(_kernels("description").describe, problem)
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
     decode = _kernels("decode")
-    with _on_device(problem.q):
-        if problem.max_q <= decode.MAX_QUERIES:
-            return decode.decode(problem)
-        return _kernels("forward").forward(problem)
+    run = decode.decode if problem.max_q <= decode.MAX_QUERIES else _kernels("forward").forward
+    return _on_device(run, problem)
 
 
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    with _on_device(problem.q):
-        return _kernels("backward").backward(problem, result, d_out, d_lse, wanted)
+    return _on_device(_kernels("backward").backward, problem, result, d_out, d_lse, wanted)
 
 
 @functools.cache
@@ -93,13 +91,12 @@ def _unsupported_inputs(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-@contextlib.contextmanager
-def _on_device(tensor: Tensor) -> Iterator[None]:
-    index = tensor.get_device()
+def _on_device(run: Callable[..., _T], problem: Problem, *args: Any) -> _T:
+    index = problem.q.get_device()
     if index < 0:
-        yield
-        return
-    with torch.cuda.device(index):
+        return run(problem, *args)
+    is_current = index == torch.cuda.current_device()
+    with _STAY if is_current else torch.cuda.device(index):
         # A new thread has no driver context yet, and making a tensor descriptor needs one.
         torch.cuda.set_device(index)
-        yield
+        return run(problem, *args)

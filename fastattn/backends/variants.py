@@ -19,7 +19,7 @@ _TENSORS = (
     *("relative_bias", "sinks", "alibi_slopes", "seed", "q_lengths", "kv_lengths", "q_offsets"),
     *("cu_seqlens_q", "cu_seqlens_k", "page_table"),
 )
-_OPTIONS = (*_TENSORS, "grouped", "left", "right", "softcap", "nonpositive_scale")
+_OPTIONS = (*_TENSORS, "grouped", "left", "right", "softcap", "nonpositive_scale", "large_scale")
 _READ_BY_NAME = (
     *("q", "k", "v", "mask", "bias", *_TENSORS, "batch", "max_q", "max_k", "q_offset", "left"),
     *("right", "scale", "softcap", "dropout_p", "dropout_q_origin", "dropout_k_origin", "backend"),
@@ -29,6 +29,7 @@ SETTINGS = tuple(name for name in Problem._fields if name not in _READ_BY_NAME)
 _SETTING_INDICES = [Problem._fields.index(name) for name in SETTINGS]
 _read_tensors = operator.attrgetter(*_TENSORS)
 
+_LARGE_SCALE = math.log(2)  # above it, Triton does not fold the scale into the exponent
 _BATCH, _HEADS, _PAGE = 2, 2, 64
 
 Axes = tuple[bool, bool, bool]  # whether a mask or bias varies over heads, queries and keys
@@ -61,7 +62,7 @@ def variant_of(p: Problem, with_stats: bool, wanted: Wanted | None = None) -> Va
     _, kv_heads, _, value_dim = p.v.shape
     present = [tensor is not None for tensor in _read_tensors(p)]
     present += heads != kv_heads, p.left < UNBOUNDED, p.right < UNBOUNDED, p.softcap > 0
-    present.append(p.scale <= 0)
+    present += p.scale <= 0, p.scale > _LARGE_SCALE
     return Variant(
         q.device,
         q.dtype,
@@ -136,5 +137,9 @@ def small_problem(variant: Variant) -> Problem:
     fields |= {"k": k, "v": v, "batch": _BATCH, "max_q": queries, "max_k": keys, "q_offset": None}
     fields["dropout_p"] = 0.25 if "seed" in options else 0.0
     fields["scale"] = (-1 if "nonpositive_scale" in options else 1) / math.sqrt(variant.head_dim)
+    if "large_scale" in options:
+        q, fields["scale"] = q * fields["scale"], 1.0
+    else:
+        fields["scale"] = min(fields["scale"], _LARGE_SCALE)
     fields.update(zip(SETTINGS, variant.settings, strict=False))
     return build_problem(q, q, q)._replace(**fields)

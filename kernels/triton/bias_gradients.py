@@ -11,14 +11,16 @@ import triton
 import triton.language as tl
 from fastattn.core.problem import ceil_div
 from fastattn.kernels.call import Call, planes_view, view
-from fastattn.kernels.memory import load_keys, load_rows, real_keys, row_starts
-from fastattn.kernels.primitives import dot, nan_unless, narrow
-from fastattn.kernels.scan import read_cells
-from fastattn.kernels.schedule import band_of, in_band, tile_ranges
+from fastattn.kernels.memory import load_keys, real_keys
+from fastattn.kernels.primitives import INF, nan_unless, narrow
+from fastattn.kernels.rows import load_rows, row_products, row_starts
+from fastattn.kernels.scan import Scan
+from fastattn.kernels.schedule import band_of, tile_ranges, visible_scores
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import Sequence, read_sequence
 from fastattn.kernels.softmax_gradient import load_saved, score_gradients
-from fastattn.kernels.structs import SOME_VISIBLE, Operands, View
+from fastattn.kernels.structs import Bits, Operands, View
+from fastattn.kernels.tile_lists import read_levels
 
 PROGRAMS_PER_PROCESSOR = 4
 
@@ -28,6 +30,7 @@ def _add_tile(
     p: Operands,
     seq: Sequence,
     cells: View,
+    bits: Bits,
     d_out: View,
     saved: View,
     h: tl.tensor,
@@ -41,7 +44,7 @@ def _add_tile(
     seen = tile_ranges(p, band, query, query + c.held, c.held)
     needed = (key >= seen.begin * c.held) & (key < seen.end * c.held)
     if cells is not None:
-        needed &= (read_cells(p, cells, seq.b, h, query, key, c.held, c.held) & SOME_VISIBLE) != 0
+        needed &= read_levels(p, cells, None, seq.b, h, query, key, c.held, c.held)[1] > -INF
     if needed:
         queries, keys = query + tl.arange(0, c.held), key + tl.arange(0, c.held)
         i, j = queries[:, None], keys[None, :]
@@ -51,9 +54,9 @@ def _add_tile(
         k, v = load_keys(
             p, seq, h // p.group, keys[:, None], real_keys(p, seq, keys[:, None], c), c
         )
-        head, mine = read_head(p, seq.b, h), load_saved(saved, seq, h, query, c.held, 1)
-        products, d_weights = dot(q, tl.trans(k), None, c), dot(d_o, tl.trans(v), None, c)
-        visible = in_band(band, i, key, c.held) & real
+        head, mine = read_head(p, seq.b, h), load_saved(saved, seq, h, query, c.held, 1, c)
+        products, d_weights = row_products(q, k, c), row_products(d_o, v, c)
+        visible = visible_scores(band, bits, seq.b, h, i, real, key, c.held, c)
         _kept, d_scores, _d_products = score_gradients(
             p, seq, head, mine, products, d_weights, i, j, visible, False, True, c
         )
@@ -65,6 +68,7 @@ def _add_tile(
 def dense_bias_kernel(
     p: Operands,
     cells: View,
+    bits: Bits,
     d_out: View,
     saved: View,
     d_bias: View,
@@ -86,7 +90,7 @@ def dense_bias_kernel(
     for sharer in range(split, p.batch // batches * sharing_heads, splits):
         seq = read_sequence(p, own_b + sharer // sharing_heads)
         h = own_h + sharer % sharing_heads
-        total = _add_tile(p, seq, cells, d_out, saved, h, query, key, total, c)
+        total = _add_tile(p, seq, cells, bits, d_out, saved, h, query, key, total, c)
         total = nan_unless(seq.valid, total)
 
     i, j = query + tl.arange(0, c.held)[:, None], key + tl.arange(0, c.held)[None, :]
@@ -102,6 +106,7 @@ def dense_bias_kernel(
 def relative_bias_kernel(
     p: Operands,
     cells: View,
+    bits: Bits,
     d_out: View,
     saved: View,
     near_sums: View,
@@ -117,7 +122,7 @@ def relative_bias_kernel(
     lead = ((seq.offset - p.radius) & -side) + tl.program_id(0) % diagonals * side
     total = tl.full((side, side), 0, tl.float32)
     for query in range(tl.maximum(-lead, 0), tl.minimum(seq.q_length, seq.k_length - lead), side):
-        total = _add_tile(p, seq, cells, d_out, saved, h, query, query + lead, total, c)
+        total = _add_tile(p, seq, cells, bits, d_out, saved, h, query, query + lead, total, c)
 
     # With row r rotated left by r, a column holds one diagonal from above and one from below.
     columns = tl.arange(0, side)
@@ -130,7 +135,7 @@ def relative_bias_kernel(
         tl.store(pointers, sums, (index >= 0) & (index <= 2 * p.radius))
 
 
-def dense_bias(call: Call, bias: Tensor, cells: View | None, d_out: View, saved: View) -> Tensor:
+def dense_bias(call: Call, bias: Tensor, scanned: Scan, d_out: View, saved: View) -> Tensor:
     p, shape = call.problem, call.tiles("bias")
     batches, heads, queries, keys = bias.shape
     programs = batches * heads * ceil_div(queries, shape.held) * ceil_div(keys, shape.held)
@@ -140,14 +145,13 @@ def dense_bias(call: Call, bias: Tensor, cells: View | None, d_out: View, saved:
     d_bias = bias.new_empty(bias.shape)
     parts_shape = (splits * batches, heads, queries, keys) if splits > 1 else (1, 1, 1, 1)
     parts = bias.new_empty(parts_shape, dtype=torch.float32)
+    inputs = scanned.cells, scanned.bits, d_out, saved
     outputs = view(d_bias), view(parts), batches, heads, splits
-    call.launch(dense_bias_kernel, programs * splits, shape, cells, d_out, saved, *outputs)
+    call.launch(dense_bias_kernel, programs * splits, shape, *inputs, *outputs)
     return d_bias if splits == 1 else d_bias.copy_(parts.unflatten(0, (splits, batches)).sum(0))
 
 
-def relative_bias(
-    call: Call, far_sums: Tensor, cells: View | None, d_out: View, saved: View
-) -> Tensor:
+def relative_bias(call: Call, far_sums: Tensor, scanned: Scan, d_out: View, saved: View) -> Tensor:
     """`far_sums`, (B,H,tiles,2), has the gradient from beyond the radius on either side."""
     p, shape, radius = call.problem, call.tiles("bias"), call.operands.radius
     diagonals = ceil_div(2 * radius, shape.held) + 2
@@ -157,7 +161,8 @@ def relative_bias(
         relative_bias_kernel,
         programs,
         shape,
-        cells,
+        scanned.cells,
+        scanned.bits,
         d_out,
         saved,
         planes_view(near_sums),

@@ -1,6 +1,5 @@
 """A `Problem` as the kernels take it."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,12 +9,14 @@ from torch import Tensor
 from fastattn.core import dropout
 from fastattn.core.problem import Problem, ceil_div
 from fastattn.kernels import devices, structs, tiles
-from fastattn.kernels.primitives import padded_width
-from fastattn.kernels.structs import Operands, Tiles, Variant, View
+from fastattn.kernels.plan import LARGEST_FOLDED_SCALE, SMALLEST_FOLDED_SCALE, plan_for
+from fastattn.kernels.structs import Operands, Tiles, View
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-_SMALLEST_SCALE = 1e-30  # below it, scale * log2(e) could be flushed to zero
+_TENSORS = Operands._fields.index("batch")
+_NO_DESCRIPTORS = (None,) * 4
+_new: Any = tuple.__new__  # makes a named tuple in half the time that its constructor takes
 
 
 class Call:
@@ -27,59 +28,57 @@ class Call:
         mask, mask_form = _per_score(p.mask, few_queries)
         bias, bias_form = _per_score(p.bias, few_queries)
         self.operands = _operands(p, mask, bias)
-        # A bias that serves as a mask is shared by the heads, so its scan is cheap.
-        bias_is_scanned = bias is not None and bias.data.shape[1] == 1 and not few_queries
-        self.bias_is_scanned = bias_is_scanned
-        self.is_scanned = bias_is_scanned or (p.mask is not None and not few_queries)
-        is_changed = not (
-            p.bias is None and p.relative_bias is None and p.alibi_slopes is None and not p.softcap
-        )
-        key_mask = p.has_key_mask
-        self.is_plain = not is_changed and p.seed is None and (p.mask is None or key_mask)
-        self.traits = (
-            _dtype_names(p.q.dtype, None if p.bias is None else p.bias.dtype),
+        dtype = p.q.dtype
+        self.plan = plan_for(
+            self.device,
+            dtype,
             p.q.shape[3],
             p.v.shape[3],
+            tuple([x is not None for x in self.operands[:_TENSORS]]),
+            few_queries,
             mask_form,
+            p.has_key_mask,
             bias_form,
-            bias_is_scanned,
-            key_mask,
-            p.is_packed or p.q_lengths is not None,
-            p.is_packed or p.kv_lengths is not None or key_mask,
+            bias and bias.data.dtype,
+            bias is not None and bias.data.shape[1] == 1,
             p.softcap > 0,
-            not is_changed and p.scale > _SMALLEST_SCALE,
-            _precision(p.q.dtype, self.device),
-            self.device.ptx,
+            SMALLEST_FOLDED_SCALE < p.scale <= LARGEST_FOLDED_SCALE,
+            dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
         )
 
     def slot(self, kernel: str) -> tiles.Slot:
-        q, v = self.problem.q, self.problem.v
-        width = max(tiles.WIDTHS[0], padded_width(max(q.shape[3], v.shape[3])))
-        return tiles.Slot(self.device.name, q.element_size(), width, kernel, not self.is_plain)
+        return self.plan.slots[kernel]
 
     def tiles(self, kernel: str) -> Tiles:
-        return tiles.choose(self.slot(kernel))
+        return tiles.choose(self.plan.slots[kernel])
 
     def launch(self, kernel: JITFunction, programs: int, shape: Tiles, *args: Any) -> None:
-        self.device.launch(kernel, programs, _variant(shape, self.traits), self.operands, *args)
+        self.device.launch(kernel, programs, self.plan.variant(shape), self.operands, *args)
 
-    def descriptors(self, first: View, second: View, rows: int) -> tuple[Any, Any]:
-        """For streaming two tensors by TMA, or None twice where that cannot be done."""
-        if not self.device.has_descriptors or self.problem.is_paged:
-            return None, None
-        pair = _descriptor(first.data, rows), _descriptor(second.data, rows)
-        return (None, None) if pair[0] is None or pair[1] is None else pair
+    def descriptors(self, first: View, second: View, rows: int) -> tuple[Any, ...]:
+        """For streaming by TMA two tensors that are as wide as q and v: one for each piece of each.
+
+        All four are None where that cannot be done.
+        """
+        if not self.plan.has_descriptors:
+            return _NO_DESCRIPTORS
+        first_pieces, second_pieces = self.plan.pieces
+        found = _descriptors(first, rows, first_pieces) + _descriptors(second, rows, second_pieces)
+        return found if len(found) == 4 else _NO_DESCRIPTORS
 
     def section(self, heads: int, streamed: int, group: int = 1) -> int:
         """How many of `heads` can run together, with their streamed rows in half of the cache."""
-        q, v = self.problem.q, self.problem.v
-        head_bytes = streamed * (q.shape[3] + v.shape[3]) * q.element_size()
-        fitting = max(1, min(self.device.cache // 2 // head_bytes, 32)) * group
-        return min(fitting, self.problem.batch * heads)
+        fitting = self.device.cache // (2 * streamed * self.plan.row_bytes)
+        return min(max(1, min(fitting, 32)) * group, self.problem.batch * heads)
+
+
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take microseconds, and `rows_view` has made them true."""
 
 
 def view(tensor: Tensor) -> View:
-    return View(tensor, *tensor.stride())
+    return _new(View, (tensor, *tensor.stride()))
 
 
 def broadcast_view(tensor: Tensor) -> View:
@@ -90,11 +89,14 @@ def broadcast_view(tensor: Tensor) -> View:
 def planes_view(tensor: Tensor) -> View:
     """(planes,B,H,L), with the planes for columns."""
     plane, batch, head, row = tensor.stride()
-    return View(tensor, batch, head, row, plane)
+    return _new(View, (tensor, batch, head, row, plane))
 
 
 def rows_view(tensor: Tensor) -> View:
     """Rows that wide loads can read. Copying other layouts is faster than reading them."""
+    batch, head, row, column = tensor.stride()
+    if column == 1 and not ((batch | head | row) & 7 or tensor.data_ptr() & 15):
+        return _new(View, (tensor, batch, head, row, 1))
     if not _is_aligned(tensor, math.gcd(tensor.shape[3], 16 // tensor.element_size())):
         copy = _distinct_rows(tensor).clone(memory_format=torch.contiguous_format)
         tensor = copy.expand(tensor.shape)
@@ -108,11 +110,8 @@ def _distinct_rows(tensor: Tensor) -> Tensor:
 def _is_aligned(tensor: Tensor, multiple: int) -> bool:
     if tensor.data_ptr() % 16:
         return False
-    batch, head, row, column = tensor.stride()
-    if column != 1 or (batch | head | row) % multiple:
-        _, batch, head, row, column = broadcast_view(tensor)
-        return (column == 1 or tensor.shape[3] == 1) and (batch | head | row) % multiple == 0
-    return True
+    _, batch, head, row, column = broadcast_view(tensor)
+    return (column == 1 or tensor.shape[3] == 1) and (batch | head | row) % multiple == 0
 
 
 def _per_score(tensor: Tensor | None, few_queries: bool) -> tuple[View | None, int]:
@@ -138,21 +137,29 @@ def _per_score(tensor: Tensor | None, few_queries: bool) -> tuple[View | None, i
     return broadcast_view(tensor), structs.ALIGNED.value
 
 
-def _descriptor(tensor: Tensor, rows: int) -> TensorDescriptor | None:
-    shape = tensor.shape
+def _descriptors(source: View, rows: int, pieces: tuple[int, ...]) -> tuple[Any, ...]:
+    """One for each piece and None for a missing one, or nothing for a broadcast tensor."""
+    tensor, batch, head, row, _ = source
+    shape = list(tensor.shape)
     # The stride of an axis of size 1 is never used, but it must look valid.
-    strides = [s if n > 1 else 8 for n, s in zip(shape[:3], tensor.stride(), strict=False)]
-    if tensor.element_size() != 2 or shape[3] % 8 or 0 in strides:
-        return None
-    return TensorDescriptor(
-        tensor, list(shape), [*strides, 1], [1, 1, rows, padded_width(shape[3])]
-    )
+    strides = [
+        batch if shape[0] > 1 else 8,
+        head if shape[1] > 1 else 8,
+        row if shape[2] > 1 else 8,
+        1,
+    ]
+    if 0 in strides:
+        return ()
+    first = _Descriptor(tensor, shape, strides, [1, 1, rows, pieces[0]])
+    if len(pieces) == 1:
+        return first, None
+    return first, _Descriptor(tensor, shape, strides, [1, 1, rows, pieces[1]])
 
 
 def _operands(p: Problem, mask: View | None, bias: View | None) -> Operands:
     _, heads, q_rows, _ = p.q.shape
     pages, kv_heads, k_rows, _ = p.k.shape
-    return Operands(
+    fields = (
         rows_view(p.q),
         rows_view(p.k),
         rows_view(p.v),
@@ -185,24 +192,9 @@ def _operands(p: Problem, mask: View | None, bias: View | None) -> Operands:
         0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads,
         float(p.scale),
         float(p.softcap),
-        float(dropout.keep_scale(p.dropout_p)),
-        dropout.threshold(p.dropout_p),
+        float(dropout.keep_scale(p.dropout_p)) if p.dropout_p else 1.0,
+        dropout.threshold(p.dropout_p) if p.dropout_p else 0,
         p.dropout_q_origin,
         p.dropout_k_origin,
     )
-
-
-def _precision(dtype: torch.dtype, device: devices.Device) -> str:
-    if dtype == torch.float32 and device.ptx:
-        return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-    return "ieee"
-
-
-@functools.cache
-def _dtype_names(*dtypes: torch.dtype | None) -> str:
-    return "_".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-
-
-@functools.cache
-def _variant(shape: Tiles, traits: tuple[Any, ...]) -> Variant:
-    return Variant(*shape, *traits)
+    return _new(Operands, fields)

@@ -4,25 +4,25 @@ The heads of a group share one tile, so each key is read once. The keys are spli
 until the card is full, and a second kernel merges the splits.
 """
 
-import torch
-
 import triton
 import triton.language as tl
 from fastattn.core import buffers
 from fastattn.core.problem import Problem, Result, ceil_div
 from fastattn.kernels.call import Call, planes_view, view
-from fastattn.kernels.memory import load_rows, stream_keys
-from fastattn.kernels.primitives import INF, padded, padded_width
+from fastattn.kernels.memory import stream_keys
+from fastattn.kernels.primitives import INF
+from fastattn.kernels.rows import load_rows, padded, piece_columns, piece_count
 from fastattn.kernels.schedule import band_of, tile_ranges
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import read_sequence
 from fastattn.kernels.softmax import (
     Running,
     attend_tile,
-    finish_softmax,
+    end_softmax,
     finite_or_zero,
     start_softmax,
-    weigh,
+    store_output,
+    weight_at,
 )
 from fastattn.kernels.structs import Operands, Tiles, View
 
@@ -55,15 +55,17 @@ def decode_kernel(
     running = start_softmax(c.held, c)
     for tile in range(begin, tl.minimum(begin + share, seen.end)):
         key = tile * c.streamed
-        k, v = stream_keys(p, None, None, seq, kv_head, key, True, c)
-        running = attend_tile(p, seq, head, band, running, q, k, v, i, key, False, True, c)
+        k, v = stream_keys(p, None, None, None, None, seq, kv_head, key, True, c)
+        running = attend_tile(p, seq, head, band, None, running, q, k, v, i, key, False, True, c)
+    running = end_softmax(p, running, c)
 
     if splits == 1:
-        finish_softmax(p, seq, running, out, stats, h, i, c)
+        store_output(p, seq, running, out, stats, h, i, c)
     else:
         width: tl.constexpr = padded(c.value_dim)
         part = _parts_of(parts, (b * p.heads + h) * p.max_q + i, split, splits, c)
-        tl.store(part + tl.arange(0, width)[None, :], running.total, i < p.max_q)
+        for n in tl.static_range(piece_count(c.value_dim)):
+            tl.store(part + piece_columns(c.value_dim, n), running.total[n], i < p.max_q)
         tl.store(part + width, running.row_max[:, None], i < p.max_q)
         tl.store(part + width + 1, running.row_sum[:, None], i < p.max_q)
 
@@ -82,15 +84,19 @@ def merge_kernel(
     sums = tl.load(tails + 1, every < splits, 0.0)
     row_max = tl.max(maxima, 0, keep_dims=True)
     shift = finite_or_zero(row_max)
-    row_sum = tl.sum(sums * weigh(p, maxima - shift, c), 0, keep_dims=True)
-    total = tl.full((c.streamed, width), 0, tl.float32)
-    for first in range(0, splits, c.streamed):
-        split = first + tl.arange(0, c.streamed)[:, None]
-        part = _parts_of(parts, query, split, splits, c)
-        decay = weigh(p, tl.load(part + width, split < splits, -INF) - shift[:, None], c)
-        total += decay * tl.load(part + tl.arange(0, width)[None, :], split < splits, 0.0)
-    running = Running(row_max, row_sum, tl.sum(total, 0, keep_dims=True))
-    finish_softmax(p, read_sequence(p, b), running, out, stats, h, tl.full((1, 1), i, tl.int32), c)
+    row_sum = tl.sum(sums * weight_at(p, maxima - shift, c), 0, keep_dims=True)
+    totals = ()
+    for n in tl.static_range(piece_count(c.value_dim)):
+        columns = piece_columns(c.value_dim, n)
+        total = tl.full((c.streamed, columns.shape[1]), 0, tl.float32)
+        for first in range(0, splits, c.streamed):
+            split = first + tl.arange(0, c.streamed)[:, None]
+            part = _parts_of(parts, query, split, splits, c)
+            decay = weight_at(p, tl.load(part + width, split < splits, -INF) - shift[:, None], c)
+            total += decay * tl.load(part + columns, split < splits, 0.0)
+        totals += (tl.sum(total, 0, keep_dims=True),)
+    running = Running(row_max, row_max, row_sum, totals)
+    store_output(p, read_sequence(p, b), running, out, stats, h, tl.full((1, 1), i, tl.int32), c)
 
 
 @triton.jit
@@ -100,16 +106,13 @@ def _parts_of(
     return parts.data + (query * splits + split) * (padded(c.value_dim) + PART_TAIL)
 
 
-def count_splits(call: Call, programs: int) -> int:
-    p = call.problem
+def count_programs(call: Call, shape: Tiles) -> tuple[int, int]:
+    """The tiles of queries, and the ways in which each splits its keys."""
+    p, heads, group = call.problem, call.operands.heads, call.operands.group
+    tiles = p.batch * heads // group * ceil_div(p.max_q * group, shape.held)
     keys = min(p.max_k, p.left + p.right + p.max_q)
-    filling = PROGRAMS_PER_PROCESSOR * call.device.processors // programs
-    return max(1, min(filling, keys // FEWEST_KEYS_PER_SPLIT, MAX_SPLITS.value))
-
-
-def count_tiles(problem: Problem, shape: Tiles) -> int:
-    p = problem
-    return p.batch * p.kv_heads * ceil_div(p.max_q * p.heads // p.kv_heads, shape.held)
+    filling = PROGRAMS_PER_PROCESSOR * call.device.processors // tiles
+    return tiles, max(1, min(filling, keys // FEWEST_KEYS_PER_SPLIT, MAX_SPLITS.value))
 
 
 _MERGE_TILES = Tiles(1, 16, 4, 1)
@@ -118,14 +121,13 @@ _MERGE_TILES = Tiles(1, 16, 4, 1)
 def decode(problem: Problem) -> Result:
     p, call = problem, Call(problem, few_queries=True)
     shape = call.tiles("decode")
-    programs = count_tiles(p, shape)
-    splits = count_splits(call, programs)
+    programs, splits = count_programs(call, shape)
     out, stats = buffers.new_output(p), buffers.new_stats(p)
     merged, parts = 0, stats
     if splits > 1:
-        merged = p.batch * p.heads * p.max_q
-        size = merged * splits * (padded_width(p.v.shape[3]) + PART_TAIL.value)
-        parts = torch.empty(size, dtype=torch.float32, device=out.device)
+        merged = p.batch * call.operands.heads * p.max_q
+        size = merged * splits * (sum(call.plan.pieces[1]) + PART_TAIL.value)
+        parts = stats.new_empty(size)
     args = view(out), planes_view(stats), View(parts, 0, 0, 0, 1), splits
     call.launch(decode_kernel, programs * splits, shape, *args)
     # Also when there is nothing to merge, so that no step waits for the compiler as a cache grows.

@@ -1,21 +1,24 @@
 """Describes a forward pass without running it."""
 
 from fastattn.core.problem import Description, Problem
-from fastattn.kernels import decode, scan
+from fastattn.kernels import decode
 from fastattn.kernels.call import Call
-from fastattn.kernels.schedule import LIST_HEADER
+from fastattn.kernels.scan import scan
+from fastattn.kernels.schedule import FULL_COUNT, LIST_HEADER, PARTIAL_COUNT
+from fastattn.kernels.tile_lists import list_tiles
 
 
 def describe(problem: Problem) -> Description:
     few_queries = problem.max_q <= decode.MAX_QUERIES
     call = Call(problem, few_queries)
     shape = call.tiles("decode" if few_queries else "forward")
-    # The kernels' own rules count the tiles.
-    lists = scan.list_tiles(call, scan.scan(call), shape).data
-    counts, room = lists[..., : LIST_HEADER.value], lists[..., LIST_HEADER.value :]
+    # The kernels' own rules count the tiles. Suppressed ones count as skipped, as most will be.
+    lists = list_tiles(call, scan(call), shape)
+    counts = lists.data[..., [FULL_COUNT.value, PARTIAL_COUNT.value]]
+    room = lists.data[..., LIST_HEADER.value : lists.middle]
     detail = f"{shape.held}x{shape.streamed} tiles"
     if few_queries:
-        splits = decode.count_splits(call, decode.count_tiles(problem, shape))
+        _, splits = decode.count_programs(call, shape)
         detail = f"decode with {detail}, keys split {splits} ways"
     elif call.descriptors(call.operands.k, call.operands.v, shape.streamed)[0] is not None:
         detail += ", read through tensor descriptors"

@@ -13,31 +13,43 @@ from torch import Tensor
 
 import triton
 from fastattn.kernels.primitives import INTERPRETED
-from fastattn.kernels.structs import Operands, Variant, View
+from fastattn.kernels.structs import Bits, Operands, TileLists, Variant, View
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-_TENSORS = Operands._fields.index("batch")
+# Some drivers build faulty tensor descriptors for Blackwell, and Triton mends them from 3.8 on
+# (triton-lang/triton#10442).
+_HAS_BLACKWELL_DESCRIPTORS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+_RUNTIME = triton.knobs.runtime
+_STRIDED = (View, Bits, TileLists)  # a tensor, then four 64-bit integers
 
 
 class Device:
     """A target to compile for. The last parameter of each kernel is its `Variant`."""
 
-    def __init__(self, target: GPUTarget, shared_memory: int, processors: int, cache: int) -> None:
+    def __init__(
+        self, target: GPUTarget, shared_memory: int, processors: int, cache: int, index: int = 0
+    ) -> None:
+        self.index = index
         self.target = target
         self.shared_memory = shared_memory
         self.processors = processors
         self.cache = cache
         self.ptx = target.backend == "cuda"
         self.name = f"sm_{target.arch}" if self.ptx else str(target.arch)
-        self.has_descriptors = self.ptx and target.arch >= 90
+        self.has_descriptors = self.ptx and (
+            90 <= target.arch < 100 or (target.arch >= 100 and _HAS_BLACKWELL_DESCRIPTORS)
+        )
+        self.has_wgmma = self.name == "sm_90"
+        self.has_vector_atomics = self.ptx and target.arch >= 90
         self.kernels: dict[tuple[Any, ...], CompiledKernel] = {}
 
     def launch(self, kernel: JITFunction, programs: int, variant: Variant, *args: Any) -> None:
         """With no programs the kernel is only compiled."""
-        key = (kernel.fn, variant, *map(_kind, args))
+        # The variant fixes the operands' types, but not those of the other arguments.
+        key = (kernel.fn, variant, *[x.data.dtype if type(x) is View else type(x) for x in args])
         compiled = self.kernels.get(key)
         if compiled is None:
             compiled = self.kernels[key] = self.compile(kernel, variant, args)
@@ -46,21 +58,27 @@ class Device:
 
     def compile(self, kernel: JITFunction, variant: Variant, args: Any) -> CompiledKernel:
         """With as many of the variant's pipeline stages as shared memory holds."""
-        constants: dict[tuple[int, ...], Any] = {(len(args),): variant}
-        attributes: dict[tuple[int, ...], Any] = {}
-        types = [_type(arg, (n,), constants, attributes) for n, arg in enumerate(args)]
-        signature = dict(zip(kernel.arg_names, [*types, "constexpr"], strict=True))
-        source = ASTSource(kernel, signature, constants, attributes)
+        source = source_of(kernel, variant, args)
+        # Where it has to spill and is given no limit, ptxas may fall back to 32 registers.
+        limits = {"maxnreg": 255} if self.ptx and kernel.__name__ == "keys_kernel" else {}
         for stages in range(variant.stages, 0, -1):
             # Fusion would round a score differently from one kernel to the next.
             options = {"num_warps": variant.warps, "num_stages": stages, "enable_fp_fusion": False}
-            compiled = triton.compile(source, self.target, options)
+            compiled = triton.compile(source, self.target, options | limits)
             if compiled.metadata.shared <= self.shared_memory:
                 return compiled
         raise triton.OutOfResources(compiled.metadata.shared, self.shared_memory, "shared memory")
 
     def run(self, compiled: CompiledKernel, programs: int, args: tuple[Any, ...]) -> None:
-        compiled[programs, 1, 1](*args)
+        # A hook is a chain of callbacks, unless a profiler has put a function in its place.
+        enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            compiled[programs, 1, 1](*args)
+            return
+        launcher = compiled.run  # the first use loads the kernel, and sets `function`
+        stream = triton.runtime.driver.active.get_current_stream(self.index)
+        handles = stream, compiled.function, compiled.packed_metadata
+        launcher(programs, 1, 1, *handles, None, None, None, *args)
 
 
 class Interpreter(Device):
@@ -83,24 +101,25 @@ def device_at(index: int) -> Device:
     with torch.cuda.device(index):
         target = driver.get_current_target()
     shared_memory = driver.utils.get_device_properties(index)["max_shared_mem"]
-    return Device(target, shared_memory, card.multi_processor_count, card.L2_cache_size)
+    return Device(target, shared_memory, card.multi_processor_count, card.L2_cache_size, index)
 
 
-def _kind(arg: Any) -> Any:
-    """What can change an argument's type while the variant stays."""
-    if type(arg) is Operands:
-        return tuple(map(type, arg[:_TENSORS]))
-    return arg.data.dtype if type(arg) is View else type(arg)
+def source_of(kernel: JITFunction, variant: Variant, args: Any) -> ASTSource:
+    constants: dict[tuple[int, ...], Any] = {(len(args),): variant}
+    attributes: dict[tuple[int, ...], Any] = {}
+    types = [_type(arg, (n,), constants, attributes) for n, arg in enumerate(args)]
+    signature = dict(zip(kernel.arg_names, [*types, "constexpr"], strict=True))
+    return ASTSource(kernel, signature, constants, attributes)
 
 
 def _type(arg: Any, path: tuple[int, ...], constants: dict, attributes: dict) -> Any:
     if arg is None:
         constants[path] = None
         return "constexpr"
-    if isinstance(arg, View):
+    if isinstance(arg, _STRIDED):
         # It counts only where offsets are known multiples too, and those tensors are aligned.
         attributes[(*path, 0)] = [["tt.divisibility", 16]]
-        return View(mangle_type(arg.data), "i64", "i64", "i64", "i64")
+        return type(arg)(mangle_type(arg.data), "i64", "i64", "i64", "i64")
     if isinstance(arg, Operands):
         return Operands(*(_type(x, (*path, n), constants, attributes) for n, x in enumerate(arg)))
     if isinstance(arg, (Tensor, TensorDescriptor)):

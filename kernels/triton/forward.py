@@ -4,22 +4,38 @@ import triton
 import triton.language as tl
 from fastattn.core import buffers
 from fastattn.core.problem import Problem, Result, ceil_div
-from fastattn.kernels import scan
 from fastattn.kernels.call import Call, planes_view, view
-from fastattn.kernels.memory import load_rows, stream_keys
-from fastattn.kernels.schedule import band_of, count_tiles, nth_tile, place_program, tile_ranges
+from fastattn.kernels.memory import stream_keys
+from fastattn.kernels.rows import load_rows
+from fastattn.kernels.scan import scan
+from fastattn.kernels.schedule import (
+    SUPPRESSED_COUNT,
+    SUPPRESSED_LEVEL,
+    band_of,
+    count_tiles,
+    nth_tile,
+    place_program,
+    tile_list,
+    tile_ranges,
+)
+from fastattn.kernels.score_bounds import negligible_level
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import read_sequence
-from fastattn.kernels.softmax import attend_tile, finish_softmax, start_softmax
-from fastattn.kernels.structs import Operands, View
+from fastattn.kernels.softmax import attend_tile, end_softmax, start_softmax, store_output
+from fastattn.kernels.structs import Bits, Operands, TileLists, View
+from fastattn.kernels.tile_lists import list_tiles
 
 
 @triton.jit
 def forward_kernel(
     p: Operands,
     k_descriptor: tl.tensor_descriptor,
+    k_rest: tl.tensor_descriptor,
     v_descriptor: tl.tensor_descriptor,
-    lists: View,
+    v_rest: tl.tensor_descriptor,
+    lists: TileLists,
+    bits: Bits,
+    bounds: tl.tensor,
     out: View,
     stats: View,
     section: tl.tensor,
@@ -37,29 +53,41 @@ def forward_kernel(
     head, band = read_head(p, b, h), band_of(p, seq, False)
     ranges = tile_ranges(p, band, first, first + c.held, c.streamed)
     running = start_softmax(c.held, c)
-    for edge in tl.static_range(2):
-        for n in range(count_tiles(ranges, lists, b, h, tile, edge)):
-            key = nth_tile(n, ranges, lists, b, h, tile, edge, c)
-            k, v = stream_keys(p, k_descriptor, v_descriptor, seq, h // p.group, key, edge, c)
+    # A loop each for the full tiles, the partial ones, and the suppressed ones if they can matter.
+    for loop in tl.static_range(2 if bounds is None else 3):
+        if loop < 2:
+            begin, end = 0, count_tiles(ranges, lists, b, h, tile, loop > 0)
+        else:
+            entries = tile_list(lists, b, h, tile)
+            level = tl.load(entries + SUPPRESSED_LEVEL).to(tl.float32, bitcast=True)
+            limit = negligible_level(p, bounds, b, h, running.row_max[:, None], i < seq.q_length)
+            begin, end = tl.where(level < limit, 0, -tl.load(entries + SUPPRESSED_COUNT)), 0
+        for n in range(begin, end):
+            key = nth_tile(n, ranges, lists, b, h, tile, loop > 0, c)
+            k, v = stream_keys(
+                p, k_descriptor, k_rest, v_descriptor, v_rest, seq, h // p.group, key, loop > 0, c
+            )
             before = key < first + seq.offset
-            running = attend_tile(p, seq, head, band, running, q, k, v, i, key, before, edge, c)
-    finish_softmax(p, seq, running, out, stats, h, i, c)
+            running = attend_tile(
+                p, seq, head, band, bits, running, q, k, v, i, key, before, loop > 0, c
+            )
+    store_output(p, seq, end_softmax(p, running, c), out, stats, h, i, c)
 
 
 def forward(problem: Problem) -> Result:
     p, call = problem, Call(problem)
-    shape = call.tiles("forward")
-    cells = scan.scan(call)
-    lists = None if cells is None else scan.list_tiles(call, cells, shape)
+    operands, shape, scanned = call.operands, call.tiles("forward"), scan(call)
     out, stats = buffers.new_output(p), buffers.new_stats(p)
     call.launch(
         forward_kernel,
-        p.batch * p.heads * ceil_div(p.max_q, shape.held),
+        p.batch * operands.heads * ceil_div(p.max_q, shape.held),
         shape,
-        *call.descriptors(call.operands.k, call.operands.v, shape.streamed),
-        lists,
+        *call.descriptors(operands.k, operands.v, shape.streamed),
+        None if scanned.cells is None else list_tiles(call, scanned, shape),
+        scanned.bits,
+        scanned.bounds,
         view(out),
         planes_view(stats),
-        call.section(p.heads, p.max_k, call.operands.group),
+        call.section(operands.heads, p.max_k, operands.group),
     )
-    return Result(out, stats, cells)
+    return Result(out, stats, scanned.storage)

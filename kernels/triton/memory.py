@@ -1,66 +1,11 @@
-"""Loads and stores of tiles. Row indices are columns of shape (rows, 1), and `h` may be one too."""
-
-import math
+"""Loads of masks, biases, keys and values."""
 
 import triton
 import triton.language as tl
-from fastattn.kernels.primitives import look_up, narrow, padded
+from fastattn.kernels.primitives import look_up
+from fastattn.kernels.rows import load_by_descriptors, load_rows, row_starts
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import ALIGNED, PER_KEY, PER_QUERY, Operands, View
-
-
-@triton.constexpr_function
-def vector_width(width: int, element_bits: int) -> int:
-    """What the strides of a tensor with `width` columns are multiples of: up to 16 bytes."""
-    return math.gcd(width, 128 // element_bits)
-
-
-@triton.jit
-def row_starts(
-    view: View, b: tl.tensor, h: tl.tensor, rows: tl.tensor, multiple: tl.constexpr
-) -> tl.tensor:
-    # The rounding changes nothing, but it lets the compiler use wide loads.
-    return view.data + (
-        b.to(tl.int64) * (view.batch // multiple * multiple)
-        + h.to(tl.int64) * (view.head // multiple * multiple)
-        + rows.to(tl.int64) * (view.row // multiple * multiple)
-    )
-
-
-@triton.jit
-def load_rows(
-    view: View, b: tl.tensor, h: tl.tensor, rows: tl.tensor, wanted: tl.tensor, width: tl.constexpr
-) -> tl.tensor:
-    """Zeros stand for the rows not wanted, and pad the columns."""
-    multiple: tl.constexpr = vector_width(width, view.data.dtype.element_ty.primitive_bitwidth)
-    columns = tl.arange(0, padded(width))[None, :]
-    if width < padded(width):
-        wanted = wanted & (columns < width)
-    return tl.load(row_starts(view, b, h, rows, multiple) + columns, wanted, 0.0)
-
-
-@triton.jit
-def store_rows(
-    view: View,
-    b: tl.tensor,
-    h: tl.tensor,
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    width: tl.constexpr,
-    values: tl.tensor,
-) -> None:
-    dtype: tl.constexpr = view.data.dtype.element_ty
-    columns = tl.arange(0, padded(width))[None, :]
-    pointers = row_starts(view, b, h, rows, vector_width(width, dtype.primitive_bitwidth)) + columns
-    tl.store(pointers, narrow(values, dtype), wanted & (columns < width))
-
-
-@triton.jit
-def load_by_descriptor(
-    descriptor: tl.tensor_descriptor, b: tl.tensor, h: tl.tensor, first: tl.tensor
-) -> tl.tensor:
-    tile = descriptor.load([b, h, first, 0])
-    return tile.reshape(tile.shape[2], tile.shape[3])
 
 
 @triton.jit
@@ -117,19 +62,21 @@ def load_keys(
 def stream_keys(
     p: Operands,
     k_descriptor: tl.tensor_descriptor,
+    k_rest: tl.tensor_descriptor,
     v_descriptor: tl.tensor_descriptor,
+    v_rest: tl.tensor_descriptor,
     seq: Sequence,
     kv_head: tl.tensor,
     first: tl.tensor,
-    edge: tl.constexpr,
+    partial: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tuple:
     """A streamed tile of keys and values. A descriptor knows the tensor's end, but no padding."""
-    if k_descriptor is not None and not (edge and c.padded_keys):
-        k = load_by_descriptor(k_descriptor, seq.slot, kv_head, seq.k_start + first)
-        v = load_by_descriptor(v_descriptor, seq.slot, kv_head, seq.k_start + first)
+    if k_descriptor is not None and not (partial and c.padded_keys):
+        k = load_by_descriptors(k_descriptor, k_rest, seq.slot, kv_head, seq.k_start + first)
+        v = load_by_descriptors(v_descriptor, v_rest, seq.slot, kv_head, seq.k_start + first)
     else:
         j = first + tl.arange(0, c.streamed)[:, None]
-        real = real_keys(p, seq, j, c) if edge else tl.full((c.streamed, 1), 1, tl.int1)
+        real = real_keys(p, seq, j, c) if partial else tl.full((c.streamed, 1), 1, tl.int1)
         k, v = load_keys(p, seq, kv_head, j, real, c)
     return k, v

@@ -7,16 +7,8 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(math.inf)
+FLOAT_MAX = tl.constexpr(float.fromhex("0x1.fffffep127"))
 LOG2_E = tl.constexpr(math.log2(math.e))
-
-
-def padded_width(width: int) -> int:
-    """The columns of a tile that holds `width` of them."""
-    return max(16, 1 << (width - 1).bit_length())
-
-
-# For use in kernels. Its wrapper is too slow for the launchers.
-padded = triton.constexpr_function(padded_width)
 
 
 @triton.jit
@@ -35,6 +27,15 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         rounded = x.to(dtype)
     return rounded
+
+
+@triton.jit
+def fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    """x * y + z, rounded once."""
+    if INTERPRETED:
+        # The interpreter would round the product.
+        x, y, z = x.to(tl.float64), y.to(tl.float64), z.to(tl.float64)
+    return tl.fma(x, y, z).to(tl.float32)
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def afresh(x: tl.tensor, c: tl.constexpr) -> tl.tensor:
+def recomputed(x: tl.tensor, c: tl.constexpr) -> tl.tensor:
     """x, but what follows from it is computed anew, not kept in registers since its last use."""
     if c.ptx:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)

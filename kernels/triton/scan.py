@@ -1,8 +1,11 @@
-"""Finds the tiles that a dense mask or bias leaves.
+"""Reads a dense mask or bias once, for every tile shape, forward and backward.
 
-One pass reads the mask and sums up each cell. A second, tiny one turns the cells into a list of
-full and edge tiles for each program, so one scan serves every tile shape, forward and backward.
+The scan gives each cell a level, from which `tile_lists` sorts the tiles, and packs the mask into
+bits, which are all that partial tiles read of it.
 """
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,166 +13,180 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fastattn.core.problem import ceil_div
-from fastattn.kernels.call import Call, broadcast_view
-from fastattn.kernels.memory import load_per_score, row_starts
+from fastattn.kernels.call import Call
+from fastattn.kernels.memory import load_per_score
 from fastattn.kernels.primitives import INF
-from fastattn.kernels.schedule import LIST_HEADER, band_of, tile_list, tile_ranges
-from fastattn.kernels.sequence import read_sequence
+from fastattn.kernels.rows import row_starts
+from fastattn.kernels.score_bounds import BOUNDS_PER_HEAD, bound_kernel
 from fastattn.kernels.structs import (
     ALIGNED,
     CELL,
-    SOME_CHANGED,
-    SOME_VISIBLE,
+    FULL,
+    PARTIAL,
+    SUPPRESSED,
+    Bits,
     Operands,
     Tiles,
     View,
 )
 
-CHUNK = tl.constexpr(128)
+_MASK_STRIP = Tiles(CELL.value, 512, 4, 1)
+_BIAS_STRIP = Tiles(CELL.value, 128, 4, 1)
+_TRANSPOSED_SQUARE = Tiles(128, 128, 4, 1)
+_BOUND_SPAN = 512
+
+
+class Scan(NamedTuple):
+    """All None where there is nothing to scan."""
+
+    storage: Tensor | None = None  # holds the rest, for the backward pass
+    cells: View | None = None
+    bits: Bits | None = None  # with a mask: a row for each query
+    bounds: Tensor | None = None  # with a bias: see `score_bounds`
+    heads: int = 1  # that the cells tell apart
+
+
+NOTHING = Scan()
 
 
 @triton.jit
 def scan_kernel(
-    p: Operands, cells: View, heads: tl.tensor, cell_rows: tl.tensor, c: tl.constexpr
+    p: Operands,
+    cells: View,
+    bits: Bits,
+    bounds: tl.tensor,
+    heads: tl.tensor,
+    cell_rows: tl.tensor,
+    c: tl.constexpr,
 ) -> None:
+    """A program reads a strip of cells, `c.streamed` keys wide."""
     strips = tl.cdiv(p.max_k, c.streamed)
     program = tl.program_id(0)
     strip, cell_row = program % strips, program // strips % cell_rows
     head = program // strips // cell_rows
     b, h = head // heads, head % heads
     i = tl.minimum(cell_row * CELL + tl.arange(0, CELL)[:, None], p.max_q - 1)
+    j = strip * c.streamed + tl.arange(0, c.streamed)[None, :]
+    visible = j < p.max_k
     if c.mask == ALIGNED and not c.bias_is_scanned:
-        # Four keys at a time, to keep up with memory.
-        words = strip * (c.streamed // 4) + tl.arange(0, c.streamed // 4)[None, :]
-        rows = row_starts(p.mask, b, h, i, 16).to(tl.pointer_type(tl.int32))
-        mask = tl.load(rows + words, words < tl.cdiv(p.max_k, 16) * 4, 0)
-        visible, changed = mask != 0, mask != 0x01010101
+        words = _pack_aligned(p, b, h, i, strip, c)
+    elif c.mask:
+        visible &= load_per_score(p, p.mask, c.mask, b, h, i, j) != 0
+        words = _sum_runs(visible.to(tl.int32) << (j & 31), 32)
+    if c.mask:
+        rows = cell_row * CELL + tl.arange(0, words.shape[0])[:, None]
+        index = strip * (c.streamed // 32) + tl.arange(0, c.streamed // 32)[None, :]
+        inside = (rows < p.max_q) & (index < bits.words)
+        tl.store(row_starts(bits, b, h, rows, 1) + index, words, inside)
+
+    if c.bias_is_scanned:
+        bias = load_per_score(p, p.bias, c.bias, b, h, i, j).to(tl.float32)
+        levels = tl.where(bias <= SUPPRESSED, bias, tl.where(bias == 0, FULL, PARTIAL))
+        levels = tl.where(visible, levels, -INF)
     else:
-        j = strip * c.streamed + tl.arange(0, c.streamed)[None, :]
-        visible = j < p.max_k
-        if c.mask:
-            visible &= load_per_score(p, p.mask, c.mask, b, h, i, j) != 0
-        changed = ~visible
-        if c.bias_is_scanned:
-            bias = load_per_score(p, p.bias, c.bias, b, h, i, j).to(tl.float32)
-            visible &= bias != -INF
-            changed |= ~(bias == 0)
-    # Both counts ride in one integer.
-    counts = tl.sum(visible.to(tl.int32) + (changed.to(tl.int32) << 16), 0)
+        levels = tl.where(words == 0, -INF, tl.where(words == -1, FULL, PARTIAL))
     across: tl.constexpr = c.streamed // CELL
-    counts = tl.sum(counts.reshape(across, counts.shape[0] // across), 1)
-    flags = tl.where((counts & 0xFFFF) != 0, SOME_VISIBLE, 0)
-    flags |= tl.where((counts >> 16) != 0, SOME_CHANGED, 0)
+    lowest = tl.min(tl.min(levels, 0).reshape(across, levels.shape[1] // across), 1)
+    highest = tl.max(tl.max(levels, 0).reshape(across, levels.shape[1] // across), 1)
+    level = tl.where(lowest == FULL, FULL, tl.minimum(highest, PARTIAL))
     columns = strip * across + tl.arange(0, across)
-    pointers = row_starts(cells, b, h, cell_row, 1) + columns
-    tl.store(pointers, flags.to(tl.int8), columns * CELL < p.max_k)
+    tl.store(row_starts(cells, b, h, cell_row, 1) + columns, level, columns * CELL < p.max_k)
+    if c.bias_is_scanned:
+        is_suppressed = (level > -INF) & (level <= SUPPRESSED)
+        tl.store(bounds, 1.0, tl.max(is_suppressed.to(tl.int32)) != 0)
 
 
 @triton.jit
-def read_cells(
-    p: Operands,
-    cells: View,
-    b: tl.tensor,
-    h: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    queries: tl.constexpr,
-    keys: tl.constexpr,
+def _pack_aligned(
+    p: Operands, b: tl.tensor, h: tl.tensor, i: tl.tensor, strip: tl.tensor, c: tl.constexpr
 ) -> tl.tensor:
-    """The flags of the tiles of `queries` by `keys` that start at (i, j)."""
-    flags = (i + j) * 0
-    i, j = i + flags, j + flags  # one shape for both
-    for down in tl.static_range(0, queries, CELL):
-        for across in tl.static_range(0, keys, CELL):
-            pointers = row_starts(cells, b, h, (i + down) // CELL, 1) + (j + across) // CELL
-            inside = (i + down < p.max_q) & (j + across < p.max_k)
-            flags |= tl.load(pointers, inside, 0).to(tl.int32)
-    return flags
+    """Takes four keys at a time, to keep up with memory."""
+    index = strip * (c.streamed // 4) + tl.arange(0, c.streamed // 4)[None, :]
+    rows = row_starts(p.mask, b, h, i, 16).to(tl.pointer_type(tl.int32))
+    four = tl.load(rows + index, index < tl.cdiv(p.max_k, 16) * 4, 0)
+    ones = ((((four & 0x7F7F7F7F) + 0x7F7F7F7F) | four) >> 7) & 0x01010101  # for bytes not 0
+    nibbles = (ones * 0x01020408) >> 24
+    return _sum_runs(nibbles << (index & 7) * 4, 8)
 
 
 @triton.jit
-def _list_tiles(
-    p: Operands,
-    cells: View,
-    lists: View,
-    heads: tl.tensor,
-    holds_keys: tl.constexpr,
-    c: tl.constexpr,
-) -> None:
-    tiles = tl.cdiv(p.max_k if holds_keys else p.max_q, c.held)
-    held_tile, head = tl.program_id(0) % tiles, tl.program_id(0) // tiles
-    b, h, first = head // heads, head % heads, held_tile * c.held
-    band = band_of(p, read_sequence(p, b), holds_keys)
-    r = tile_ranges(p, band, first, first + c.held, c.streamed)
-    entries = tile_list(lists, b, h, held_tile)
-    full_count, edge_count = 0, 0
-    for chunk in range(r.begin, r.end, CHUNK):
-        tile = chunk + tl.arange(0, CHUNK)
-        seen = tile < r.end
-        full = (tile >= r.full_begin) & (tile < r.full_end)
-        full &= (tile < r.near_begin) | (tile >= r.near_end)
-        if cells is not None:
-            if holds_keys:
-                flags = read_cells(p, cells, b, h, tile * c.streamed, first, c.streamed, c.held)
-            else:
-                flags = read_cells(p, cells, b, h, first, tile * c.streamed, c.held, c.streamed)
-            seen &= (flags & SOME_VISIBLE) != 0
-            full &= flags == SOME_VISIBLE
-        edge = seen & ~full
-        full_rank = full_count + tl.cumsum(full.to(tl.int32))
-        edge_rank = edge_count + tl.cumsum(edge.to(tl.int32))
-        tl.store(entries + LIST_HEADER - 1 + full_rank, tile, full)
-        tl.store(entries + lists.row - edge_rank, tile, edge)
-        full_count, edge_count = tl.max(full_rank), tl.max(edge_rank)
-    tl.store(entries, full_count)
-    tl.store(entries + 1, edge_count)
+def _sum_runs(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    return tl.sum(x.reshape(x.shape[0], x.shape[1] // run, run), 2)
 
 
 @triton.jit
-def list_keys_kernel(
-    p: Operands, cells: View, lists: View, heads: tl.tensor, c: tl.constexpr
+def transpose_kernel(
+    p: Operands, by_query: Bits, by_key: Bits, heads: tl.tensor, c: tl.constexpr
 ) -> None:
-    _list_tiles(p, cells, lists, heads, False, c)
+    """A program turns over a square of `c.held` bits a side."""
+    side: tl.constexpr = c.held // 32
+    across, down = tl.cdiv(p.max_k, c.held), tl.cdiv(by_key.words.to(tl.int32), side)
+    program = tl.program_id(0)
+    key, program = program % across * c.held, program // across
+    query, head = program % down * c.held, program // down
+    b, h = head // heads, head % heads
+    i = query + tl.arange(0, c.held)[None, :]
+    index = key // 32 + tl.arange(0, side)[:, None]
+    inside = (i < p.max_q) & (index < by_query.words)
+    words = tl.load(row_starts(by_query, b, h, i, 1) + index, inside, 0)
+    square = (words[:, None, :] >> tl.arange(0, 32)[None, :, None]) & 1
+    turned = _sum_runs(square.reshape(c.held, c.held) << (i & 31), 32)
+    j, index = key + tl.arange(0, c.held)[:, None], query // 32 + tl.arange(0, side)[None, :]
+    inside = (j < p.max_k) & (index < by_key.words)
+    tl.store(row_starts(by_key, b, h, j, 1) + index, turned, inside)
 
 
-@triton.jit
-def list_queries_kernel(
-    p: Operands, cells: View, lists: View, heads: tl.tensor, c: tl.constexpr
-) -> None:
-    _list_tiles(p, cells, lists, heads, True, c)
-
-
-def scan(call: Call, earlier: Tensor | None = None) -> Tensor | None:
-    """The flags of each cell, or None with nothing to scan. `earlier` serves if it fits."""
-    if not call.is_scanned:
-        return None
+def scan(call: Call, earlier: Tensor | None = None) -> Scan:
+    """`earlier`, the storage of the forward pass's scan, saves the work if it fits."""
+    plan = call.plan
+    if not (plan.mask_is_scanned or plan.bias_is_scanned):
+        return NOTHING
     p, mask, bias = call.problem, call.operands.mask, call.operands.bias
-    scanned = [x.data.shape for x in (mask, bias if call.bias_is_scanned else None) if x]
+    scanned = [x.data.shape for x in (mask, bias if plan.bias_is_scanned else None) if x]
     batch, heads, queries, _ = map(max, scanned[0], scanned[-1])
-    shape = (batch, heads, ceil_div(queries, CELL.value), ceil_div(p.max_k, CELL.value))
-    if earlier is not None and earlier.dtype == torch.int8 and earlier.shape == shape:
-        return earlier
-    cells = p.q.new_empty(shape, dtype=torch.int8)
-    strip = Tiles(CELL.value, 128 if call.bias_is_scanned else 512, 4, 1)
-    programs = batch * heads * shape[2] * ceil_div(p.max_k, strip.streamed)
-    call.launch(scan_kernel, programs, strip, broadcast_view(cells), heads, shape[2])
-    return cells
+    cells_shape = batch, heads, ceil_div(queries, CELL.value), ceil_div(p.max_k, CELL.value)
+    bits_shape = (*mask.data.shape[:3], ceil_div(p.max_k, 32)) if mask else (0,)
+    bounds_size = 1 + p.batch * p.heads * BOUNDS_PER_HEAD.value if plan.bias_is_scanned else 0
+    # Each part starts on 16 bytes.
+    sizes = [ceil_div(n, 4) * 4 for n in (math.prod(cells_shape), math.prod(bits_shape))]
+    size = sum(sizes) + bounds_size
+    if earlier is not None and (earlier.dtype != torch.float32 or earlier.shape != (size,)):
+        earlier = None
+    storage = p.q.new_empty(size, dtype=torch.float32) if earlier is None else earlier
+    cells, bits, bounds = View(storage, *_broadcast_strides(cells_shape), 1), None, None
+    if mask:
+        data = storage[sizes[0] :].view(torch.int32)
+        bits = Bits(data, *_broadcast_strides(bits_shape), bits_shape[3])
+    if bounds_size:
+        bounds = storage[sum(sizes) :]
+    if earlier is None:
+        strip = _BIAS_STRIP if bounds_size else _MASK_STRIP
+        programs = math.prod(cells_shape[:3]) * ceil_div(p.max_k, strip.streamed)
+        if bounds is not None:
+            bounds.zero_()
+        call.launch(scan_kernel, programs, strip, cells, bits, bounds, heads, cells_shape[2])
+        if bounds is not None:
+            programs = p.batch * p.heads * ceil_div(max(p.max_q, p.max_k), _BOUND_SPAN)
+            call.launch(bound_kernel, programs, Tiles(_BOUND_SPAN, plan.copy_rows, 4, 1), bounds)
+    return Scan(storage, cells, bits, bounds, heads)
 
 
-def list_tiles(call: Call, cells: Tensor | None, shape: Tiles, holds_keys: bool = False) -> View:
-    """(B, heads of the scan, held tiles, entries), laid out as `schedule` reads them."""
-    p = call.problem
-    held, streamed = (p.max_k, p.max_q) if holds_keys else (p.max_q, p.max_k)
-    heads = 1 if cells is None else cells.shape[1]
-    tiles, size = ceil_div(held, shape.held), LIST_HEADER.value + ceil_div(streamed, shape.streamed)
-    entries = p.q.new_empty((p.batch, heads, tiles, size), dtype=torch.int32)
-    lists = View(entries, heads * tiles * size, tiles * size if heads > 1 else 0, size, 1)
-    call.launch(
-        list_queries_kernel if holds_keys else list_keys_kernel,
-        p.batch * heads * tiles,
-        Tiles(shape.held, shape.streamed, 1, 1),
-        None if cells is None else broadcast_view(cells),
-        lists,
-        heads,
+def bits_by_key(call: Call, by_query: Bits) -> Bits:
+    """The mask's bits with a row for each key, for programs that hold keys."""
+    p, side = call.problem, _TRANSPOSED_SQUARE.held
+    batch, heads, queries, _ = call.operands.mask.data.shape
+    shape = batch, heads, p.max_k, ceil_div(queries, 32)
+    by_key = Bits(by_query.data.new_empty(shape), *_broadcast_strides(shape), shape[3])
+    programs = batch * heads * ceil_div(p.max_k, side) * ceil_div(queries, side)
+    call.launch(transpose_kernel, programs, _TRANSPOSED_SQUARE, by_query, by_key, heads)
+    return by_key
+
+
+def _broadcast_strides(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Of the first three axes of a contiguous tensor, with 0 for those of size 1."""
+    batch, heads, rows, columns = shape
+    return (
+        heads * rows * columns if batch > 1 else 0,
+        rows * columns if heads > 1 else 0,
+        columns if rows > 1 else 0,
     )
-    return lists

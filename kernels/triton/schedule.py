@@ -1,7 +1,7 @@
 """Which tile a program holds, and which tiles it streams.
 
 One set of rules serves programs that hold queries and programs that hold keys. A streamed tile is
-*full* when every score in it is visible and needs no look-up, and an *edge* otherwise.
+*full* when every score in it is visible and needs no look-up, and *partial* otherwise.
 """
 
 from typing import Any, NamedTuple
@@ -10,10 +10,15 @@ import triton
 import triton.language as tl
 from fastattn.kernels.primitives import look_up
 from fastattn.kernels.sequence import Sequence
-from fastattn.kernels.structs import Operands, View
+from fastattn.kernels.structs import Bits, Operands, TileLists
 
-# A tile list: the counts of full and edge tiles, the full tiles, then from its end the edges.
-LIST_HEADER = tl.constexpr(2)
+# A tile list starts with these four entries, and the full tiles follow. From its middle, the
+# partial tiles run backward and the suppressed tiles forward.
+FULL_COUNT = tl.constexpr(0)
+PARTIAL_COUNT = tl.constexpr(1)
+SUPPRESSED_COUNT = tl.constexpr(2)
+SUPPRESSED_LEVEL = tl.constexpr(3)  # the highest, as the bits of a float
+LIST_HEADER = tl.constexpr(4)
 
 
 class Band(NamedTuple):
@@ -62,25 +67,66 @@ def band_of(p: Operands, seq: Sequence, holds_keys: tl.constexpr) -> Band:
 
 
 @triton.jit
-def in_band(band: Band, held: tl.tensor, first: tl.tensor, size: tl.constexpr) -> tl.tensor:
-    """Which of the `size` streamed rows from `first` each held row sees by position.
+def visible_scores(
+    band: Band,
+    bits: Bits,
+    b: tl.tensor,
+    h: tl.tensor,
+    held: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    size: tl.constexpr,
+    c: tl.constexpr,
+) -> tl.tensor:
+    """Which of the `size` streamed rows from `first` each held row sees, by position and by `bits`.
 
-    Held rows past their length are left for the caller to discard.
+    The result is 0 for a hidden score. A held row that is not `real` sees none. The work is done on
+    words of 32 scores, which leaves one test of a bit for each score.
     """
     begin = tl.maximum(held + band.centre - band.before, 0)
-    end = tl.minimum(held + band.centre + band.after + 1, band.streamed_length)
-    # Only a column's low bits differ among threads. Apart, the rest costs no registers.
-    columns = tl.arange(0, size)[None, :]
-    past_begin = ((columns & 7) + (first - begin)) + (columns & -8)
-    # One unsigned comparison tests both ends.
-    return past_begin.to(tl.uint32) < tl.maximum(end - begin, 0).to(tl.uint32)
+    end = tl.where(real, tl.minimum(held + band.centre + band.after + 1, band.streamed_length), 0)
+    columns, words = tl.arange(0, size)[None, :], 0
+    if bits is not None:
+        rows = tl.where(real, held, 0).to(tl.int64) * bits.row
+        rows += b.to(tl.int64) * bits.batch + h.to(tl.int64) * bits.head
+    for start in tl.static_range(0, size, 32):
+        word = _bits_from(begin - (first + start), c) & ~_bits_from(end - (first + start), c)
+        if bits is not None:
+            mask = look_up(bits.data + rows, (first + start) >> 5, bits.words.to(tl.int32), c)
+            word &= mask >> (first & 31) if size < 32 else mask
+        # Only these two bits of a column differ among the threads of a tensor-core product.
+        word >>= columns & 6
+        words = tl.where((columns & -32) == start, word, words) if start else word
+    return words & (1 << (columns & 25))
+
+
+@triton.jit
+def _bits_from(first: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """A word whose bits are set from bit `first` up, for any integer."""
+    first = tl.maximum(first, 0)
+    if c.ptx:
+        # PTX defines a shift by 32 or more, and Triton does not.
+        word = tl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [first], tl.int32, True, 1)
+    else:
+        word = tl.where(first < 32, -1 << (first & 31), 0)
+    return word
 
 
 @triton.jit
 def tile_ranges(
-    p: Operands, band: Band, first: tl.tensor, stop: tl.tensor, size: tl.constexpr
+    p: Operands,
+    band: Band,
+    first: tl.tensor,
+    stop: tl.tensor,
+    size: tl.constexpr,
+    holds_keys: tl.constexpr = False,
 ) -> Ranges:
-    """The streamed tiles, of `size` rows, that the held rows [first, stop) see by position."""
+    """The streamed tiles, of `size` rows, that the held rows [first, stop) see by position.
+
+    Queries past their length are computed and discarded. Keys past theirs must be hidden, since
+    they would add to dQ.
+    """
+    has_padding = stop > band.held_length
     stop = tl.minimum(stop, band.held_length)
     length = tl.where(first < stop, band.streamed_length, 0)
     low, high = first + band.centre, stop - 1 + band.centre
@@ -90,6 +136,8 @@ def tile_ranges(
     end = tl.where(any_begin < any_end, tl.cdiv(any_end, size), begin)
     full_begin = _clamp(tl.cdiv(_clamp(high - band.before, 0, length), size), begin, end)
     full_end = _clamp(_clamp(low + band.after + 1, 0, length) // size, full_begin, end)
+    if holds_keys:
+        full_end = tl.where(has_padding, full_begin, full_end)
     near_begin, near_end = full_end, full_end
     if p.relative_bias is not None:
         near_begin = _clamp(tl.maximum(low - p.radius, 0) // size, full_begin, full_end)
@@ -99,19 +147,26 @@ def tile_ranges(
 
 
 @triton.jit
-def tile_list(lists: View, b: tl.tensor, h: tl.tensor, held_tile: tl.tensor) -> tl.tensor:
+def tile_list(lists: TileLists, b: tl.tensor, h: tl.tensor, held_tile: tl.tensor) -> tl.tensor:
     return lists.data + b.to(tl.int64) * lists.batch + h * lists.head + held_tile * lists.row
 
 
 @triton.jit
 def count_tiles(
-    r: Ranges, lists: View, b: tl.tensor, h: tl.tensor, held_tile: tl.tensor, edge: tl.constexpr
+    r: Ranges,
+    lists: TileLists,
+    b: tl.tensor,
+    h: tl.tensor,
+    held_tile: tl.tensor,
+    partial: tl.constexpr,
 ) -> tl.tensor:
     if lists is not None:
-        count = tl.load(tile_list(lists, b, h, held_tile) + edge)
+        count = tl.load(
+            tile_list(lists, b, h, held_tile) + (PARTIAL_COUNT if partial else FULL_COUNT)
+        )
     else:
         count = (r.near_begin - r.full_begin) + (r.full_end - r.near_end)
-        if edge:
+        if partial:
             count = r.end - r.begin - count
     return count
 
@@ -120,25 +175,25 @@ def count_tiles(
 def nth_tile(
     n: tl.tensor,
     r: Ranges,
-    lists: View,
+    lists: TileLists,
     b: tl.tensor,
     h: tl.tensor,
     held_tile: tl.tensor,
-    edge: tl.constexpr,
+    partial: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """The first row of the nth full or edge tile."""
+    """The first row of the nth full or partial tile. Below 0, n counts the suppressed tiles."""
     if lists is not None:
-        size = lists.row.to(tl.int32)
-        index = size - 1 - n if edge else LIST_HEADER + n
-        tile = look_up(tile_list(lists, b, h, held_tile), index, size, c)
-    elif edge:
+        index = lists.middle.to(tl.int32) - 1 - n if partial else LIST_HEADER + n
+        tile = look_up(tile_list(lists, b, h, held_tile), index, lists.row.to(tl.int32), c)
+    elif partial:
         tile = r.begin + n
         tile += tl.where(tile >= r.full_begin, r.near_begin - r.full_begin, 0)
         tile += tl.where(tile >= r.near_end, r.full_end - r.near_end, 0)
     else:
         tile = r.full_begin + n
-        tile += tl.where(tile >= r.near_begin, r.near_end - r.near_begin, 0)
+        if c.relative_bias:
+            tile += tl.where(tile >= r.near_begin, r.near_end - r.near_begin, 0)
     return tile * c.streamed
 
 

@@ -31,8 +31,8 @@ def read_head(p: Operands, b: tl.tensor, h: tl.tensor) -> Head:
     if p.alibi_slopes is not None:
         slope = tl.load(p.alibi_slopes + b * p.slopes_stride + h)
     if p.relative_bias is not None:
-        bias_before = tl.load(_relative_row(p, h))
-        bias_after = tl.load(_relative_row(p, h) + 2 * p.radius)
+        bias_before = tl.load(relative_row(p, h))
+        bias_after = tl.load(relative_row(p, h) + 2 * p.radius)
     if p.seed is not None:
         first_key, second_key = head_keys(tl.load(p.seed), b, h)
     return Head(h, slope, bias_before, bias_after, first_key, second_key)
@@ -47,7 +47,7 @@ def change_scores(
     i: tl.tensor,
     j: tl.tensor,
     keys_come_first: tl.tensor,
-    edge: tl.constexpr,
+    partial: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tuple:
     """The scaled, capped and biased scores, and the slope of the cap.
@@ -59,14 +59,14 @@ def change_scores(
     if c.softcap:
         capped = tanh(scores * (1 / p.softcap))
         scores, cap_slope = capped * p.softcap, tl.fma(-capped, capped, 1.0)
-    if c.bias and (edge or not c.bias_is_scanned):
+    if c.bias and (partial or not c.bias_is_scanned):
         scores += load_per_score(p, p.bias, c.bias, seq.b, head.h, i, j).to(tl.float32)
     if p.alibi_slopes is not None:
         scores -= head.slope * tl.abs(j - (i + seq.offset)).to(tl.float32)
     if p.relative_bias is not None:
-        if edge:
+        if partial:
             index = j - (i + seq.offset - p.radius)
-            bits = look_up(_relative_row(p, head.h), index, 2 * p.radius + 1, c)
+            bits = look_up(relative_row(p, head.h), index, 2 * p.radius + 1, c)
             scores += bits.to(tl.float32, bitcast=True)
         else:
             scores += tl.where(keys_come_first, head.bias_before, head.bias_after)
@@ -84,14 +84,21 @@ def hide_scores(
     visible: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """-inf where the mask or `visible`, which goes by position, hides a key."""
-    if c.key_mask:
-        visible &= load_per_score(p, p.mask, c.mask, seq.b, seq.b * 0, i, j) != 0
-    elif c.mask:
-        visible &= load_per_score(p, p.mask, c.mask, seq.b, head.h, i, j) != 0
-    return tl.where(visible, scores, -INF)
+    """-inf where `visible` is 0. It already holds a mask that was scanned."""
+    if c.mask and not c.mask_is_scanned:
+        h = seq.b * 0 if c.key_mask else head.h
+        visible = tl.where(load_per_score(p, p.mask, c.mask, seq.b, h, i, j) != 0, visible, 0)
+    if c.ptx:
+        # LLVM would gather the conditions into vectors, at three more instructions a score.
+        select: tl.constexpr = (
+            "{.reg .pred p; setp.ne.b32 p, $2, 0; selp.f32 $0, $1, 0fFF800000, p;}"
+        )
+        scores = tl.inline_asm_elementwise(select, "=f,f,r", [scores, visible], tl.float32, True, 1)
+    else:
+        scores = tl.where(visible != 0, scores, -INF)
+    return scores
 
 
 @triton.jit
-def _relative_row(p: Operands, h: tl.tensor) -> tl.tensor:
+def relative_row(p: Operands, h: tl.tensor) -> tl.tensor:
     return p.relative_bias + h.to(tl.int64) * (2 * p.radius + 1)

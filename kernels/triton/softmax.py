@@ -1,8 +1,13 @@
 """Online softmax.
 
-A score is subtracted from its row's maximum before anything multiplies it. A fused
-s * factor - max * factor would leave a residue that overflows for huge scores, and
+A weight is exp2((score - row_max) * log2(e)). The subtraction comes first, because
 finfo.min * log2(e) is -inf.
+
+Where only a scale changes 16-bit inputs' scores, one fused multiply-add does it all:
+exp2(product * factor - reference), with reference = row_max * factor. The rounding of the reference
+multiplies all of a row's weights alike, and `end_softmax` divides it out. Past `HUGE` it could
+overflow fp16. There a row takes a factor of 1, which rounds nothing. Its weights stay right to
+2^-16, since with either factor a product one ulp below the maximum weighs less than that.
 """
 
 from typing import Any, NamedTuple
@@ -10,18 +15,29 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from fastattn.kernels.dropout import keeps
-from fastattn.kernels.memory import row_starts, store_rows
-from fastattn.kernels.primitives import INF, LOG2_E, dot, nan_unless, narrow, padded
-from fastattn.kernels.schedule import Band, in_band
+from fastattn.kernels.primitives import FLOAT_MAX, INF, LOG2_E, fma, nan_unless
+from fastattn.kernels.rows import (
+    add_weighted_rows,
+    keep_rows,
+    row_products,
+    row_starts,
+    scale_rows,
+    store_rows,
+    zero_rows,
+)
+from fastattn.kernels.schedule import Band, visible_scores
 from fastattn.kernels.scores import Head, change_scores, hide_scores
 from fastattn.kernels.sequence import Sequence
-from fastattn.kernels.structs import Operands, View
+from fastattn.kernels.structs import Bits, Operands, View
+
+HUGE = tl.constexpr(2.0**28)
 
 
 class Running(NamedTuple):
     """A softmax over the keys so far. With `only_scaled`, the maximum is not yet scaled."""
 
     row_max: Any
+    reference: Any  # what the exponents are taken against, with `only_scaled`
     row_sum: Any
     total: Any  # of the weighted values
 
@@ -30,8 +46,9 @@ class Running(NamedTuple):
 def start_softmax(rows: tl.constexpr, c: tl.constexpr) -> Running:
     return Running(
         tl.full((rows,), -INF, tl.float32),
+        tl.full((rows,), -FLOAT_MAX, tl.float32),
         tl.full((rows,), 0, tl.float32),
-        tl.full((rows, padded(c.value_dim)), 0, tl.float32),
+        zero_rows(rows, c.value_dim),
     )
 
 
@@ -42,8 +59,14 @@ def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weigh(p: Operands, below_max: tl.tensor, c: tl.constexpr) -> tl.tensor:
+def weight_at(p: Operands, below_max: tl.tensor, c: tl.constexpr) -> tl.tensor:
     return tl.exp2(below_max * (p.scale * LOG2_E if c.only_scaled else LOG2_E))
+
+
+@triton.jit
+def _exponent_factor(p: Operands, row_max: tl.tensor) -> tl.tensor:
+    factor = p.scale * LOG2_E
+    return tl.where(tl.abs(row_max) < HUGE / factor, factor, 1.0)
 
 
 @triton.jit
@@ -52,35 +75,56 @@ def attend_tile(
     seq: Sequence,
     head: Head,
     band: Band,
+    bits: Bits,
     running: Running,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
     i: tl.tensor,
     first_key: tl.tensor,
     keys_come_first: tl.tensor,
-    edge: tl.constexpr,
+    partial: tl.constexpr,
     c: tl.constexpr,
 ) -> Running:
     j = first_key + tl.arange(0, c.streamed)[None, :]
-    scores = dot(q, tl.trans(k), None, c)
+    scores = row_products(q, k, c)
     if not c.only_scaled:
-        scores, _ = change_scores(p, seq, head, scores, i, j, keys_come_first, edge, c)
-    if edge:
-        scores = hide_scores(p, seq, head, scores, i, j, in_band(band, i, first_key, c.streamed), c)
+        scores, _ = change_scores(p, seq, head, scores, i, j, keys_come_first, partial, c)
+    if partial:
+        real = i < seq.q_length
+        visible = visible_scores(band, bits, seq.b, head.h, i, real, first_key, c.streamed, c)
+        scores = hide_scores(p, seq, head, scores, i, j, visible, c)
     row_max = tl.maximum(running.row_max, tl.max(scores, 1))
-    shift = finite_or_zero(row_max)
-    weights = weigh(p, scores - shift[:, None], c)
-    decay = weigh(p, running.row_max - shift, c)
+    if c.only_scaled:
+        factor = _exponent_factor(p, row_max)
+        reference = tl.maximum(row_max * factor, -FLOAT_MAX)
+        weights = tl.exp2(fma(scores, factor[:, None], reference[:, None] * -1.0))
+        decay = tl.exp2(running.reference - reference)
+    else:
+        reference, shift = running.reference, finite_or_zero(row_max)
+        weights = weight_at(p, scores - shift[:, None], c)
+        decay = weight_at(p, running.row_max - shift, c)
     row_sum = tl.fma(running.row_sum, decay, tl.sum(weights, 1))
     if p.seed is not None:
         weights = tl.where(keeps(p, head.first_key, head.second_key, i, j), weights, 0.0)
-    total = dot(narrow(weights, v.dtype), v, running.total * decay[:, None], c)
-    return Running(row_max, row_sum, total)
+    total = add_weighted_rows(scale_rows(running.total, decay[:, None]), weights, v, c)
+    return Running(row_max, reference, row_sum, total)
 
 
 @triton.jit
-def finish_softmax(
+def end_softmax(p: Operands, running: Running, c: tl.constexpr) -> Running:
+    """After the last tile: the sums as they are when the maximum weighs exactly 1."""
+    if c.only_scaled:
+        row_max, reference = running.row_max, running.reference
+        residue = fma(row_max, _exponent_factor(p, row_max), reference * -1.0)
+        correction = tl.exp2(-finite_or_zero(residue))
+        total = scale_rows(running.total, correction[:, None])
+        running = Running(row_max, reference, running.row_sum * correction, total)
+    return running
+
+
+@triton.jit
+def store_output(
     p: Operands,
     seq: Sequence,
     running: Running,
@@ -105,7 +149,7 @@ def finish_softmax(
         row_sum = tl.fma(row_sum, decay, tl.exp(sink - shift))
         factor = factor * decay
     row_sum = nan_unless(seq.valid, tl.where(row_sum == 0, 1.0, row_sum))
-    values = tl.where(saw_keys, running.total, 0.0) * (factor / row_sum)
+    values = scale_rows(keep_rows(running.total, saw_keys, 0.0), factor / row_sum)
 
     rows, owned = seq.q_start + i, i < seq.q_extent
     store_rows(out, seq.slot, h, rows, owned, c.value_dim, values)

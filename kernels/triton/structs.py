@@ -12,10 +12,13 @@ PER_QUERY = tl.constexpr(2)  # one column serves all keys
 ALIGNED = tl.constexpr(3)  # rows of whole 16-byte vectors
 STRIDED = tl.constexpr(4)  # element by element, for the few rows of a decode step
 
-# The scan of a mask and bias sums up squares of this side.
+# The scan of a mask and bias sums up each cell, a square of this side, in one float: its level.
 CELL = tl.constexpr(64)
-SOME_VISIBLE = tl.constexpr(1)
-SOME_CHANGED = tl.constexpr(2)  # hidden, or biased
+FULL = tl.constexpr(1.0)  # every score is visible and has no bias
+PARTIAL = tl.constexpr(0.0)
+# A cell with no bias above this has its largest bias for a level, so a hidden cell has -inf. Such
+# a bias is probably meant as a mask. Only speed depends on the value.
+SUPPRESSED = tl.constexpr(-5000.0)
 
 
 class View(NamedTuple):
@@ -26,6 +29,26 @@ class View(NamedTuple):
     head: Any
     row: Any
     column: Any
+
+
+class Bits(NamedTuple):
+    """A mask with one bit a score, 32 to a word from the lowest bit up."""
+
+    data: Any
+    batch: Any
+    head: Any
+    row: Any
+    words: Any  # in a row
+
+
+class TileLists(NamedTuple):
+    """For each held tile, the streamed tiles that it visits. `schedule` gives the layout."""
+
+    data: Any
+    batch: Any
+    head: Any
+    row: Any
+    middle: Any  # the entry where the partial and the suppressed tiles start
 
 
 class Operands(NamedTuple):
@@ -87,15 +110,20 @@ class Variant:
     warps: int
     stages: int
     dtypes: str  # of q and the bias
+    tensors: str  # which of the `Operands` are not None
     head_dim: int
     value_dim: int
     mask: int
     bias: int
+    mask_is_scanned: bool  # then it is read as `Bits`
     bias_is_scanned: bool  # then it is zero on full tiles
     key_mask: bool  # whether the keys that the mask hides may hold NaN
     padded_queries: bool  # whether q has rows past a sequence's end, which may hold NaN
     padded_keys: bool
+    relative_bias: bool
     softcap: bool
-    only_scaled: bool  # nothing but a positive scale changes the scores
+    only_scaled: bool  # whether `softmax` may fold the scale into its exponent
     precision: str
     ptx: bool
+    wgmma: bool
+    vector_atomics: bool

@@ -1,6 +1,7 @@
 """The tiles of each kernel, for cards on which `fastattn tune` has measured none.
 
 A key is (architecture, bytes an element, largest head dim), and a value has the fields of `Tiles`.
+"backward" is the five-product form of the `keys` kernel, and takes its tiles where it has none.
 """
 
 TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
@@ -8,6 +9,7 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "forward": (128, 64, 8, 3),
         "queries": (64, 64, 4, 3),
         "keys": (64, 64, 4, 3),
+        "backward": (128, 64, 8, 3),
         "decode": (16, 128, 4, 3),
         "bias": (64, 64, 4, 1),
         "forward with options": (64, 64, 4, 3),
@@ -15,10 +17,11 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
     ("sm_90", 2, 128): {
         "forward": (128, 128, 8, 3),
         "queries": (128, 64, 8, 3),
-        "keys": (128, 32, 8, 3),
+        "keys": (128, 64, 8, 2),
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
         "forward with options": (128, 64, 8, 3),
+        "keys with options": (128, 32, 8, 3),
     },
     ("sm_90", 2, 256): {
         "forward": (128, 64, 8, 2),
@@ -38,7 +41,8 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
     ("sm_80", 2, 128): {
         "forward": (128, 64, 8, 3),
         "queries": (128, 32, 8, 3),
-        "keys": (64, 32, 8, 3),
+        "keys": (128, 32, 8, 4),
+        "backward": (128, 32, 8, 3),
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
     },
@@ -46,6 +50,7 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
         "forward": (128, 64, 8, 3),
         "queries": (64, 32, 4, 3),
         "keys": (64, 32, 4, 3),
+        "backward": (128, 32, 8, 3),
         "decode": (16, 64, 4, 3),
         "bias": (64, 64, 4, 1),
     },

@@ -11,7 +11,6 @@ ANY = "any"  # the architecture of the entries that fit every card
 WIDTHS = (64, 128, 256, 512)
 # Those worth timing. "backward" runs by default, "queries" and "keys" in deterministic mode.
 TUNABLE = ("forward", "backward", "queries", "keys", "decode")
-LARGEST_SIDE = 128
 
 
 class Slot(NamedTuple):
@@ -21,7 +20,7 @@ class Slot(NamedTuple):
     element_size: int
     width: int  # the first of WIDTHS that holds both head dims
     kernel: str
-    # A dense mask, a bias, a soft cap or dropout. They take registers, so smaller tiles may win.
+    # A bias, a soft cap or dropout. They take registers, so smaller tiles may win.
     with_options: bool = False
 
 

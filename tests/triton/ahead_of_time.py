@@ -1,98 +1,70 @@
-"""Sends calls through the real launchers to a device that compiles and runs nothing.
+"""Sends calls through the real compiler and launchers, and runs no kernel.
 
 This is a program of its own, since a process that has loaded the interpreter cannot compile. It
-reads one JSON request a line, and answers each with what the compiler made, or a traceback.
+reads pickled requests, and answers each with what the compiler made, or a traceback.
 """
 
-import json
+import os
+import pickle
 import re
-import subprocess
 import sys
-import tempfile
 import traceback
-from pathlib import Path
 from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from fastattn.core.arguments import build_problem
-from fastattn.core.problem import Wanted
-from fastattn.kernels import backward, decode, devices, forward
-
-
-class Compiler(devices.Device):
-    def __init__(self, arch, shared):
-        target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", arch, 32)
-        super().__init__(target, shared, processors=132, cache=50 * 2**20)
-
-    def run(self, compiled, programs, args):
-        pass
+from benchmarks.gpu_counts.stand_in import StandIn
+from benchmarks.gpu_counts.triton_kernels import TILED_KERNELS, Compiler
+from fastattn.kernels.structs import Tiles
+from fastattn.kernels.tiles import default
 
 
-def make_problem(dtype, head_dim, options, queries, keys):
-    def normal(*shape):
-        return torch.randn(shape).to(dtype)
-
-    q, k = normal(2, 4, queries, head_dim), normal(2, 2, keys, head_dim)
-    every = {
-        "mask": torch.ones(2, 1, queries, keys, dtype=torch.bool),
-        "bias": torch.randn(1, 4, queries, keys),
-        "window": (100, 3),
-        "q_offset": [1, 2],
-        "q_lengths": [1, queries],
-        "kv_lengths": [1, keys],
-        "softcap": 30.0,
-        "alibi_slopes": torch.rand(4),
-        "relative_bias": normal(4, 9),
-        "sinks": normal(4),
-        "dropout_p": 0.1,
-    }
-    chosen = every if options == "all" else {name: every[name] for name in options}
-    return build_problem(q, k, k, causal=True, **chosen)
-
-
-def describe(compiled):
-    report = {"name": compiled.name, "shared": compiled.metadata.shared}
-    report["stages"] = compiled.metadata.num_stages
+def describe(built, judge):
+    compiled = built.compiled
     assembly = compiled.asm["ptx" if "ptx" in compiled.asm else "amdgcn"]
     instructions = r"wgmma|tcgen05\.mma|mma\.sync|v_mfma|cp\.async\.bulk\.tensor|tf32"
-    report["instructions"] = sorted(set(re.findall(instructions, assembly)))
-    if "cubin" in compiled.asm:
-        with tempfile.TemporaryDirectory() as folder:
-            binary = Path(folder, "kernel.cubin")
-            binary.write_bytes(compiled.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary]
-            usage = subprocess.check_output(command, text=True)
-        registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-        report |= {"registers": int(registers), "spilled": int(stack)}
+    report = {
+        "instructions": set(re.findall(instructions, assembly)),
+        "adds_to_dq": built.adds_to_dq,
+    }
+    report["miscompiles"] = built.miscompiles() if "wgmma" in report["instructions"] else []
+    if judge and compiled.name in TILED_KERNELS:
+        report |= {"waste": built.waste(), "counts": list(map(tuple, built.counts()))}
     return report
 
 
-def compile_calls(
-    arch, shared, dtype, head_dim, options=(), lengths=((200, 300), (2, 300)), tf32=False
-):
-    """What is compiled for each pair of lengths in turn. Few queries take no backward pass."""
-    device, reports = Compiler(arch, shared), []
+def take(arch, problems, only=None, judge=False, tf32=False, tiles=None):
+    """For each problem: reports on the kernels that it newly compiled, and its checked launches."""
+    device = StandIn(arch, only) if isinstance(arch, int) else Compiler(arch, only)
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    with mock.patch.object(devices, "device_at", return_value=device):
-        for queries, keys in lengths:
-            known = len(device.kernels)
-            problem = make_problem(getattr(torch, dtype), head_dim, options, queries, keys)
-            if queries <= decode.MAX_QUERIES:
-                decode.decode(problem)
-            else:
-                result = forward.forward(problem)
-                backward.backward(problem, result, result.out, None, Wanted(*[True] * 6))
-            reports.append([describe(kernel) for kernel in list(device.kernels.values())[known:]])
-    return reports
+    answers = []
+
+    def choose(slot):
+        return Tiles(*tiles[slot.kernel]) if slot.kernel in (tiles or {}) else default(slot)
+
+    for problem in problems:
+        device.launched = []
+        with_backward = problem.max_q > 16 and not problem.is_paged
+        with mock.patch("fastattn.kernels.tiles.choose", choose):
+            built = device.take(problem, with_backward)
+        reports = {each.compiled.name: describe(each, judge) for each in built}
+        answers.append((reports, device.launched))
+    return answers
 
 
 if __name__ == "__main__":
-    for line in sys.stdin:
+    # Compilers print to standard output.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    answer = triton.__version__
+    while True:
+        pickle.dump(answer, answers)
+        answers.flush()
+        if not sys.stdin.buffer.peek(1):
+            break
+        request = pickle.load(sys.stdin.buffer)
         try:
-            answer = compile_calls(**json.loads(line))
+            answer = take(**request)
         except Exception:
             answer = traceback.format_exc()
-        print(json.dumps(answer), flush=True)

@@ -1,17 +1,17 @@
-"""What the compiler makes of the kernels, for cards that need not be here."""
+"""What the compiler makes of the kernels, for cards that need not be here.
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+Every launch for an NVIDIA card also goes to the stand-in driver, which checks it.
+"""
 
 import pytest
+import torch
 
+from benchmarks.gpu_counts.examples import example
+from benchmarks.gpu_counts.peers import FLASH_ATTENTION_2, TRITON_TUTORIAL
+from fastattn.conformance import Case, make_call
+from fastattn.core.arguments import build_problem
 from fastattn.kernels.tile_table import TABLE
-from tests.targets.triton import require_triton
 
-SHARED_KILOBYTES = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99, "gfx942": 64}
 TENSOR_CORES = {
     80: "mma.sync",
     86: "mma.sync",
@@ -20,27 +20,8 @@ TENSOR_CORES = {
     100: "tcgen05.mma",
     "gfx942": "v_mfma",
 }
-MAIN_KERNELS = ("forward_kernel", "queries_kernel", "keys_kernel")
-
-
-@pytest.fixture(scope="module")
-def compile_calls():
-    require_triton()
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.triton.ahead_of_time"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], env=environment, **pipes
-    ) as child:
-
-        def ask(arch, **request):
-            request |= {"arch": arch, "shared": SHARED_KILOBYTES[arch] * 1024}
-            print(json.dumps(request), file=child.stdin, flush=True)
-            answer = json.loads(child.stdout.readline())
-            assert not isinstance(answer, str), answer
-            return [{kernel["name"]: kernel for kernel in call} for call in answer]
-
-        yield ask
+TILED = ("forward_kernel", "keys_kernel", "queries_kernel", "decode_kernel")
+RELEASES = [pytest.param(release, marks=pytest.mark.full) for release in ("3.6", "3.8", "3.9")]
 
 
 def entries():
@@ -51,12 +32,7 @@ def entries():
 
 IN_SAMPLE = {
     (90, 2, 128, False),
-    (90, 2, 64, True),
-    (80, 2, 128, False),
     (86, 2, 64, False),
-    (100, 2, 128, False),
-    (120, 2, 128, False),
-    ("gfx942", 2, 128, False),
 }
 
 
@@ -69,44 +45,119 @@ IN_SAMPLE = {
     ],
 )
 def test_table_entry(compile_calls, arch, size, width, all_options):
-    dtype = "float32" if size == 4 else "float16" if all_options else "bfloat16"
-    training, decoding = compile_calls(
-        arch, dtype=dtype, head_dim=width, options="all" if all_options else []
+    """A kernel that does not fit shared memory raises as it is compiled."""
+    dtype = torch.float32 if size == 4 else torch.float16 if all_options else torch.bfloat16
+    options = ["all"] if all_options else []
+    has_atomics = size == 2 and width <= 128
+    judge = has_atomics and not all_options and arch in (80, 86, 90, 120)
+    default, deterministic, decoding = compile_calls(
+        arch,
+        example(width, options, dtype),
+        example(width, [*options, "deterministic"], dtype),
+        example(width, options, dtype, queries=2),
+        judge=judge,
     )
-    kernels = training | decoding
-    assert {*MAIN_KERNELS, "decode_kernel", "merge_kernel"} <= set(kernels)
-    assert ("dense_bias_kernel" in kernels) == ("relative_bias_kernel" in kernels) == all_options
-    assert max(kernel["shared"] for kernel in kernels.values()) <= SHARED_KILOBYTES[arch] * 1024
-    for name in (*MAIN_KERNELS, "decode_kernel"):
-        instructions = set(kernels[name]["instructions"])
-        if size == 4:
+    assert default.kernels["keys_kernel"]["adds_to_dq"] == has_atomics
+    assert ("queries_kernel" in deterministic.kernels) == has_atomics
+    compiled = [
+        item for call in (default, deterministic, decoding) for item in call.kernels.items()
+    ]
+    names = {name for name, _ in compiled}
+    assert {*TILED, "merge_kernel"} <= names
+    assert ("dense_bias_kernel" in names) == ("relative_bias_kernel" in names) == all_options
+    for name, report in compiled:
+        assert report["miscompiles"] == report.get("waste", []) == [], name
+        instructions = report["instructions"]
+        if size == 4 or name not in TILED:
             assert "tf32" not in instructions
         elif name == "decode_kernel" or width > 256:
             assert instructions & set(TENSOR_CORES.values()), name
         else:
             assert TENSOR_CORES[arch] in instructions, name
             assert ("cp.async.bulk.tensor" in instructions) == (arch in (90, 100, 120)), name
-        if size == 2 and width <= 128 and not all_options and arch != "gfx942":
-            assert kernels[name]["spilled"] == 0, name
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize(
+    ("arch", "width", "option"),
+    [
+        *((arch, width, "") for arch in (80, 90) for width in (64, 96, 128)),
+        (90, 80, ""),
+        (80, 64, "mask"),
+        (90, 128, "mask"),
+        (80, 128, "deterministic"),
+        (90, 128, "deterministic"),
+    ],
+)
+def test_main_loops_are_lean(compile_calls, release, arch, width, option):
+    only = ["keys_kernel", "queries_kernel"] if option == "deterministic" else TILED
+    (call,) = compile_calls(arch, example(width, [option]), release=release, only=only, judge=True)
+    assert sorted(call.launched) == sorted(call.kernels)
+    assert len(call.launched) == 2
+    for name, report in call.kernels.items():
+        assert report["miscompiles"] == report["waste"] == [], name
+        (full, *_), (partial, *_) = report["counts"]
+        assert partial <= 1.5 * full, name
+        if report["adds_to_dq"] and width in (64, 128):
+            assert full <= 1.2 * FLASH_ATTENTION_2["backward", width].instructions
+        elif name == "forward_kernel" and arch == 90 and width in (64, 128):
+            assert full <= 1.05 * TRITON_TUTORIAL["forward", width].instructions
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_kernel_is_launched_as_it_was_compiled(compile_calls, release):
+    features = ("strides", "blhd"), ("mask", "keys")
+    call = make_call(Case(torch.float16, 2, 4, 2, 3, 900, 16, 16, features), "cpu")
+    calls = compile_calls(
+        90,
+        example(16, ["all", "additive mask"]),
+        example(16, ["deterministic"]),
+        build_problem(call.q, call.k, call.v, **call.options),
+        release=release,
+    )
+    launched = {name.removesuffix("_kernel") for call in calls for name in call.launched}
+    assert launched == {
+        *("scan", "bound", "transpose", "list_keys", "list_queries", "forward", "decode", "merge"),
+        *("prepare", "keys", "round", "queries", "dense_bias", "relative_bias"),
+    }
+    assert not any(report["miscompiles"] for call in calls for report in call.kernels.values())
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_blackwell_takes_descriptors_from_triton_3_8_on(compile_calls, release):
+    (call,) = compile_calls(120, example(16), release=release, only=["forward_kernel"])
+    has_descriptors = "cp.async.bulk.tensor" in call.kernels["forward_kernel"]["instructions"]
+    assert has_descriptors == (release != "3.6")
+
+
+@pytest.mark.full
+def test_the_gates_catch_waste(compile_calls):
+    """Too many warps for the keys, too many scores for the registers, and no pipeline."""
+    wasteful = {"keys": (64, 128, 8, 1)}
+    problem = example(128, ["deterministic"])
+    (call,) = compile_calls(80, problem, only=["keys_kernel"], judge=True, tiles=wasteful)
+    found = " ".join(call.kernels["keys_kernel"]["waste"])
+    for fault in ("products, not 256", "spills", "asynchronous copy"):
+        assert fault in found
 
 
 def test_lengths_never_compile_anything(compile_calls):
     lengths = [(200, 300), (2, 300), (17, 17), (256, 256), (33, 4097), (16, 16), (1, 1), (1, 9000)]
     options = ["kv_lengths", "q_offset"]
-    calls = compile_calls(90, dtype="float16", head_dim=16, options=options, lengths=lengths)
-    assert [bool(call) for call in calls] == [True, True, *[False] * 6]
+    calls = compile_calls(90, *(example(16, options, torch.float16, *pair) for pair in lengths))
+    assert [bool(call.kernels) for call in calls] == [True, True, *[False] * 6]
+    assert all(call.launched for call in calls)
 
 
 @pytest.mark.full
 def test_the_strides_of_masks_and_biases_never_compile_anything(compile_calls):
     lengths = [(200, 300), (17, 17), (256, 256), (33, 4097)]
     options = ["mask", "bias"]
-    calls = compile_calls(90, dtype="float16", head_dim=16, options=options, lengths=lengths)
-    assert [bool(call) for call in calls] == [True, False, False, False]
+    calls = compile_calls(90, *(example(16, options, torch.float16, *pair) for pair in lengths))
+    assert [bool(call.kernels) for call in calls] == [True, False, False, False]
 
 
 @pytest.mark.parametrize("allowed", [False, True])
 def test_fp32_uses_tf32_only_when_torch_allows_it(compile_calls, allowed):
-    request = {"dtype": "float32", "head_dim": 16, "lengths": [(1, 300)], "tf32": allowed}
-    (kernels,) = compile_calls(80, **request)
-    assert ("tf32" in kernels["decode_kernel"]["instructions"]) == allowed
+    (call,) = compile_calls(80, example(16, (), torch.float32, queries=1), tf32=allowed)
+    assert ("tf32" in call.kernels["decode_kernel"]["instructions"]) == allowed

@@ -44,9 +44,10 @@ def visibility(draw):
 @pytest.mark.parametrize("as_bias", [False, True])
 @given(visibility(), st.booleans())
 def test_lists_hold_each_visible_tile_once(target, launches, as_bias, drawn, holds_keys):
-    from fastattn.kernels import scan
     from fastattn.kernels.call import Call
+    from fastattn.kernels.scan import scan
     from fastattn.kernels.structs import Tiles
+    from fastattn.kernels.tile_lists import list_tiles
 
     queries, keys, options, mask = drawn
     q, k = (torch.zeros(1, 1, n, 16, device=target.device) for n in (queries, keys))
@@ -54,15 +55,17 @@ def test_lists_hold_each_visible_tile_once(target, launches, as_bias, drawn, hol
     dense = {"bias": mask.float().log()} if as_bias else {"mask": mask}
     problem = build_problem(q, k, k, **options, **dense)
     call = Call(problem)
-    lists = scan.list_tiles(call, scan.scan(call), Tiles(64, 32, 1, 1), holds_keys).data
+    lists = list_tiles(call, scan(call), Tiles(64, 32, 1, 1), holds_keys)
 
     visible = formula.scores(problem, torch.float32)[0, 0].isfinite()
     held_length = options["kv_lengths" if holds_keys else "q_lengths"][0]
     visible = (visible.T if holds_keys else visible)[:held_length]
-    for n, (full_count, edge_count, *entries) in enumerate(lists[0, 0].tolist()):
-        full, edges = entries[:full_count], entries[len(entries) - edge_count :]
+    for n, entries in enumerate(lists.data[0, 0].tolist()):
+        full_count, partial_count, suppressed_count, _, *rest = entries
+        full, partial = rest[:full_count], entries[lists.middle - partial_count : lists.middle]
+        assert suppressed_count == 0
         tiles = visible[64 * n : 64 * n + 64].split(32, 1)
-        assert sorted(full + edges) == [t for t, tile in enumerate(tiles) if tile.any()]
+        assert sorted(full + partial) == [t for t, tile in enumerate(tiles) if tile.any()]
         assert all(tiles[t].all() and tiles[t].shape[1] == 32 for t in full)
 
 
