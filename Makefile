@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test test-tiles test-full sanitize lint format bench gpu-check clean
+.PHONY: build test test-tiles test-full gpu-counts sanitize lint format bench gpu-check clean
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -22,9 +22,17 @@ $(VENV)/installed: pyproject.toml
 test: build
 	$(PYTEST)
 
-# The entries of the Triton tile table that the sample leaves out.
-test-tiles: build
-	$(PYTEST) --full -m full tests/triton/test_compilation.py::test_table_entry
+# The releases of Triton whose machine code is judged, each in a folder of its own.
+TRITONS := build/triton-3.6 build/triton-3.8 build/triton-3.9
+build/triton-%: | $(VENV)/installed
+	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ 'triton==$*.*'
+
+# The Triton compilations that the sample leaves out.
+test-tiles: build $(TRITONS)
+	$(PYTEST) --full -m full tests/triton/test_compilation.py
+
+gpu-counts: build
+	$(BIN)/python -m benchmarks.gpu_counts
 
 # What depends on torch's release, with that release ahead of .venv's on the path.
 test-torch-%: build build/torch-%/torch
@@ -34,7 +42,7 @@ test-torch-%: build build/torch-%/torch
 build/torch-%/torch: | $(VENV)/installed
 	$(BIN)/pip install --quiet --no-compile --target build/torch-$* 'torch==$*'
 
-test-full: build
+test-full: build $(TRITONS)
 	$(PYTEST) --full
 	$(MAKE) test-torch-2.11.0
 

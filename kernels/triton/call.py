@@ -43,7 +43,7 @@ class Call:
             bias is not None and bias.data.shape[1] == 1,
             p.softcap > 0,
             SMALLEST_FOLDED_SCALE < p.scale <= LARGEST_FOLDED_SCALE,
-            dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            dtype is torch.float32 and _allows_tf32(p),
         )
 
     def slot(self, kernel: str) -> tiles.Slot:
@@ -154,6 +154,12 @@ def _descriptors(source: View, rows: int, pieces: tuple[int, ...]) -> tuple[Any,
     if len(pieces) == 1:
         return first, None
     return first, _Descriptor(tensor, shape, strides, [1, 1, rows, pieces[1]])
+
+
+def _allows_tf32(p: Problem) -> bool:
+    if p.precision is None:
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return p.precision == "high"
 
 
 def _operands(p: Problem, mask: View | None, bias: View | None) -> Operands:

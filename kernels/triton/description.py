@@ -22,4 +22,7 @@ def describe(problem: Problem) -> Description:
         detail = f"decode with {detail}, keys split {splits} ways"
     elif call.descriptors(call.operands.k, call.operands.v, shape.streamed)[0] is not None:
         detail += ", read through tensor descriptors"
-    return Description(call.device.name, 1 - counts.sum().item() / room.numel(), detail)
+    skipped = 1 - counts.sum().item() / room.numel()
+    return Description(
+        call.device.name, skipped, detail, "high" if call.plan.uses_tf32 else "exact"
+    )

@@ -60,6 +60,7 @@ class Plan:
             kernel: tiles.Slot(device.name, size, width, kernel, with_options)
             for kernel in (*tiles.TUNABLE, "bias")
         }
+        self.uses_tf32 = kind.allows_tf32 and device.ptx
         fixed = functools.partial(
             Variant,
             dtypes=f"{kind.dtype}_{kind.bias_dtype}".replace("torch.", ""),
@@ -76,7 +77,7 @@ class Plan:
             relative_bias="relative_bias" in given,
             softcap=kind.softcap,
             only_scaled=not is_changed and kind.can_fold_scale and size == 2,
-            precision="tf32" if kind.allows_tf32 and device.ptx else "ieee",
+            precision="tf32" if self.uses_tf32 else "ieee",
             ptx=device.ptx,
             wgmma=device.has_wgmma,
             vector_atomics=device.has_vector_atomics,

@@ -157,7 +157,11 @@ def test_the_strides_of_masks_and_biases_never_compile_anything(compile_calls):
     assert [bool(call.kernels) for call in calls] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("allowed", [False, True])
-def test_fp32_uses_tf32_only_when_torch_allows_it(compile_calls, allowed):
-    (call,) = compile_calls(80, example(16, (), torch.float32, queries=1), tf32=allowed)
-    assert ("tf32" in call.kernels["decode_kernel"]["instructions"]) == allowed
+@pytest.mark.parametrize(
+    ("precision", "torch_allows", "used"),
+    [(None, False, False), (None, True, True), ("exact", True, False), ("high", False, True)],
+)
+def test_fp32_uses_tf32_only_where_it_is_allowed(compile_calls, precision, torch_allows, used):
+    problem = example(16, (), torch.float32, queries=1)._replace(precision=precision)
+    (call,) = compile_calls(80, problem, only=["decode_kernel"], tf32=torch_allows)
+    assert ("tf32" in call.kernels["decode_kernel"]["instructions"]) == used
