@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from fastattn import _torch
 from fastattn.autograd import dtensor
 from fastattn.backends import handover
-from fastattn.core import checks, eager
+from fastattn.core import checks, eager, torch_masks
 from fastattn.core.arguments import precision_of
 from fastattn.core.problem import MAX_HEAD_DIM
 from fastattn.functional import attention, varlen_attention
@@ -180,7 +180,7 @@ def _forward(
         q, k, v = q.permute(1, 2, 0, 3), k.permute(1, 2, 0, 3), v.permute(1, 2, 0, 3)
     else:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    mask, bias, causal = _translate(*masks, q, k.size(2), is_batched, need_weights)
+    mask, bias, causal = torch_masks.translate(*masks, q, k.size(2), is_batched, need_weights)
     extra_keys = (module.bias_k is not None) + module.add_zero_attn
     if extra_keys:
         k, v = module._with_extra_keys(k, v)
@@ -194,7 +194,7 @@ def _forward(
         out, weights = _with_weights(q, k, v, mask, bias, dropout_p, average_weights)
         weights = weights if is_batched else weights[0]
     elif module._was_converted and handover.why_torch(q, k, v, work, dropout_p):
-        merged = _merged(mask, bias)
+        merged = torch_masks.merged(mask, bias)
         merged = merged.to(q.dtype) if merged is not None and bias is not None else merged
         out = F.scaled_dot_product_attention(q, k, v, merged, dropout_p, causal)
     else:
@@ -213,65 +213,6 @@ def _forward(
     projection = module.out_proj
     out = F.linear(out, projection.weight, projection.bias)
     return out if is_batched else out[0], weights
-
-
-def _translate(
-    padding: Tensor | None,
-    blocked: Tensor | None,
-    is_causal: bool,
-    q: Tensor,
-    keys: int,
-    is_batched: bool,
-    need_weights: bool,
-) -> tuple[Tensor | None, Tensor | None, bool]:
-    """torch's two masks and its hint, as our mask, bias and causal."""
-    if padding is None and blocked is None and not is_causal:
-        return None, None, False
-    batch, heads, queries, _ = q.shape
-    if blocked is not None:
-        _check_mask("attn_mask", blocked, q, [(queries, keys), (batch * heads, queries, keys)])
-        blocked = blocked[None, None] if blocked.dim() == 2 else blocked.unflatten(0, (-1, heads))
-    elif is_causal:
-        raise RuntimeError("is_causal is only a hint: give the causal mask as attn_mask too")
-    if padding is None:
-        if is_causal and not need_weights:
-            return None, None, True
-        if blocked is None or blocked.is_floating_point():
-            return None, blocked, False
-        return ~blocked, None, False
-
-    _check_mask("key_padding_mask", padding, q, [(batch, keys) if is_batched else (keys,)])
-    padding = padding.reshape(batch, 1, 1, keys)
-    if blocked is not None and not blocked.is_floating_point():
-        if not padding.is_floating_point():
-            padding = torch.zeros_like(padding, dtype=q.dtype).masked_fill(padding, -math.inf)
-        return ~blocked, padding, False
-    if not padding.is_floating_point():
-        return ~padding, blocked, False
-    # torch's layers turn both masks into floats before they get here.
-    if only_hides(padding):
-        return padding == 0, blocked, False
-    return None, padding if blocked is None else padding + blocked, False
-
-
-def _check_mask(name: str, mask: Tensor, q: Tensor, shapes: list[checks.Shape]) -> None:
-    checks.tensor_beside(name, mask, q)
-    if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise TypeError(f"{name} must be bool or float, not {mask.dtype}")
-    checks.shape(name, mask, shapes)
-
-
-def only_hides(mask: Tensor) -> bool:
-    """Whether every entry is 0 or -inf, where that can be told without waiting for a device."""
-    if not mask.is_cpu or mask.requires_grad or eager.is_traced():
-        return False
-    return not mask.nan_to_num(nan=1, neginf=0).any()
-
-
-def _merged(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    if mask is None or bias is None:
-        return bias if mask is None else mask
-    return torch.where(mask, bias, -math.inf)
 
 
 def _with_weights(

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fastattn import _torch
 from fastattn.backends import events
 from fastattn.core import eager
-from fastattn.nn import MultiheadAttention, _stay_in_use, only_hides
+from fastattn.core.torch_masks import only_hides
+from fastattn.nn import MultiheadAttention, _stay_in_use
 
 # On a CPU, up to this many scores a layer, the fused operator is the faster.
 MOST_FUSED_SCORES = 2**15

@@ -143,8 +143,10 @@ class Forward:
         d_products, t_d_products = self._through_cap(back.d_logits), self._through_cap(t_d_logits)
         if self.problem.softcap and t.products is not None:
             # The slope of the cap is 1 - tanh², and its derivative is -2 tanh slope / softcap.
-            bend = self._capped * t.products * (-2 / self.problem.softcap / self.problem.softcap)
-            t_d_products = _sum(t_d_products, _times(d_products, bend))
+            # In this order, a slope of 0 under a tiny cap never meets an overflow.
+            cap = self.problem.softcap
+            bend = back.d_logits * self._cap_slopes * t.products * (self._capped / cap)
+            t_d_products = _sum(t_d_products, bend * -2 / cap)
         t_q, t_k = t.inputs.get("q"), t.inputs.get("k")
         terms = {
             "q": lambda: self._scaled(

@@ -177,3 +177,14 @@ def test_any_three_transforms_nest(names):
         return function(x)
 
     close(transformed(fastattn.attention), transformed(naive))
+
+
+@pytest.mark.parametrize("softcap", [1e-30, 1e30])
+def test_double_backward_under_an_extreme_softcap(softcap):
+    x = torch.randn(1, 1, 5, 4, requires_grad=True)
+    found = []
+    for attend, inputs in ((fastattn.attention, x), (naive, x.double())):
+        out = attend(inputs, inputs, inputs, softcap=softcap)
+        (gradient,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        found += torch.autograd.grad(gradient.square().sum(), x)
+    assert_close(*found, rtol=1e-4, atol=1e-4)
