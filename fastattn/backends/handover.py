@@ -15,7 +15,7 @@ from fastattn.backends.tuning import Work
 from fastattn.backends.variants import FEW_QUERIES, Variant
 from fastattn.core.problem import MAX_GPU_HEAD_DIM, MAX_HEAD_DIM
 
-__all__ = ["Work", "why_torch", "work_of"]
+__all__ = ["Work", "is_for_another_runtime", "why_torch", "work_of"]
 
 _HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 _ONE_TILE = 64  # keys
@@ -27,7 +27,7 @@ def why_torch(q: Tensor, k: Tensor, v: Tensor, work: Work, dropout_p: float = 0.
 
     A call that is replayed, as activation checkpointing does, gets the same answer.
     """
-    if is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export()):
+    if is_for_another_runtime():
         return "it is being traced for a runtime that does not know our operator"
     widest = MAX_HEAD_DIM if q.is_cpu else MAX_GPU_HEAD_DIM
     if not (0 < q.size(-1) <= widest and 0 < v.size(-1) <= widest):
@@ -42,6 +42,11 @@ def why_torch(q: Tensor, k: Tensor, v: Tensor, work: Work, dropout_p: float = 0.
     if not q.is_cuda or q.dtype == torch.float64:
         return f"we have no fused kernel for {q.dtype} on {q.device.type}"
     return _why_torch_on_a_gpu(q, k, v, work, dropout_p)
+
+
+def is_for_another_runtime() -> bool:
+    """ONNX is one, and the converters of others, such as OpenVINO's, use `torch.jit.trace`."""
+    return is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export())
 
 
 def work_of(mask: Tensor | None, causal: bool = False) -> Work:

@@ -32,7 +32,8 @@ def find_fault(backend: str, variant: Variant) -> str | None:
     wide = _map_tensors(small, lambda x: x.double() if x.is_floating_point() else x)
     exact = _results("reference", wide, d_out.double(), variant)
 
-    eps = max(torch.finfo(variant.dtype).eps, torch.finfo(torch.float16).eps)
+    finest = torch.bfloat16 if small.precision == "int8" else torch.float16
+    eps = max(torch.finfo(variant.dtype).eps, torch.finfo(finest).eps)
     # A table's gradient is a sum in which terms of this size cancel.
     cancelled = (exact["the output"] * d_out).sum(-1).abs().max().item()
     for name, expected in exact.items():

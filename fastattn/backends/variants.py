@@ -48,6 +48,7 @@ class Variant(NamedTuple):
     settings: tuple[Any, ...] = ()  # the values of SETTINGS; empty for their defaults
     with_stats: bool = False
     wanted: Wanted | None = None  # None for a forward pass
+    tf32: bool = False  # whether torch's setting allows it, which the kernels read themselves
 
     def __str__(self) -> str:
         kind = "backward" if self.wanted else "decode" if self.few_queries else "forward"
@@ -76,6 +77,7 @@ def variant_of(p: Problem, with_stats: bool, wanted: Wanted | None = None) -> Va
         tuple([p[index] for index in _SETTING_INDICES]),
         with_stats,
         wanted,
+        q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
     )
 
 

@@ -107,27 +107,37 @@ def why_torch(
     return handover.why_torch(query, key, value, work, dropout_p)
 
 
+def attend(asked: str | None, *args: Any, **kwargs: Any) -> Tensor:
+    """Our function, at the precision that a module `asked` for, or else at that of `enable`."""
+    allowed = asked or precision
+    if allowed == "int8" and torch.is_grad_enabled():
+        # It has no backward. Torch's kernel would not do: a replay must drop the same entries.
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        allowed = None if any([x.requires_grad for x in tensors]) else allowed  # noqa: C419
+    return sdpa.scaled_dot_product_attention(*args, **kwargs, precision=allowed)
+
+
 def _kernel(on_torch: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     if not (enabled or thread.scope or events.listeners):
         return on_torch(*args, **kwargs)
-    given = args + tuple(kwargs.values())
-    reason = why_torch(*args, **kwargs) or _why_not_here(given, *args, **kwargs)
+    reason = why_torch(*args, **kwargs) or _why_not_here(*args, **kwargs)
     if reason is None:
+        # The cache tag names the precision of `enable` alone, so no other may be compiled in.
+        asked = thread.scope and thread.scope.precision
+        asked = asked if asked and not _torch.tracing_context() else None
         try:
-            allowed = (thread.scope and thread.scope.precision) or precision
-            return sdpa.scaled_dot_product_attention(*args, **kwargs, precision=allowed)
+            return attend(asked, *args, **kwargs)
         except (TypeError, ValueError) as error:
             reason = f"we refuse it: {error}"  # torch runs it, or raises as its callers expect
-    q, k, v = given[:3]
-    if not (events.listeners and type(q) is Tensor and events.can_time(q)):
+    if not (events.listeners and args and type(args[0]) is Tensor and events.can_time(args[0])):
         return on_torch(*args, **kwargs)
+    q, k, v = args[:3]
     out, seconds = events.timed(lambda: on_torch(*args, **kwargs), q)
     events.publish("torch", _NAME, "forward", (q, k, v), seconds, 0.0, reason)
     return out
 
 
 def _why_not_here(
-    given: tuple[Any, ...],
     query: Tensor,
     key: Tensor,
     value: Tensor,

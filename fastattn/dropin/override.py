@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from fastattn import _torch, sdpa
+from fastattn import _torch
 from fastattn.core.arguments import precision_of
 from fastattn.dropin import hook
 
@@ -87,9 +87,8 @@ class _WhileCompiling(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is _torch.torch_sdpa and not hook.why_torch(*args, **kwargs):
-            func = sdpa.scaled_dot_product_attention
-            kwargs = {**kwargs, "precision": self.precision or hook.precision}
-        elif getattr(func, "__name__", None) == "unflatten":
+            return hook.attend(self.precision, *args, **kwargs)
+        if getattr(func, "__name__", None) == "unflatten":
             func = torch.unflatten  # under a mode, the compiler stops at the method's `super()`
         return func(*args, **kwargs)
 

@@ -18,7 +18,7 @@ def enable(precision: str | None = None) -> None:
 
     Calls that torch runs faster stay with it, and torch's `varlen_attn` starts to work on a CPU.
     Functions under `torch.compile` are compiled again at their next call. `precision` is that of
-    `fastattn.attention`. At "int8", calls that need gradients stay with torch.
+    `fastattn.attention`. At "int8", calls that need gradients take the default.
     """
     _set(True, checks.choice("precision", precision, PRECISIONS))
 

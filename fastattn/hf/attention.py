@@ -8,12 +8,13 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fastattn.backends import handover
-from fastattn.core.arguments import precision_of
+from fastattn.core.arguments import build_problem, precision_of
 from fastattn.functional import attention
 from fastattn.hf import masks, packing
 from fastattn.hf.masks import Options
 from fastattn.hf.weights import are_wanted
 from fastattn.inspection import attention_weights, attention_with_weights
+from fastattn.reference import formula
 
 # The `eager` of these layers returns weights that sum to one, and leaves the sinks to the output.
 _WEIGHTS_COME_BEFORE_SINKS = ("GraniteSWAAttention", "GraniteMoeSWAAttention")
@@ -57,6 +58,10 @@ def attention_forward(
     if backend is None and is_simple and (call := _call_for_torch(q, k, v, options, dropout)):
         return sdpa_attention_forward(module, q, k, v, dropout=dropout, scaling=scaling, **call)
     options |= rates
+    if backend is None and is_simple and handover.is_for_another_runtime():
+        problem = build_problem(q, k, v, **options)  # torch's function has no soft cap or sinks
+        out, _ = formula.attend(problem, problem.score_dtype)
+        return out.to(q.dtype).transpose(1, 2).contiguous(), None
     if wants_weights and type(module).__name__ in _WEIGHTS_COME_BEFORE_SINKS:
         sinks = options.pop("sinks")[:, None, None]
         out, weights = _attend_through_weights(q, k, v, None, options, backend)

@@ -81,7 +81,7 @@ def test_the_switch_has_a_precision(asked):
             Caller().attend(x)
             assert asked() == {precision}
         Caller().attend(x.requires_grad_()).sum().backward()
-        assert asked() == set()
+        assert asked() == {None}
     finally:
         fastattn.disable()
     assert torch.compiler.config.cache_key_tag == tag
