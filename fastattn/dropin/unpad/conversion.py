@@ -55,7 +55,7 @@ def restore(model: nn.Module) -> None:
 def _family_of(module: nn.Module) -> Any:
     if isinstance(module, nn.TransformerEncoder):
         return torch_stacks
-    return hf_stacks if hf_stacks.architecture(type(module)) else None
+    return hf_stacks if hf_stacks.is_one_of(module) else None
 
 
 def _supported() -> str:

@@ -35,8 +35,8 @@ def run_torch_transformer(model: Any, arguments: Arguments, forward: Callable[..
     """The decoder of an `nn.Transformer` reads all of the memory that it is not told to skip."""
     source, memory = (arguments.get(f"{name}_key_padding_mask") for name in ("src", "memory"))
     is_skipped = source is None or memory is source
-    if not is_skipped and isinstance(memory, Tensor) and memory.dtype == source.dtype:
-        is_skipped = torch.equal(source, memory)
+    if not is_skipped and isinstance(source, Tensor) and isinstance(memory, Tensor):
+        is_skipped = memory.dtype == source.dtype and torch.equal(source, memory)
     reason = None if is_skipped else "memory_key_padding_mask differs from src_key_padding_mask"
     return _run(model, reason, forward)
 
@@ -84,7 +84,7 @@ def _positions_in_loss(head: Any, arguments: Arguments, mask: Tensor) -> Tensor 
 
 def _positions_in_scores(head: Any, arguments: Arguments, mask: Tensor) -> Tensor | None:
     """A decoder generates from its last column, and classifies by its last token but padding."""
-    kept = arguments.get("logits_to_keep")
+    kept = arguments.get("logits_to_keep", 0)
     is_classifier = _has_task(head, "GenericForSequenceClassification")
     if not is_classifier and not (isinstance(kept, int) and kept):
         return None

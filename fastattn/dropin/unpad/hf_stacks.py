@@ -46,11 +46,11 @@ _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch")
 _UNDERSTOOD = ("attention_mask", "output_hidden_states", *_FOR_THE_LOSS)
 
 
-@functools.cache
-def architecture(kind: type) -> str | None:
-    """The name in `ENCODERS` or `DECODERS` that this class is or derives from."""
-    names = (c.__name__ for c in kind.__mro__ if safeguards.is_from(c, "transformers.models."))
-    return next((name for name in names if name in ENCODERS + DECODERS), None)
+def is_one_of(model: nn.Module, architectures: tuple[str, ...] = ENCODERS + DECODERS) -> bool:
+    return any(
+        kind.__name__ in architectures and safeguards.is_from(kind, "transformers.models.")
+        for kind in type(model).__mro__
+    )
 
 
 def refusal(model: Any, parts: list[nn.Module]) -> str | None:
@@ -109,7 +109,7 @@ def _batch_of(model: Any, arguments: Arguments) -> PaddedBatch | None:
 
 
 def _fills_a_cache(model: Any, arguments: Arguments) -> bool:
-    if architecture(type(model)) in ENCODERS and not getattr(model.config, "is_decoder", False):
+    if is_one_of(model, ENCODERS) and not getattr(model.config, "is_decoder", False):
         return False
     # transformers drops the cache when it checkpoints gradients.
     checkpoints = getattr(model, "gradient_checkpointing", False) and torch.is_grad_enabled()
@@ -130,7 +130,7 @@ def _is_exact_packed(model: Any, arguments: Arguments, batch: PaddedBatch) -> bo
         return False
     if arguments.get("output_attentions", config.output_attentions):
         return False
-    if architecture(type(model)) in ENCODERS and not batch.real[:, 0].all():
+    if is_one_of(model, ENCODERS) and not batch.real[:, 0].all():
         return False  # Poolers and classifiers read the first column, padding or not.
     if getattr(config, "sliding_window", None) and batch.has_holes():
         return False  # A window counts the padding inside it.
