@@ -37,6 +37,8 @@ def find_sequences(
     module: Any, mask: Tensor | None, options: Options, q: Tensor, k: Tensor, kwargs: dict[str, Any]
 ) -> Sequences | None:
     """None if the call is not packed. A traced call, which cannot branch, always may be."""
+    if (rows := kwargs.get("fastattn_rows")) is not None:
+        return Sequences(rows, rows, given_offsets(kwargs))  # `unpad=True` made this packing.
     cu_q, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
     if cu_q is None and (positions is None or q.shape[2] == 1):
         return None

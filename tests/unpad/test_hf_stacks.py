@@ -107,6 +107,10 @@ def test_decoders_made_bidirectional():
     assert_match(*twins("llama"), batch() | {"is_causal": False})
 
 
+def test_rows_stay_apart_whatever_else_the_config_holds():
+    assert_match(*twins("bert", patch_size=16), batch())
+
+
 def test_roberta_skips_a_padding_id_that_the_mask_shows():
     inputs = batch()
     inputs["input_ids"][0, 3] = 0

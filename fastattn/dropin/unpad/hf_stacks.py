@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fastattn.dropin.unpad import safeguards
 from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor, is_small_and_full
 from fastattn.dropin.unpad.heads import Arguments
-from fastattn.hf import NAME
+from fastattn.hf.registration import backend_of
 
 # In these, only attention mixes tokens, and only position ids say where a token stands.
 ENCODERS = (
@@ -126,7 +126,7 @@ def _is_exact_packed(model: Any, arguments: Arguments, batch: PaddedBatch) -> bo
                 return False
         elif name not in _UNDERSTOOD and not isinstance(value, bool | int | float | str):
             return False  # It is a cache, an encoder's states, or a packing of the caller's own.
-    if not config._attn_implementation.startswith(NAME) or not batch.tokens:
+    if config._attn_implementation not in backend_of or not batch.tokens:
         return False
     if arguments.get("output_attentions", config.output_attentions):
         return False
@@ -166,6 +166,8 @@ def _run_packed(
         packed["attention_mask"] = torch.ones_like(chunk.rows, dtype=torch.bool)[None]
         packed |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), chunk.cu_seqlens)
         packed |= dict.fromkeys(("max_length_q", "max_length_k"), chunk.longest)
+        # Without this, attention would have to guess whether the offsets are meant for its layer.
+        packed["fastattn_rows"] = chunk.rows[None]
         out = forward(arguments | packed)
         return [states.squeeze(0) for states in _states(out)]
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fastattn import _torch
-from fastattn.core.problem import MAX_HEAD_DIM
+from fastattn.core.problem import MAX_GPU_HEAD_DIM
 
 # These of torch's modules combine values across tokens.
 _MIXING = (
@@ -37,8 +37,9 @@ def unsuitable_part(modules: list[nn.Module]) -> str | None:
             return f"its {kind.__name__} {problem}"
     for module in modules:
         attributes = vars(module)
-        if (attributes.get("head_dim") or attributes.get("attention_head_size", 0)) > MAX_HEAD_DIM:
-            return f"its head dim is over {MAX_HEAD_DIM}"
+        head_dim = attributes.get("head_dim") or attributes.get("attention_head_size", 0)
+        if head_dim > MAX_GPU_HEAD_DIM:  # The model may move to a GPU later.
+            return f"its head dim is over {MAX_GPU_HEAD_DIM}"
     return None
 
 
