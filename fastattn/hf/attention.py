@@ -36,7 +36,7 @@ def attention_forward(
     q, k, v = _with_one_batch_size(query, key, value)
     options = _options(module, q, k, attention_mask, kwargs)
     row_sinks, indices = kwargs.get("sinks"), kwargs.get("indices")
-    wants_weights = are_wanted(kwargs)
+    wants_weights = are_wanted(module, kwargs)
     is_simple = row_sinks is None and indices is None and not wants_weights
     dropout = dropout if getattr(module, "training", True) else 0.0  # some layers leave this to us
     rates = {"scale": scaling, "dropout_p": dropout, "precision": precision_of(module)}
@@ -102,11 +102,12 @@ def _options(
 
 def _with_one_batch_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Learned queries come with a batch of one."""
-    if q.dim() != 4 or k.dim() != 4:
-        raise ValueError(f"q and k must be (B,H,L,D), not {tuple(q.shape)} and {tuple(k.shape)}")
-    if q.shape[0] == k.shape[0]:
+    of_q, of_k = q.shape, k.shape
+    if len(of_q) != 4 or len(of_k) != 4:
+        raise ValueError(f"q and k must be (B,H,L,D), not {tuple(of_q)} and {tuple(of_k)}")
+    if of_q[0] == of_k[0]:
         return q, k, v
-    shape = (max(q.shape[0], k.shape[0]), -1, -1, -1)
+    shape = (max(of_q[0], of_k[0]), -1, -1, -1)
     return q.expand(shape), k.expand(shape), v.expand(shape)
 
 
@@ -127,7 +128,7 @@ def _call_for_torch(
     queries, keys = q.shape[2], k.shape[2]
     left, right = options.get("window", (None, None))
     offset = options.get("q_offset", keys - queries)
-    is_per_sequence = torch.is_tensor(offset) and offset.dim() > 0  # a traced size has no axis
+    is_per_sequence = isinstance(offset, Tensor) and offset.dim() > 0  # a traced size has no axis
     work: handover.Work = "masked"
     if not ("mask" in options or left is not None or is_per_sequence):
         if "bias" in options:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from fastattn.hf.storage import Lineage, Storage
+from fastattn.hf.storage import Lineage, Storage, can_write
 
 
 class Cache(DynamicCache):
@@ -62,11 +62,14 @@ class GrowingLayer(DynamicLayer):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        keys = self._keys.append(self.keys, key_states)
-        self.keys, self.values = keys, self._values.append(self.values, value_states)
-        return self.keys, self.values
+        # The first tokens get no spare room, which cross-attention would never use.
+        if not self.is_initialized or torch.compiler.is_compiling():
+            return DynamicLayer.update(self, key_states, value_states)
+        in_place = can_write(key_states)
+        keys = self._keys.append(self.keys, key_states, in_place)
+        values = self._values.append(self.values, value_states, in_place)
+        self.keys, self.values = keys, values
+        return keys, values
 
     def reorder_cache(self, beam_idx: Any, lineages: dict[Any, Any] | None = None) -> None:
         if self.get_seq_length() == 0:

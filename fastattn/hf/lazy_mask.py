@@ -26,8 +26,9 @@ class LazyMask(Tensor):
     builds the real tensor, which takes the description's place if it is then written to.
     """
 
-    visible: Tensor  # bool, expanded to (B,1,L,S)
-    offset: Tensor  # (B,): the position of the first query among the keys
+    # Making even a small tensor shows in a small model's time, so these two wait for `tensors_of`.
+    visible: Any  # bool, expanded to (B,1,L,S), or None for all true
+    offset: Any  # the position of the first query among the keys: (B,), or an int
     pattern: Pattern
     built: Tensor | None
     findings: dict[str, tuple[Any, Any]]  # see `once`
@@ -35,10 +36,12 @@ class LazyMask(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @staticmethod
-    def __new__(cls, visible: Tensor, offset: Tensor, dtype: torch.dtype, *pattern: Any) -> Any:
-        return _torch.make_wrapper_subclass(cls, visible.shape, dtype=dtype, device=visible.device)
+    def __new__(cls, like: Any, visible: Any, offset: Any, *pattern: Any) -> Any:
+        shape, dtype, device = like
+        return _torch.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
-    def __init__(self, visible: Tensor, offset: Tensor, dtype: torch.dtype, *pattern: Any) -> None:
+    def __init__(self, like: Any, visible: Any, offset: Any, *pattern: Any) -> None:
+        """`like` is the shape, dtype and device."""
         self.visible, self.offset, self.pattern = visible, offset, Pattern(*pattern)
         self.built, self.findings = None, {}
 
@@ -50,10 +53,11 @@ class LazyMask(Tensor):
             return self.built
         _, left, right, first_query_at, _ = self.pattern
         queries, keys = self.shape[2:]
-        offset = self.offset[:, None, None, None]
+        visible, offset = tensors_of(self)
+        offset = offset[:, None, None, None]
         first: dict[str, Any] = {"start": 0, "end": keys - queries, "offset": offset}
         positions = torch.arange(queries, device=self.device)[:, None] + first[first_query_at]
-        j, visible = torch.arange(keys, device=self.device), self.visible
+        j = torch.arange(keys, device=self.device)
         if left is not None:
             visible = visible & (j >= positions - left)
         if right is not None:
@@ -69,21 +73,38 @@ class LazyMask(Tensor):
         first = args[0] if args else None
         if isinstance(first, cls) and first.built is None:
             if func is torch.ops.aten.detach.default:  # as gradient checkpointing does
-                return cls(first.visible, first.offset, first.dtype, *first.pattern)
+                return cls(
+                    (first.shape, first.dtype, first.device), *tensors_of(first), *first.pattern
+                )
             if _torch.is_fake_tensor(first.visible) and _writes(func):
                 raise RuntimeError("a compiled model cannot change its mask in place: clone it")
         args, kwargs = _torch.map_tensors(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        self.visible, self.offset = tensors_of(self)
         inner = ["visible", "offset"] + ([] if self.built is None else ["built"])
         return inner, (self.dtype, *self.pattern)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Any:
-        mask = LazyMask(inner["visible"], inner["offset"], *context)
+        visible, (dtype, *pattern) = inner["visible"], context
+        mask = LazyMask((visible.shape, dtype, visible.device), visible, inner["offset"], *pattern)
         mask.built = inner.get("built")
         return mask
+
+
+def tensors_of(mask: LazyMask) -> tuple[Tensor, Tensor]:
+    return as_tensors(mask.shape, mask.device, mask.visible, mask.offset)
+
+
+def as_tensors(shape: Any, device: Any, visible: Any, offset: Any) -> tuple[Tensor, Tensor]:
+    """A mask's `visible` and `offset` in full."""
+    if visible is None:
+        visible = torch.ones((), dtype=torch.bool, device=device).expand(shape)
+    if not isinstance(offset, Tensor) or offset.shape != shape[:1]:
+        offset = torch.zeros(shape[0], dtype=torch.int64, device=device) + offset
+    return visible, offset
 
 
 def _writes(operator: Any) -> bool:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, masking_utils
 from fastattn import _torch
 from fastattn.core.arguments import Window
 from fastattn.hf._transformers import is_tracing, reads_hints
-from fastattn.hf.lazy_mask import LazyMask, Pattern, may_have_changed
+from fastattn.hf.lazy_mask import LazyMask, as_tensors, may_have_changed
 
 Options = dict[str, Any]
 
@@ -32,59 +32,54 @@ def build_mask(
     **hints: Any,
 ) -> Tensor:
     """The mask interface. It never gives None, which would leave the rule to a layer's hints."""
-    sizes: tuple[Any, ...] = (batch_size, q_length, kv_length, q_offset, kv_offset)
-    sizes += (mask_function, attention_mask)
-    window = _window_of(mask_function, **hints)
+    window = _window_of(mask_function, hints)
     # Only the makers of two-sided masks pass this hint at all.
     is_causal = "allow_is_bidirectional_skip" not in hints if window is None else window[1] == 0
     is_static_step = q_length == 1 and is_causal and not hints.get("allow_is_causal_skip", True)
-    hints |= {"dtype": dtype, "device": device}
-    hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return masking_utils.eager_mask(*sizes, **hints)
-    shape = (batch_size, 1, q_length, kv_length)
-    offset = q_offset - kv_offset
-    offsets = torch.zeros(batch_size, dtype=torch.int64, device=device) + offset
-    if window is None or is_static_step:
+    is_compiling = torch.compiler.is_compiling()
+    is_exported = (is_compiling and torch.compiler.is_exporting()) or torch.jit.is_tracing()
+    shape, offset = (batch_size, 1, q_length, kv_length), q_offset - kv_offset
+    if window is None or is_static_step or is_exported:
+        sizes: Any = batch_size, q_length, kv_length, q_offset, kv_offset
+        sizes += (mask_function, attention_mask)
+        hints |= {"dtype": dtype, "device": device}
+        hints |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        if is_exported:
+            return masking_utils.eager_mask(*sizes, **hints)
         visible = masking_utils.sdpa_mask(*sizes, **hints)
         assert visible is not None
         if window is not None:
             # One row is small, and a plain tensor suits the CUDA graph that `generate` captures.
             return torch.zeros(shape, dtype=dtype, device=device).masked_fill(~visible, -math.inf)
-        pattern = Pattern("both", None, None, "start", is_causal)
-        return LazyMask(visible.expand(shape), offsets, dtype, *pattern)
+        varies_by, window, first_query_at = "both", (None, None), "start"
+    else:
+        visible = _visible_keys(attention_mask, kv_length, kv_offset)
+        varies_by, first_query_at = "nothing" if visible is None else "key", "offset"
+        if not isinstance(offset, Tensor) and offset in (0, kv_length - q_length):
+            first_query_at = "end" if offset == kv_length - q_length else "start"
+            if not is_compiling and max(q_length, kv_length) - 1 <= (window[0] or -1):
+                window = (None, 0 if is_causal else None)  # it is too wide to hide anything
+    visible = None if visible is None else visible.expand(shape)
+    if is_compiling or first_query_at == "offset":
+        visible, offset = as_tensors(shape, device, visible, offset)
+    pattern = varies_by, *window, first_query_at, is_causal
+    return LazyMask((shape, dtype, device), visible, offset, *pattern)
 
-    keys = _visible_keys(attention_mask, kv_length, kv_offset)
-    first_query_at = "offset"
-    if not isinstance(offset, Tensor) and offset in (0, kv_length - q_length):
-        first_query_at = "end" if offset == kv_length - q_length else "start"
-        if not torch.compiler.is_compiling() and max(q_length, kv_length) - 1 <= (window[0] or -1):
-            window = (None, 0 if is_causal else None)  # it is too wide to hide anything
-    visible = torch.ones((), dtype=torch.bool, device=device) if keys is None else keys
-    pattern = Pattern("nothing" if keys is None else "key", *window, first_query_at, is_causal)
-    return LazyMask(visible.expand(shape), offsets, dtype, *pattern)
 
-
-def _window_of(
-    mask_function: Callable[..., Any],
-    config: Any = None,
-    local_size: int | None = None,
-    allow_is_causal_skip: bool = False,
-    allow_is_bidirectional_skip: bool = False,
-    **_: Any,
-) -> Window | None:
+def _window_of(mask_function: Callable[..., Any], hints: dict[str, Any]) -> Window | None:
     """The window that is all there is to `mask_function`, or None."""
     if mask_function is masking_utils.causal_mask_function:
         return None, 0
     if mask_function is masking_utils.bidirectional_mask_function:
         return None, None
+    config, local_size = hints.get("config"), hints.get("local_size")
     is_sliding = local_size == getattr(config, "sliding_window", None)
     if not local_size or not is_sliding or local_size == getattr(config, "attention_chunk_size", 0):
         return None
     # transformers withdraws these two permissions whenever it adds anything to a sliding window.
-    if allow_is_causal_skip:
+    if hints.get("allow_is_causal_skip"):
         return local_size - 1, 0
-    return (local_size, local_size) if allow_is_bidirectional_skip else None
+    return (local_size, local_size) if hints.get("allow_is_bidirectional_skip") else None
 
 
 def _visible_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
@@ -92,8 +87,9 @@ def _visible_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int)
         return None
     keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     assert keys is not None
-    keys = keys[:, None, None, kv_offset : kv_offset + kv_length].bool()
-    return None if not is_tracing(keys) and keys.all() else keys
+    if keys.shape[1] != kv_length:
+        keys = keys[:, kv_offset : kv_offset + kv_length]
+    return None if not is_tracing(keys) and keys.all() else keys[:, None, None].bool()
 
 
 def options_of_mask(mask: Tensor, queries: int, keys: int) -> Options:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastattn.functional import varlen_attention
 from fastattn.hf._transformers import is_tracing
-from fastattn.hf.lazy_mask import LazyMask, once
+from fastattn.hf.lazy_mask import LazyMask, once, tensors_of
 from fastattn.hf.masks import Options, hide
 
 
@@ -116,7 +116,7 @@ def _from_positions(
     positions: Tensor, mask: Tensor | None, q: Tensor, k: Tensor
 ) -> Sequences | None:
     traced = is_tracing(positions)
-    if not traced and not (positions.diff() < 0).any():
+    if not traced and all(row == sorted(row) for row in positions.tolist()):
         return None
     positions = positions.to(q.device).expand(q.shape[0], -1)
     starts = _starts(positions, _real_queries(mask, q))
@@ -151,16 +151,17 @@ def _real_queries(mask: Tensor | None, q: Tensor) -> Tensor:
     batch, _, length, _ = q.shape
     if not isinstance(mask, LazyMask) or mask.shape[0] != batch or mask.shape[2] != length:
         return torch.ones(batch, length, dtype=torch.bool, device=q.device)
-    own_key = torch.arange(length, device=mask.device) + mask.offset[:, None]
+    visible, offset = tensors_of(mask)
+    own_key = torch.arange(length, device=mask.device) + offset[:, None]
     own_key = own_key.clamp(0, mask.shape[3] - 1)
-    return mask.visible[:, 0].gather(2, own_key[..., None])[..., 0].to(q.device)
+    return visible[:, 0].gather(2, own_key[..., None])[..., 0].to(q.device)
 
 
 def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) -> Tensor:
     """What the cache held belongs to the row's first sequence."""
     query_index = torch.arange(k.shape[2], device=k.device).expand(k.shape[0], -1)
     if isinstance(mask, LazyMask):
-        query_index = query_index - mask.offset[:, None].to(k.device)
+        query_index = query_index - tensors_of(mask)[1][:, None].to(k.device)
     return of_queries.gather(1, query_index.clamp(0, of_queries.shape[1] - 1))
 
 

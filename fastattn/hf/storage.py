@@ -5,7 +5,7 @@ while someone holds it. It falls back on those two wherever writing in place wou
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,36 +40,50 @@ class Storage:
 
     def __init__(self) -> None:
         self.buffer: Tensor | None = None  # (B,H,capacity,D)
+        self.start = 0  # of the view that `append` last returned
         self.written = 0  # no view that was given out reaches past this token
+        self.last: Tensor | None = None  # that view
+        self.last_kind: tuple[Any, ...] = ()  # of the tokens that it appended
+        self.room = 0  # for this many more such steps
         self.writers: Tensor | None = None  # as in `Lineage`
         self.known = range(0)  # the tokens of the buffer that the columns of `writers` stand for
 
-    def append(self, held: Tensor, new: Tensor) -> Tensor:
-        """`torch.cat([held, new], -2)`."""
-        if not _can_write(new) or not _fit_together(held, new):
-            if not torch.compiler.is_compiling():
+    def append(self, held: Tensor, new: Tensor, in_place: bool) -> Tensor:
+        """`torch.cat([held, new], -2)`. `in_place` is what `can_write` says of this step."""
+        kind = new.shape, new.dtype, new.device, torch.is_inference_mode_enabled()
+        # Decoding repeats the last step, which needs no checks until the buffer is full.
+        if not (in_place and held is self.last and kind == self.last_kind and self.room > 0):
+            self.last = None
+            if not in_place or not _fit_together(held, new):
                 self.buffer = None
-            # So the first tokens get no spare room, which cross-attention would never use.
-            return torch.cat([held, new], dim=-2)
-        length, count = held.shape[2], new.shape[2]
-        start = self._start_of(held)
+                return torch.cat([held, new], dim=-2)
+            self._make_room(held, new.shape[2])
+            self.last_kind = kind
+        assert self.buffer is not None
+        count = kind[0][2]
+        self.buffer.narrow(2, self.written, count).copy_(new)
+        self.written += count
+        self.room -= 1
+        self.last = self.buffer.narrow(2, self.start, self.written - self.start)
+        return self.last
+
+    def _make_room(self, held: Tensor, count: int) -> None:
+        """Afterwards `held` is the tokens from `start` to `written`, and `count` more fit."""
+        length, start = held.shape[2], self._start_of(held)
         if start is None or not self._is_free(start + length, count):
             self._move(held, start, length + count + (length + count) // 8 + _SPARE_TOKENS)
             start = 0
         assert self.buffer is not None
-        end = start + length
-        if end < self.known.stop:  # tokens were cropped
-            self.known = range(self.known.start, end)
-        self.buffer.narrow(2, end, count).copy_(new)
-        self.written = end + count
-        return self.buffer.narrow(2, start, length + count)
+        self.start, self.written = start, start + length
+        self.room = (self.buffer.shape[2] - self.written) // max(count, 1)
+        self.known = range(self.known.start, min(self.known.stop, self.written))  # after a crop
 
     def reorder(
         self, held: Tensor, rows: Tensor, follow: Callable[[Lineage], tuple[Lineage, int]]
     ) -> Tensor:
         """`held.index_select(0, rows)`, which copies only the tokens since the beams parted."""
-        rows = rows.to(held.device)
-        if not _can_write(held) or held.dim() != 4 or len(rows) != len(held) or not held.numel():
+        rows, self.last = rows.to(held.device), None
+        if not can_write(held) or held.dim() != 4 or len(rows) != len(held) or not held.numel():
             self.buffer = None
             return held.index_select(0, rows)
         start, length = self._start_of(held), held.shape[2]
@@ -122,11 +136,11 @@ class Storage:
         self.buffer, self.written = buffer, length
 
 
-def _can_write(tensor: Tensor) -> bool:
+def can_write(tensor: Tensor) -> bool:
     """Autograd and tracers need the old tokens to stay as they are."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.is_grad_enabled() or _torch.is_jit_tracing() or _torch.are_transforms_active():
         return False
-    return type(tensor) is Tensor and not tensor.is_meta and not _torch.are_transforms_active()
+    return type(tensor) is Tensor and not tensor.is_meta
 
 
 def _fit_together(held: Tensor, new: Tensor) -> bool:

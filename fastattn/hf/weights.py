@@ -1,33 +1,38 @@
 """Tells whether a model wants attention weights, which `eager` returns without being asked."""
 
+import functools
 import inspect
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 
 from fastattn.hf._transformers import active_collector
 
 
-def are_wanted(kwargs: dict[str, Any]) -> bool:
-    return bool(kwargs.get("output_attentions")) or are_collected() or _layer_was_asked()
+def are_wanted(module: Any, kwargs: dict[str, Any]) -> bool:
+    return bool(kwargs.get("output_attentions")) or are_collected() or _was_asked(module)
 
 
 def are_collected() -> bool:
     """Most models take the weights from their layers through hooks."""
     # A compiled region can read the collector only if it was set in a compiled region too.
-    if torch.compiler.is_compiling() and not active_collector.compiling:
+    if is_dynamo_compiling() and not active_collector.compiling:
         return False
     collected = active_collector.get()
     return bool(collected) and any("attentions" in key for key in collected)
 
 
-def _layer_was_asked() -> bool:
+def _was_asked(module: Any) -> bool:
     """Some layers, as Falcon's, take `output_attentions` and do not pass it on."""
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling() or not _takes_the_argument(type(module)):
         return False
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "forward":
         frame = frame.f_back
-    if frame is None or "output_attentions" not in frame.f_code.co_varnames:
-        return False
-    return bool(frame.f_locals.get("output_attentions"))
+    return frame is not None and bool(frame.f_locals.get("output_attentions"))
+
+
+@functools.lru_cache(256)
+def _takes_the_argument(layer_class: Any) -> bool:
+    forward = getattr(layer_class, "forward", None)
+    return forward is not None and "output_attentions" in inspect.signature(forward).parameters

@@ -175,6 +175,15 @@ def test_compile_without_a_graph_break(part, problems):
 
 
 @pytest.mark.full
+def test_a_compiled_layer_takes_each_new_mask_without_compiling_again(problems):
+    eager, ours = tiny("llama", use_cache=False, num_hidden_layers=1)
+    ours.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    assert_twins_agree(eager, ours, batch("none"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_twins_agree(eager, ours, batch("none"))
+
+
+@pytest.mark.full
 def test_compile_with_changing_lengths(problems):
     eager, ours = tiny("bert", AutoModelForMaskedLM, intermediate_size=32, num_hidden_layers=1)
     ours.compile(fullgraph=True, backend="aot_eager", dynamic=True)
