@@ -126,6 +126,19 @@ def decoding() -> Iterator[Contest]:
         yield Contest("`flash_attn_with_kvcache`", shape, peer, ours)
 
 
+def quantized() -> Iterator[Contest]:
+    """The peer is our own fp32 cache, which holds the same rounded values."""
+    for shape in ((1, 12, 1, 64, 64), (1, 32, 1, 8192, 128), (4, 12, 1, 8192, 64)):
+        batch, heads, _, keys, width = shape
+        q, *past = operands(shape)
+        k, v = (torch.mul(*fastattn.cache.quantize(x)) for x in past)
+        caches = [fastattn.KVCache(batch, heads, keys, width, quantize=x) for x in (None, "int8")]
+        for cache in caches:
+            cache.append(k, v)
+        peer, ours = (partial(cache.attend, q) for cache in caches)
+        yield Contest("`attend` on an int8 cache", shape, peer, ours)
+
+
 def weights() -> Iterator[Contest]:
     for shape in ((1, 4, 16, 16, 32), (1, 12, 1, 2048, 64), (1, 8, 1024, 1024, 64)):
         q, k, _ = operands(shape)
@@ -212,6 +225,7 @@ ROWS = {
         compiled,
         packed,
         decoding,
+        quantized,
         weights,
         modules,
         output_attentions,

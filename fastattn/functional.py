@@ -71,6 +71,7 @@ def attention(
         dropout_p: the share of weights to drop.
         return_lse: also return each row's natural log-sum-exp, (B,H,L). Has a gradient.
         backend: "cpu", "triton", "cuda" or "reference". None chooses.
+        k_scales, v_scales: (B,Hk,S,1) in fp32, for k and v of dtype int8: see `cache.quantize`.
         deterministic: repeat gradients bit for bit on a GPU too, whatever torch's own setting.
         precision: "exact", or a permission to round the products to "high" (16-bit integers or
             TF32) or "int8" (no gradients). None is "high" for bf16, and for fp32 if torch's matmul
@@ -156,6 +157,9 @@ def without_casting_keys(q: Tensor, k: Tensor, attend: Any) -> Any:
     is_cast = q.is_floating_point() and torch.float64 not in (q.dtype, k.dtype)
     if dtype is None or not is_cast or q.dtype == k.dtype == dtype:
         return attend(q)
+    if not k.is_floating_point():  # int8 keys go with any q
+        problem, run = attend(q.to(dtype))
+        return run(problem)
     problem, run = attend(q.to(k.dtype))
     result = run(problem)
     return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), result[1])

@@ -20,6 +20,7 @@ inline DType dtype_of(const dlpack::Tensor& tensor) {
   if (is(dlpack::kBFloat, 16)) return DType::kBFloat16;
   if (is(dlpack::kFloat, 64)) return DType::kFloat64;
   if (is(dlpack::kBool, 8)) return DType::kBool;
+  if (is(dlpack::kInt, 8)) return DType::kInt8;
   throw py::type_error("the kernels have no dtype with DLPack code " +
                        std::to_string(tensor.type_code) + " and " + std::to_string(tensor.bits) +
                        " bits");
@@ -74,6 +75,8 @@ void for_each_field(Problem& p, F f) {
   f("sinks", p.sinks);
   f("alibi_slopes", p.alibi_slopes);
   f("mask", p.mask);
+  f("k_scales", p.k_scales);
+  f("v_scales", p.v_scales);
   f("seed", p.seed);
   f("q_lengths", p.q_lengths);
   f("kv_lengths", p.kv_lengths);
@@ -174,10 +177,13 @@ inline Problem read_problem(py::handle object) {
     read_field(PyTuple_GET_ITEM(tuple, place->index), place->axes.c_str(), member);
     ++place;
   });
-  const bool are_floats = p.q.dtype != DType::kBool && p.bias.dtype != DType::kBool;
-  if (!are_floats || p.k.dtype != p.q.dtype || p.v.dtype != p.q.dtype ||
+  const auto is_float = [](const View& view) { return view.dtype < DType::kBool; };
+  const DType stored = p.k_scales ? DType::kInt8 : p.q.dtype;
+  if (!is_float(p.q) || !is_float(p.bias) || p.k.dtype != stored || p.v.dtype != stored ||
       (p.mask && p.mask.dtype != DType::kBool)) {
-    throw py::type_error("the kernels take q, k and v of one float dtype, and a bool mask");
+    throw py::type_error(
+        "the kernels take q, k and v of one float dtype, or k and v as int8 with scales, and a "
+        "bool mask");
   }
   p.heads = int(p.q.size[1]);
   p.kv_heads = int(p.k.size[1]);

@@ -10,7 +10,7 @@ namespace fastattn {
 constexpr int kMaxLength = 1 << 28;
 constexpr int kUnbounded = 1 << 30;
 
-enum class DType : int { kFloat32, kFloat16, kBFloat16, kFloat64, kBool };
+enum class DType : int { kFloat32, kFloat16, kBFloat16, kFloat64, kBool, kInt8 };
 
 // The lowest arithmetic that a call allows for its products.
 enum class Precision : int { kExact, kHigh, kInt8 };
@@ -38,9 +38,10 @@ struct View {
 // stride 0: `at(b, h, sequence.q_start + i)` is right for dense and packed alike.
 struct Problem {
   View q, k, v, bias, mask;
-  View relative_bias;  // (1, H, 1, 2R+1)
-  View sinks;          // (1, H, 1, 1)
-  View alibi_slopes;   // (B or 1, H, 1, 1)
+  View relative_bias;       // (1, H, 1, 2R+1)
+  View sinks;               // (1, H, 1, 1)
+  View alibi_slopes;        // (B or 1, H, 1, 1)
+  View k_scales, v_scales;  // fp32, one for each row of k and v, which are then int8
   const int64_t* seed = nullptr;
   const int64_t* q_lengths = nullptr;
   const int64_t* kv_lengths = nullptr;

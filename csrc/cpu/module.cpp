@@ -68,7 +68,7 @@ const Kernels& kernels_for(py::handle name, Call& call) {
   if (p.q.dtype == DType::kFloat64) return *set.fp64;
   // A bf16 dot product is as fast as one of 16-bit integers, so only 8 bits beat it.
   const bool wants_int8 = p.precision == Precision::kInt8 && call.has_dot_products;
-  if (p.q.dtype != DType::kBFloat16) return *set.general;
+  if (p.k.dtype != DType::kBFloat16) return *set.general;
   return *(wants_int8 && set.bf16 != set.general && set.general->rounds(call) ? set.general
                                                                               : set.bf16);
 }

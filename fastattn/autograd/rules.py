@@ -27,7 +27,7 @@ def traceable_gradients(
     problem: Problem, upstream: operators.Upstream
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `DIFFERENTIABLE`, in steps that autograd and tracers can follow."""
-    checks.precision_has_gradients(problem)  # under vmap, the validator saw no need for any
+    checks.has_derivatives(problem)  # under vmap, the validator saw no need for any
     out, stats, d_out, d_lse, wanted = upstream
     if _in_forward_mode():
         names = _needed(DIFFERENTIABLE, wanted)
@@ -164,7 +164,7 @@ def _differentiable_forward(keys: Any, *fields: Any) -> tuple[Tensor, ...]:
 
 def _differentiable_tangents(keys: Any, *args: Any) -> tuple[Tensor, ...]:
     problem = operators.split_tangents(args)[1]
-    checks.precision_has_gradients(problem)
+    checks.has_derivatives(problem)
     if _in_forward_mode() and any(_unpacked(arg).tangent is not None for arg in args):
         return operators.compute_tangents(*args)
     return _record(_Tangents, operators.tangents, keys, *args[: len(DIFFERENTIABLE)], *problem)

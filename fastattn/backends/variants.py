@@ -17,7 +17,7 @@ FEW_QUERIES = 16  # up to this many, both GPU back ends run their decode kernels
 # The optional tensors that count only by being there.
 _TENSORS = (
     *("relative_bias", "sinks", "alibi_slopes", "seed", "q_lengths", "kv_lengths", "q_offsets"),
-    *("cu_seqlens_q", "cu_seqlens_k", "page_table"),
+    *("cu_seqlens_q", "cu_seqlens_k", "page_table", "k_scales", "v_scales"),
 )
 _OPTIONS = (*_TENSORS, "grouped", "left", "right", "softcap", "nonpositive_scale", "large_scale")
 _READ_BY_NAME = (
@@ -136,6 +136,10 @@ def small_problem(variant: Variant) -> Problem:
     q = normal(q_rows[0], _HEADS, q_rows[1], variant.head_dim, dtype=variant.dtype)
     k = normal(k_rows[0], kv_heads, k_rows[1], variant.head_dim, dtype=variant.dtype)
     v = normal(*k.shape[:3], variant.value_dim, dtype=variant.dtype)
+    if "k_scales" in options:
+        k, v = ((x.float() * 30).clamp(-127, 127).to(torch.int8) for x in (k, v))
+        for name in ("k_scales", "v_scales"):
+            fields[name] = (2 + normal(*k.shape[:3], 1, dtype=torch.float32).tanh()) / 60
     fields |= {"k": k, "v": v, "batch": _BATCH, "max_q": queries, "max_k": keys, "q_offset": None}
     fields["dropout_p"] = 0.25 if "seed" in options else 0.0
     fields["scale"] = (-1 if "nonpositive_scale" in options else 1) / math.sqrt(variant.head_dim)

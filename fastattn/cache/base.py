@@ -17,7 +17,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from fastattn.autograd import function
-from fastattn.cache import writing
+from fastattn.cache import quantization, writing
 from fastattn.cache.writing import CacheFullError
 from fastattn.core import checks, eager, indices
 from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Indices, from_options
@@ -33,7 +33,9 @@ _OPTIONS_THAT_NEED_A_WIDTH = frozenset(("mask", "bias", "backend"))
 class Cache(ABC):
     _k: Tensor
     _v: Tensor
+    _scales: tuple[Tensor, ...] = ()  # those of k and v, if they are int8
     _table: Tensor | None = None
+    quantize: str | None = None
 
     def __init__(
         self,
@@ -44,7 +46,9 @@ class Cache(ABC):
         value_dim: int | None,
         dtype: torch.dtype | None,
         device: torch.device | str | None,
+        quantize: str | None,
     ) -> None:
+        self.quantize = checks.choice("quantize", quantize, ("int8",))
         self.kv_heads = checks.integer("kv_heads", kv_heads, 1, MAX_LENGTH)
         self.capacity = checks.integer("capacity", capacity, 0, MAX_LENGTH)
         self.head_dim = checks.integer("head_dim", head_dim, 1, MAX_HEAD_DIM)
@@ -60,10 +64,12 @@ class Cache(ABC):
         self._last_padded_append: tuple[int, Tensor] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        def writable(value: Any) -> Any:
+            return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
         with torch.inference_mode(False):
-            for name, value in state.items():
-                is_frozen = isinstance(value, Tensor) and value.is_inference()
-                setattr(self, name, value.clone() if is_frozen else value)
+            vars(self).update({name: writable(value) for name, value in state.items()})
+            self._scales = tuple(map(writable, self._scales))
         self.device = self._device_lengths.device
         self._is_on_cpu = self.device.type == "cpu"
         self._host_may_lag |= self._is_on_cpu
@@ -89,10 +95,14 @@ class Cache(ABC):
         counts = None
         if lengths is not None:
             counts = indices.as_tensor("lengths", lengths, k, k.shape[:1]).clone()
+        new: tuple[Tensor, ...] = (k, v)
+        if self.quantize:
+            (k, k_scales), (v, v_scales) = quantization.quantize(k), quantization.quantize(v)
+            new = k, v, k_scales, v_scales
         if self._is_on_cpu:
-            self._append_on_cpu((k, v), counts, is_ordinary)
+            self._append_on_cpu(new, counts, is_ordinary)
         else:
-            counts = self._append_on_gpu((k, v), counts)
+            counts = self._append_on_gpu(new, counts)
         self._last_padded_append = None if counts is None else (tokens, counts)
 
     def attend(self, q: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
@@ -110,7 +120,9 @@ class Cache(ABC):
         width, lengths = None, self._device_lengths
         if not self._is_on_cpu or any([x in _OPTIONS_THAT_NEED_A_WIDTH for x in options]):  # noqa: C419
             width, lengths = self._narrowed(options)
-        k, v, table = self._operands(width)
+        table, k, v, *scales = self._operands(width)
+        if scales:
+            options["k_scales"], options["v_scales"] = scales
         interface = _CONTIGUOUS if table is None else _PAGED
         return interface.call((q, k, v, table, lengths, return_lse), options)
 
@@ -243,7 +255,10 @@ class Cache(ABC):
         return self._device_lengths.tolist() if self._host_may_lag else self._lengths
 
     def _storage(self) -> tuple[Tensor, ...]:
-        return self._k, self._v
+        return self._k, self._v, *self._scales
+
+    def _keep(self, storage: tuple[Tensor, ...]) -> None:
+        self._k, self._v, self._scales = storage[0], storage[1], storage[2:]
 
     # A tensor made under inference mode could not be written to outside it.
     def _on_device(self, values: list[int]) -> Tensor:
@@ -252,8 +267,10 @@ class Cache(ABC):
 
     def _new_storage(self, blocks: int, rows: int) -> tuple[Tensor, ...]:
         empty = partial(torch.empty, blocks, self.kv_heads, rows, device=self.device)
+        dtype = torch.int8 if self.quantize else self.dtype
         with torch.inference_mode(False):
-            return tuple(empty(x, dtype=self.dtype) for x in (self.head_dim, self.value_dim))
+            scales = [empty(1, dtype=torch.float32) for _ in "kv" if self.quantize]
+            return empty(self.head_dim, dtype=dtype), empty(self.value_dim, dtype=dtype), *scales
 
     def _make_room(self, lengths: list[int]) -> None:
         """Get ready for the sequences to reach `lengths`, or raise with nothing changed."""
@@ -281,7 +298,7 @@ class Cache(ABC):
 
     @abstractmethod
     def _operands(self, width: int | None) -> tuple[Any, ...]:
-        """The storage and the page table, for the first `width` keys or for all."""
+        """The page table and the storage, for the first `width` keys or for all."""
 
     @abstractmethod
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:

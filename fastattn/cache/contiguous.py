@@ -11,7 +11,8 @@ from fastattn.cache.base import Cache
 class KVCache(Cache):
     """Keys and values of `batch` sequences, each with room for `capacity` tokens.
 
-    An append never moves the past. A reorder copies the sequences that change place.
+    An append never moves the past. A reorder copies the sequences that change place. With
+    `quantize="int8"` it holds 8-bit keys and values, with a scale for each token of each head.
     """
 
     def __init__(
@@ -24,15 +25,16 @@ class KVCache(Cache):
         *,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        quantize: str | None = None,
     ) -> None:
-        super().__init__(batch, kv_heads, capacity, head_dim, value_dim, dtype, device)
-        self._k, self._v = self._new_storage(batch, capacity + 1)
+        super().__init__(batch, kv_heads, capacity, head_dim, value_dim, dtype, device, quantize)
+        self._keep(self._new_storage(batch, capacity + 1))
 
     def _shorten(self, lengths: list[int]) -> None:
         """Each sequence keeps its block."""
 
     def _write_at(self, start: int, new: tuple[Tensor, ...]) -> bool:
-        for storage, tensor in zip(self._operands(None), new, strict=False):
+        for storage, tensor in zip(self._operands(None)[1:], new, strict=True):
             storage.narrow(2, start, tensor.shape[2]).copy_(tensor)
         return True
 
@@ -49,7 +51,7 @@ class KVCache(Cache):
             storage = tuple([tensor[: self.batch] for tensor in storage])
         if width is not None:
             storage = tuple([tensor.narrow(2, 0, width) for tensor in storage])
-        return *storage, None
+        return None, *storage
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         old = self._storage()
@@ -63,4 +65,4 @@ class KVCache(Cache):
             copies = [tensor[:, :, :used].index_select(0, origins) for tensor in old]
             for tensor, copy in zip(new, copies, strict=True):
                 tensor[:, :, :used].index_copy_(0, targets, copy)
-        self._k, self._v = new
+        self._keep(new)

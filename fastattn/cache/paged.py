@@ -39,15 +39,16 @@ class PagedKVCache(Cache):
         pages: int | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
+        quantize: str | None = None,
     ) -> None:
-        super().__init__(batch, kv_heads, capacity, head_dim, value_dim, dtype, device)
+        super().__init__(batch, kv_heads, capacity, head_dim, value_dim, dtype, device, quantize)
         self.page_size = checks.integer("page_size", page_size, 16, MAX_LENGTH)
         if not checks.is_page_size(page_size):
             raise ValueError(f"page_size must be a power of two from 16, not {page_size}")
         self._pool_is_fixed = pages is not None
         pages = batch * self._pages_for(capacity) if pages is None else pages
         self.pages = checks.integer("pages", pages, 0, MAX_LENGTH)
-        self._k, self._v = self._new_storage(self.pages + 1, self.page_size)
+        self._keep(self._new_storage(self.pages + 1, self.page_size))
         self._owned: list[list[int]] = [[] for _ in range(batch)]
         self._free = list(reversed(range(self.pages)))
         self._table = self._table_of(self._owned)
@@ -117,7 +118,7 @@ class PagedKVCache(Cache):
 
     def _operands(self, width: int | None) -> tuple[Any, ...]:
         table = self._table if width is None else self._table[:, : width // self.page_size]
-        return *self._storage(), table
+        return table, *self._storage()
 
     def _rearrange(self, sources: list[int], lengths: list[int]) -> None:
         owned = [
@@ -151,7 +152,8 @@ class PagedKVCache(Cache):
             copies = [pool.index_select(0, origins) for pool in pools]
             for pool, copy in zip(pools, copies, strict=True):
                 pool.index_copy_(0, targets, copy)
-        (self._k, self._v), self.pages, self._owned = pools, pages, owned
+        self._keep(pools)
+        self.pages, self._owned = pages, owned
         self._free[kept:] = free
         self._table = updated(self._table, table)
         self._may_share = max(users.values(), default=0) > 1

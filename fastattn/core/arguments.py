@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     dropout_p: float
     backend: str | None
     deterministic: bool
+    k_scales: Tensor | None
+    v_scales: Tensor | None
     precision: str | None
 
 
@@ -187,8 +189,15 @@ def _validated(
 ) -> Problem:
     """Limits on sizes wait for `recheck` while compiling, where they would become guards."""
     batch, heads, max_q, max_k = checks.sizes(q, k, v, "page_table" in fields, with_limits)
-    checks.dtypes(q, k, v)
     found: dict[str, Any] = {"scale": 1 / math.sqrt(q.shape[3])}
+    if "k_scales" in fields or "v_scales" in fields:
+        if "cu_seqlens_q" in fields:
+            raise ValueError("a packed batch takes no k_scales or v_scales")
+        for name, values in (("k", k), ("v", v)):
+            found[f"{name}_scales"] = fields.pop(f"{name}_scales", None)
+            checks.quantized(name, values, found[f"{name}_scales"], q)
+    else:
+        checks.dtypes(q, k, v)
     if "cu_seqlens_q" in fields:
         q_edges = indices.as_tensor("cu_seqlens_q", fields.pop("cu_seqlens_q"), q, (None,))
         batch = indices.sequence_count(q_edges)

@@ -60,6 +60,16 @@ def dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
+def quantized(name: str, values: Tensor, scales: Any, q: Tensor) -> None:
+    tensor_beside(f"{name}_scales", scales, q)
+    if (values.dtype, scales.dtype) != (torch.int8, torch.float32) or q.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"with scales, {name} must be int8, {name}_scales float32 and q a float, "
+            f"not {values.dtype}, {scales.dtype} and {q.dtype}"
+        )
+    shape(f"{name}_scales", scales, [(*values.shape[:3], 1)])
+
+
 def tensor_beside(name: str, value: Any, q: Tensor) -> None:
     """`value` is an ordinary tensor on the device of q."""
     if not isinstance(value, Tensor):
@@ -167,7 +177,7 @@ def gradients_exist(problem: Problem) -> None:
         if not FIELDS[name].gradient:
             advice = ", or train a relative_bias" if name == "alibi_slopes" else ""
             raise ValueError(f"{name} has no gradient: detach it{advice}")
-        precision_has_gradients(problem, f"{name} requires a gradient")
+        has_derivatives(problem, f"{name} requires a gradient")
         if problem.is_paged:
             raise ValueError(
                 f"{name} requires a gradient, but attention over pages has no backward: "
@@ -175,7 +185,9 @@ def gradients_exist(problem: Problem) -> None:
             )
 
 
-def precision_has_gradients(problem: Problem, cause: str = "a derivative was asked for") -> None:
+def has_derivatives(problem: Problem, cause: str = "a derivative was asked for") -> None:
+    if problem.is_quantized:
+        raise ValueError(f"{cause}, but int8 keys have no backward: call it under torch.no_grad()")
     if problem.precision == "int8":
         raise ValueError(
             f'{cause}, but precision="int8" has no backward: '

@@ -26,7 +26,8 @@ class Field(NamedTuple):
     axes: str = ""
     # "operand": q, k and v. "addend": a 16- or 32-bit float, or q's dtype. "table": contiguous, in
     # the dtype of scores. "mask": bool. "indices": contiguous int64, whose values need checking.
-    kind: Literal["", "operand", "addend", "table", "mask", "indices", "seed"] = ""
+    # "scales": fp32, one for each row of k or v.
+    kind: Literal["", "operand", "addend", "table", "mask", "indices", "seed", "scales"] = ""
     broadcasts: str = ""  # the axes that may have size 1
     gradient: bool = False
     limits: tuple[float, float] = (0, math.inf)  # of a number
@@ -40,6 +41,7 @@ class Field(NamedTuple):
 
 _QUERIES = Field("BHLN", "operand", gradient=True)
 _KEYS = Field("BHSN", "operand", gradient=True)
+_SCALES = Field("BHSN", "scales")
 _PER_SEQUENCE = Field("B...", "indices")
 _EDGES = Field("...N", "indices")
 _COUNT = Field(limits=(0, MAX_LENGTH))
@@ -95,6 +97,9 @@ class Problem(NamedTuple):
     deterministic: Annotated[bool, Field()] = False  # whether gradients must repeat bit for bit
     # The lowest arithmetic that the products may use. None leaves it to each back end's default.
     precision: Annotated[str | None, Field(choices=PRECISIONS)] = None
+    # With these two, k and v are int8, and each of their rows stands for itself times its scale.
+    k_scales: Annotated[Tensor | None, _SCALES] = None
+    v_scales: Annotated[Tensor | None, _SCALES] = None
 
     @property
     def heads(self) -> int:
@@ -115,6 +120,10 @@ class Problem(NamedTuple):
     @property
     def is_paged(self) -> bool:
         return self.page_table is not None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.k_scales is not None
 
     @property
     def has_key_mask(self) -> bool:

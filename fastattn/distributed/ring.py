@@ -93,6 +93,8 @@ def _local_problem(
                 f"ring_attention takes no {name}, which would be quadratic in the whole length: "
                 "use causal, window, the lengths, alibi_slopes or relative_bias"
             )
+    if options.get("k_scales") is not None:
+        raise ValueError("ring_attention takes no int8 keys")
     given = {name: options.pop(name, None) for name in ("q_lengths", "kv_lengths", "q_offset")}
     local = build_problem(q, k, v, **options)
     if not eager.extension.hold_their_values(tensors_of(local)):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastattn.core.dropout import keep_scale
 from fastattn.core.problem import FIELDS, TENSORS, UNBOUNDED, Problem, ceil_div, replaced
-from fastattn.reference import chunked, formula
+from fastattn.reference import chunked, densify, formula
 from fastattn.reference.sequences import Group, Sequences
 
 # A block's scores, queries and keys. On a CPU they should stay in each thread's cache.
@@ -63,7 +63,7 @@ class Block:
             for name in _SLICED_FIELDS
             if (tensor := getattr(p, name)) is not None
         }
-        self.problem = replaced(
+        own = replaced(
             p,
             **fields,
             q_lengths=self._own(sequences.q_lengths, -rows.start, group.has_padded_queries),
@@ -79,6 +79,7 @@ class Block:
             dropout_q_origin=p.dropout_q_origin + rows.start,
             dropout_k_origin=p.dropout_k_origin + keys.start,
         )
+        self.problem = densify.dequantized(own)
 
     def take(self, name: str, tensor: Tensor) -> Tensor:
         """This block's part of a tensor shaped like `name`. Floats get the scores' dtype."""

@@ -14,7 +14,7 @@ def to_dense(p: Problem) -> Problem:
 
     A sequence with a bad index, which nobody could check on its device, becomes all NaN.
     """
-    bad = bad_sequences(p)
+    bad, p = bad_sequences(p), dequantized(p)
     if bad is None:
         return p
     if p.page_table is not None:
@@ -36,6 +36,14 @@ def to_dense(p: Problem) -> Problem:
         if (values := getattr(p, name)) is not None
     }
     return p._replace(q=p.q * poison, k=p.k * poison, v=p.v * poison, **harmless)
+
+
+def dequantized(p: Problem) -> Problem:
+    """The same problem with int8 keys and values as the floats that they stand for."""
+    if p.k_scales is None or p.v_scales is None:
+        return p
+    k, v = p.k.to(p.score_dtype) * p.k_scales, p.v.to(p.score_dtype) * p.v_scales
+    return p._replace(k=k, v=v, k_scales=None, v_scales=None)
 
 
 def with_lengths(p: Problem) -> Problem:

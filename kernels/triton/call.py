@@ -95,7 +95,8 @@ def planes_view(tensor: Tensor) -> View:
 def rows_view(tensor: Tensor) -> View:
     """Rows that wide loads can read. Copying other layouts is faster than reading them."""
     batch, head, row, column = tensor.stride()
-    if column == 1 and not ((batch | head | row) & 7 or tensor.data_ptr() & 15):
+    is_ragged = (batch | head | row) & (15 if tensor.dtype is torch.int8 else 7)
+    if column == 1 and not (is_ragged or tensor.data_ptr() & 15):
         return _new(View, (tensor, batch, head, row, 1))
     if not _is_aligned(tensor, math.gcd(tensor.shape[3], 16 // tensor.element_size())):
         copy = _distinct_rows(tensor).clone(memory_format=torch.contiguous_format)
@@ -181,6 +182,8 @@ def _operands(p: Problem, mask: View | None, bias: View | None) -> Operands:
         p.cu_seqlens_q,
         p.cu_seqlens_k,
         p.page_table,
+        None if p.k_scales is None else view(p.k_scales),
+        None if p.v_scales is None else view(p.v_scales),
         p.batch,
         heads,
         heads // kv_heads,

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from fastattn.kernels.primitives import look_up
+from fastattn.kernels.primitives import look_up, narrow
 from fastattn.kernels.rows import load_by_descriptors, load_rows, row_starts
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import ALIGNED, PER_KEY, PER_QUERY, Operands, View
@@ -55,7 +55,20 @@ def load_keys(
     else:
         slot, rows = seq.slot, seq.k_start + j
     k = load_rows(p.k, slot, kv_head, rows, real, c.head_dim)
-    return k, load_rows(p.v, slot, kv_head, rows, real, c.value_dim)
+    v = load_rows(p.v, slot, kv_head, rows, real, c.value_dim)
+    if p.k_scales is not None:
+        k = _widened(p, k, tl.load(row_starts(p.k_scales, slot, kv_head, rows, 1), real, 0.0))
+        v = _widened(p, v, tl.load(row_starts(p.v_scales, slot, kv_head, rows, 1), real, 0.0))
+    return k, v
+
+
+@triton.jit
+def _widened(p: Operands, pieces: tl.tuple, scales: tl.tensor) -> tl.tuple:
+    """int8 rows in the dtype of q. This happens in registers, so memory is read at 8 bits."""
+    rows = ()
+    for n in tl.static_range(len(pieces)):
+        rows += (narrow(pieces[n].to(tl.float32) * scales, p.q.data.dtype.element_ty),)
+    return rows
 
 
 @triton.jit

@@ -47,7 +47,7 @@ class Plan:
         self.pieces = pieces_of(kind.head_dim), pieces_of(kind.value_dim)
         self.has_descriptors = (
             device.has_descriptors
-            and "page_table" not in given
+            and not given & {"page_table", "k_scales"}
             and size == 2
             and kind.head_dim % 8 == kind.value_dim % 8 == 0
         )

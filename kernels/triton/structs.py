@@ -69,6 +69,8 @@ class Operands(NamedTuple):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     page_table: Any
+    k_scales: Any
+    v_scales: Any
     batch: Any
     heads: Any
     group: Any  # query heads a key head

@@ -5,6 +5,7 @@ import torch
 
 from fastattn.autograd import operators
 from fastattn.backends import choice
+from fastattn.cache import quantize
 from fastattn.conformance import tolerance
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import FIELDS, SIZES, Wanted
@@ -13,6 +14,7 @@ from tests.conformance.every_target import each_target
 
 # These choose how a result is computed, not what it is.
 TESTED_ELSEWHERE = {"backend", "deterministic", "precision"}
+WITHOUT_INT8_KEYS = ("cuda",)
 
 
 def examples(device, dtype):
@@ -33,7 +35,11 @@ def examples(device, dtype):
         cu_seqlens_k=integers(0, 9, 32),
     )
     paged = dense._replace(page_table=integers([0], [1]))
+    (k, k_scales), (v, v_scales) = quantize(dense.k), quantize(dense.v)
+    quantized = dense._replace(k=k, v=v, k_scales=k_scales, v_scales=v_scales)
     changes = {
+        "k_scales": (quantized, k_scales.flip(2) * 2),
+        "v_scales": (quantized, v_scales.flip(2) * 2),
         "q": (dense, normal(2, 2, 20, 16)),
         "k": (dense, normal(2, 2, 32, 16)),
         "v": (dense, normal(2, 2, 32, 16)),
@@ -93,10 +99,14 @@ def test_the_operator_and_its_batching_rule_read_the_field(name):
 def test_the_back_end_reads_the_field_in_both_passes(target, launches, name):
     _, problem = examples(target.device, torch.float16)[name]
     problem = problem._replace(backend=target.backend)
+    if problem.is_quantized and target.backend in WITHOUT_INT8_KEYS:
+        with pytest.raises(RuntimeError, match="does not read int8 keys"):
+            choice.forward(problem, with_stats=True)
+        return
     result = choice.forward(problem, with_stats=True)
     d_out = torch.randn_like(result.out)
     found = {"out": result.out}
-    if not problem.is_paged:
+    if not (problem.is_paged or problem.is_quantized):
         wanted = Wanted(*(field == "v" for field in Wanted._fields))
         found["d_v"] = choice.backward(problem, result, d_out, None, wanted).v
 

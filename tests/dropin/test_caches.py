@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import fastattn
 from fastattn import CacheFullError, KVCache, PagedKVCache
+from fastattn.cache import quantize
 from tests.dropin.support import naive, problems, randn
 
 KINDS = {"contiguous": KVCache, "paged": partial(PagedKVCache, page_size=16)}
@@ -33,13 +34,16 @@ class Mirrored:
 
     def __init__(self, kind, batch=2, capacity=70, **options):
         self.cache = KINDS[kind](batch, 2, capacity, 4, 3, dtype=torch.float64, **options)
-        self.cache._k.fill_(torch.nan)
-        self.cache._v.fill_(torch.nan)
+        for tensor in self.cache._scales or (self.cache._k, self.cache._v):
+            tensor.fill_(torch.nan)
         self.held = [randn(2, 0, 7)] * batch
 
     def append(self, tokens, lengths=None):
         new = randn(len(self.held), 2, tokens, 7)
         self.cache.append(new[..., :4], new[..., 4:], lengths)
+        if self.cache.quantize:
+            parts = map(quantize, new.split([4, 3], -1))
+            new = torch.cat([values.double() * scales for values, scales in parts], -1)
         counts = lengths or [tokens] * len(new)
         rows = zip(self.held, new, counts, strict=True)
         self.held = [torch.cat([old, row[:, :count]], 1) for old, row, count in rows]
@@ -69,7 +73,7 @@ class Mirrored:
 @given(st.data())
 def test_any_history(kind, data):
     pool = {"pages": data.draw(st.sampled_from([None, 5]))} if kind == "paged" else {}
-    mirror = Mirrored(kind, **pool)
+    mirror = Mirrored(kind, quantize=data.draw(st.sampled_from([None, "int8"])), **pool)
     if data.draw(st.booleans()):
         as_on_a_gpu(mirror.cache)
     for _ in range(8):
@@ -325,3 +329,26 @@ def test_a_query_s_gradient_is_never_taken_from_a_changed_cache():
     mirror.cache.truncate(3)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=9))
+def test_an_element_is_within_half_a_step_of_its_int8_form(row):
+    x = torch.tensor(row)
+    values, scales = quantize(x)
+    step = max(x.abs().max().item() / 127, torch.finfo().tiny)
+    assert (values.double() * scales - x).abs().max() <= 0.5001 * step
+
+
+@each_kind
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_int8_cache_is_read_in_place_and_keeps_what_is_not_finite(kernels, kind, bad):
+    cache, x = KINDS[kind](2, 2, 40, 16, quantize="int8"), torch.randn(2, 2, 20, 16)
+    x[0, 0, 3, 5] = bad
+    cache.append(x, x)
+    compiled(cache.append)(x[:, :, :1], x[:, :, :1])
+    with torch.autocast("cpu"):
+        out = cache.attend(x[:, :, :1])
+    (problem,) = problems(kernels)
+    assert (problem.k.dtype, problem.k.data_ptr()) == (torch.int8, cache._k.data_ptr())
+    assert out.dtype == torch.bfloat16
+    assert out.isfinite().all(-1).flatten().tolist() == [False, True, True, True]

@@ -9,6 +9,8 @@ import torch
 from torch.testing import assert_close
 
 import fastattn
+from fastattn.cache import quantize
+from fastattn.core import indices
 from fastattn.core.arguments import OPTIONS
 from tests.dropin.support import naive, qkv, randn, with_gradients
 
@@ -107,7 +109,7 @@ def double_backward(function, inputs):
 def cases():
     rng = random.Random(0)
     for way in (eager, compiled, exported, mapped, tangents, double_backward):
-        for name in OPTIONS:
+        for name in sorted({*OPTIONS} - {"k_scales", "v_scales"}):
             in_sample = rng.choice(list(FORMS[name])) if rng.random() < 0.5 else None
             for form in FORMS[name]:
                 is_quick = way not in (compiled, exported) or form == in_sample
@@ -132,6 +134,26 @@ def test_option(way, name, form):
     assert_close(found, expected)
 
 
+@pytest.mark.parametrize("way", ["compiled", "exported", "mapped"])
+def test_int8_keys(way):
+    q, k, v = qkv(grad=False)
+    inputs = q, *quantize(k), *quantize(v)
+
+    def call(q, k, k_scales, v, v_scales):
+        return fastattn.attention(q, k, v, k_scales=k_scales, v_scales=v_scales, causal=True)
+
+    if way == "compiled":
+        found = torch.compile(call, fullgraph=True, backend="aot_eager")(*inputs)
+    elif way == "exported":
+        found = torch.export.export(Module(call), inputs).module()(*inputs)
+    else:
+        found = torch.vmap(call)(*(torch.stack([x.flip(0), x]) for x in inputs))[1]
+    k, v = (x.double() * scales for x, scales in (inputs[1:3], inputs[3:]))
+    assert_close(found, naive(q, k, v, causal=True))
+    with pytest.raises(ValueError, match="int8 keys have no backward"):
+        torch.func.jvp(lambda q: call(q, *inputs[1:]), (q,), (q,))
+
+
 def test_ends_align_whatever_the_padded_sizes():
     q, k, v = qkv(1, queries=12, keys=12, grad=False)
     expected = naive(q[:, :, :3], k[:, :, :9], v[:, :, :9], causal=True)
@@ -141,8 +163,6 @@ def test_ends_align_whatever_the_padded_sizes():
 
 
 def test_lengths_reach_a_captured_graph_as_fills():
-    from fastattn.core import indices
-
     values = torch.tensor([[5, 5, 2], [2, -1, 5]])
     with torch.profiler.profile() as profile:
         assert torch.equal(indices._filled(values, values.device), values)

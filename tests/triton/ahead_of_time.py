@@ -45,7 +45,7 @@ def take(arch, problems, only=None, judge=False, tf32=False, tiles=None):
 
     for problem in problems:
         device.launched = []
-        with_backward = problem.max_q > 16 and not problem.is_paged
+        with_backward = problem.max_q > 16 and not (problem.is_paged or problem.is_quantized)
         with mock.patch("fastattn.kernels.tiles.choose", choose):
             built = device.take(problem, with_backward)
         reports = {each.compiled.name: describe(each, judge) for each in built}

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.gpu_counts.examples import example
 from benchmarks.gpu_counts.peers import FLASH_ATTENTION_2, TRITON_TUTORIAL
+from fastattn.cache import quantize
 from fastattn.conformance import Case, make_call
 from fastattn.core.arguments import build_problem
 from fastattn.kernels.tile_table import TABLE
@@ -165,3 +166,15 @@ def test_fp32_uses_tf32_only_where_it_is_allowed(compile_calls, precision, torch
     problem = example(16, (), torch.float32, queries=1)._replace(precision=precision)
     (call,) = compile_calls(80, problem, only=["decode_kernel"], tf32=torch_allows)
     assert ("tf32" in call.kernels["decode_kernel"]["instructions"]) == used
+
+
+@pytest.mark.parametrize(
+    ("arch", "queries"), [(90, 1), pytest.param(80, 200, marks=pytest.mark.full)]
+)
+def test_int8_keys_go_from_memory_to_tensor_cores(compile_calls, arch, queries):
+    problem = example(64, (), torch.bfloat16, queries=queries)
+    (k, k_scales), (v, v_scales) = quantize(problem.k), quantize(problem.v)
+    (call,) = compile_calls(arch, problem._replace(k=k, v=v, k_scales=k_scales, v_scales=v_scales))
+    kernel = call.kernels["decode_kernel" if queries == 1 else "forward_kernel"]
+    assert kernel["instructions"] & {"mma.sync", "wgmma"}
+    assert call.launched

@@ -8,7 +8,7 @@
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 FASTATTN_INLINE int size_of(DType dtype) {
-  constexpr int sizes[] = {4, 2, 2, 8, 1};
+  constexpr int sizes[] = {4, 2, 2, 8, 1, 1};
   return sizes[int(dtype)];
 }
 
@@ -19,6 +19,13 @@ FASTATTN_INLINE void with_float_type(DType dtype, F f) {
   if (dtype == DType::kFloat16) return f(Half{});
   if (dtype == DType::kBFloat16) return f(BFloat16{});
   f(float{});
+}
+
+// The same for a tensor that is only read, which may also be int8 or bool.
+template <class F>
+FASTATTN_INLINE void with_element_type(DType dtype, F f) {
+  if (dtype == DType::kInt8 || dtype == DType::kBool) return f(int8_t{});
+  with_float_type(dtype, f);
 }
 
 struct Matrix {
@@ -149,8 +156,7 @@ void load_elements(const Matrix& from, Real* to, int64_t pitch) {
 // Fills up the last vector of each line with zeros.
 FASTATTN_NOINLINE void load_matrix(const Matrix& from, Real* to, int64_t pitch) {
   if (from.lanes == 0) return;
-  if (from.dtype == DType::kBool) return load_elements<Flag>(from, to, pitch);
-  with_float_type(from.dtype, [&](auto t) { load_elements<decltype(t)>(from, to, pitch); });
+  with_element_type(from.dtype, [&](auto t) { load_elements<decltype(t)>(from, to, pitch); });
 }
 
 // Calls f(its elements, its number) for each line. All that the kernels write has dense lines.

@@ -115,6 +115,15 @@ class Batch {
     }
   }
 
+  // The scales of up to a tile of int8 rows of k or v. A hidden key's is 0.
+  void load_scales(const View& view, int b, int kv_head, Range keys, Real* to) const {
+    const View& scales = &view == &p.k ? p.k_scales : p.v_scales;
+    for_each_run(scales, b, kv_head, keys, [&](const Matrix& rows, int first) {
+      for (int j = 0; j < rows.lines; ++j) to[first + j] = *reinterpret_cast<float*>(rows.at(j));
+    });
+    for_each_hidden_key(b, keys, [&](int key) { to[key] = 0; });
+  }
+
   // Rows of k or v, as numbers or as words for a sum along each. Hidden keys become zeros.
   void load_keys(const View& view, int b, int kv_head, Range keys, bool as_words, Real* to,
                  int pitch) const {
@@ -122,6 +131,15 @@ class Batch {
       Real* target = to + first * pitch;
       as_words ? load_words(rows, false, target, pitch) : load_matrix(rows, target, pitch);
     });
+    if (view.dtype == DType::kInt8) {
+      Real scales[kKeyTile];
+      load_scales(view, b, kv_head, keys, scales);
+      for (int key = 0; key < length(keys); ++key) {
+        for (int at = key * pitch; at < key * pitch + view.size[3]; at += kLanes) {
+          store(to + at, load(to + at) * splat(scales[key]));
+        }
+      }
+    }
     for_each_hidden_key(b, keys, [&](int key) { fill(to + key * pitch, pitch, Real(0)); });
   }
 

@@ -106,7 +106,8 @@ class FewQueries {
   void score(const View& view, int b, int kv_head, Range keys, const Real* queries, int count,
              Real scale, Real* scores) {
     const int width = int(view.size[3]), pitch = pitch_for(width);
-    with_float_type(point_to(view, b, kv_head, keys), [&](auto t) {
+    const DType dtype = point_to(view, b, kv_head, keys);
+    with_element_type(dtype, [&](auto t) {
       const int step = count > 1 ? run_of_keys(sizeof t) : kKeyTile;
       for (int j = 0; j < length(keys); j += step) {
         in_pieces<4>(count, [&](auto rows, int row) {
@@ -116,6 +117,7 @@ class FewQueries {
         });
       }
     });
+    if (dtype == DType::kInt8) apply_scales(scores, count, length(keys), scores);
   }
 
   // Adds weighted sums of the rows of k or v to `out`.
@@ -123,7 +125,13 @@ class FewQueries {
              Real* out) {
     const int width = int(view.size[3]), pitch = pitch_for(width),
               vectors = ceil_div(width, kLanes);
-    with_float_type(point_to(view, b, kv_head, keys), [&](auto t) {
+    const DType dtype = point_to(view, b, kv_head, keys);
+    if (dtype == DType::kInt8) {
+      if (!scaled_weights_) scaled_weights_ = scratch(kQueryTile * kKeyPitch);
+      apply_scales(weights, count, length(keys), scaled_weights_);
+      weights = scaled_weights_;
+    }
+    with_element_type(dtype, [&](auto t) {
       const int step = count > 1 || vectors > 8 ? run_of_keys(sizeof t) : kKeyTile;
       for (int j = 0; j < length(keys); j += step) {
         const int values = lesser(step, length(keys) - j);
@@ -144,6 +152,15 @@ class FewQueries {
   // pace the prefetches better, and long ones suit work that is bound by arithmetic.
   int run_of_keys(size_t element_size) const {
     return prefetches_ && element_size > 2 ? greater(kLanes, 8) : 32;
+  }
+
+  // An int8 row's scale goes on its score or its weight, not on each of its elements.
+  void apply_scales(const Real* from, int rows, int keys, Real* to) const {
+    for (int row = 0; row < rows * kKeyPitch; row += kKeyPitch) {
+      for (int j = 0; j < keys; j += kLanes) {
+        store(to + row + j, load(from + row + j) * load(scales_ + j));
+      }
+    }
   }
 
   const void* const* ahead(int row, int key) const {
@@ -188,6 +205,10 @@ class FewQueries {
     if (view.stride[3] == 1 && width % kLanes == 0) {
       point(view, b, kv_head, keys, count, pointers_);
       batch_.for_each_hidden_key(b, keys, [&](int j) { pointers_[j] = kZeros; });
+      if (view.dtype == DType::kInt8) {
+        batch_.load_scales(view, b, kv_head, keys, scales_);
+        fill(scales_ + length(keys), count - length(keys), Real(0));
+      }
       return view.dtype;
     }
     batch_.load_keys(view, b, kv_head, keys, false, room_, pitch);
@@ -211,6 +232,8 @@ class FewQueries {
   const int heads_in_turn_;
   const bool prefetches_;
   Real* room_;
+  Real* scaled_weights_ = nullptr;
+  Real scales_[kKeyTile];
   const void* pointers_[kKeyTile];
   const void* ahead_[kKeyTile];
 };

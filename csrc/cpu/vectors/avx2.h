@@ -35,9 +35,9 @@ FASTATTN_INLINE Vec load(const BFloat16* p) {
   const __m256i twice = _mm256_broadcastsi128_si256(load_16_bytes(p));
   return {_mm256_castsi256_ps(_mm256_shuffle_epi8(twice, tops))};
 }
-FASTATTN_INLINE Vec load(const Flag* p) {
+FASTATTN_INLINE Vec load(const int8_t* p) {
   return {_mm256_cvtepi32_ps(
-      _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))))};
+      _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))))};
 }
 
 FASTATTN_INLINE void store(float* p, Vec x) { _mm256_storeu_ps(p, x.v); }

@@ -37,10 +37,10 @@ FASTATTN_INLINE Vec load(const BFloat16* p) {
   return {
       _mm256_cvtps_pd(_mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), load_8_bytes(p))))};
 }
-FASTATTN_INLINE Vec load(const Flag* p) {
+FASTATTN_INLINE Vec load(const int8_t* p) {
   int32_t bytes;
   memcpy(&bytes, p, sizeof bytes);
-  return {_mm256_cvtepi32_pd(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(bytes)))};
+  return {_mm256_cvtepi32_pd(_mm_cvtepi8_epi32(_mm_cvtsi32_si128(bytes)))};
 }
 FASTATTN_INLINE void store(double* p, Vec x) { _mm256_storeu_pd(p, x.v); }
 

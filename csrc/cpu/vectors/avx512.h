@@ -43,9 +43,9 @@ FASTATTN_INLINE Vec load(const Half* p) { return {_mm512_cvtph_ps(load_32_bytes(
 FASTATTN_INLINE Vec load(const BFloat16* p) {
   return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_32_bytes(p)), 16))};
 }
-FASTATTN_INLINE Vec load(const Flag* p) {
+FASTATTN_INLINE Vec load(const int8_t* p) {
   return {_mm512_cvtepi32_ps(
-      _mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))))};
+      _mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))))};
 }
 
 FASTATTN_INLINE void store(float* p, Vec x) { _mm512_storeu_ps(p, x.v); }

@@ -9,6 +9,5 @@ namespace fastattn::cpu {
 
 enum class Half : uint16_t {};
 enum class BFloat16 : uint16_t {};
-enum class Flag : uint8_t {};
 
 }  // namespace fastattn::cpu

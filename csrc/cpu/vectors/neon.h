@@ -38,10 +38,10 @@ FASTATTN_INLINE Vec load(const Half* p) {
 FASTATTN_INLINE Vec load(const BFloat16* p) {
   return {vreinterpretq_f32_u32(vshll_n_u16(load_8_bytes(p), 16))};
 }
-FASTATTN_INLINE Vec load(const Flag* p) {
+FASTATTN_INLINE Vec load(const int8_t* p) {
   uint32_t bytes;
   memcpy(&bytes, p, sizeof bytes);
-  return {vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes)))))};
+  return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes)))))};
 }
 
 FASTATTN_INLINE void store(float* p, Vec x) { vst1q_f32(p, x.v); }

@@ -66,7 +66,7 @@ inline simde__m512 shuffle_f32x4(const simde__m512& a, const simde__m512& b, int
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtepu16_epi32
-#undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtneps_pbh
@@ -76,7 +76,7 @@ inline simde__m512 shuffle_f32x4(const simde__m512& a, const simde__m512& b, int
 #define _mm512_cvtepi32_epi8(x) simulated::convert<__m128i, uint8_t, uint32_t>(x, simulated::same)
 #define _mm512_cvtepi32_ps(x) simulated::convert<simde__m512, float, int32_t>(x, simulated::same)
 #define _mm512_cvtepu16_epi32(x) simulated::convert<simde__m512i, uint32_t, uint16_t>(x, simulated::same)
-#define _mm512_cvtepu8_epi32(x) simulated::convert<simde__m512i, uint32_t, uint8_t>(x, simulated::same)
+#define _mm512_cvtepi8_epi32(x) simulated::convert<simde__m512i, int32_t, int8_t>(x, simulated::same)
 #define _mm512_cvtph_ps(x) \
   simulated::convert<simde__m512, float, uint16_t>(x, [](uint16_t h) { return _cvtsh_ss(h); })
 #define _mm512_cvtps_ph(x, mode) \
