@@ -84,7 +84,7 @@ def architectures() -> list[Architecture]:
 
 def nvcc_command(nvcc: str) -> list[str]:
     host_flags = "/EHsc,/MD" if os.name == "nt" else "-fPIC,-fvisibility=hidden"
-    return [nvcc, "-std=c++17", "-O3", f"-Xcompiler={host_flags}", *include_flags()]
+    return [nvcc, "-std=c++20", "-O3", f"-Xcompiler={host_flags}", *include_flags()]
 
 
 def units(nvcc: str, targets: list[Architecture]) -> list[Unit]:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,17 +65,15 @@ def unsupported(problem: Problem) -> str | None:
 
 
 def describe(problem: Problem) -> Description:
-    p, kernels = _readable_inputs(problem), extension()
-    with torch.cuda.device(p.q.get_device()):
-        queue = _queue(p)
-        if p.max_q <= MAX_DECODE_QUERIES:
-            kernel, rows, keys = "decode", MAX_DECODE_QUERIES, kernels.DECODE_TILE
-            cells, detail = _Cells(), f"the keys in {_splits(p)} splits"
-        else:
-            kernel, rows, keys = kernels.forward_tiles(queue, p)
-            cells, detail = _Cells.scan(queue, p), f"{rows}x{keys} tiles"
-        counts = p.q.new_empty((p.batch * p.heads * ceil_div(p.max_q, rows), 2), dtype=torch.int32)
-        kernels.count_tiles(queue, p, cells, rows, keys, counts)
+    p, queue, kernels = _readable_inputs(problem), _queue(problem), extension()
+    if p.max_q <= MAX_DECODE_QUERIES:
+        kernel, rows, keys = "decode", MAX_DECODE_QUERIES, kernels.DECODE_TILE
+        block_mask, detail = None, f"the keys in {_splits(p)} splits"
+    else:
+        kernel, rows, keys = kernels.forward_tiles(queue, p)
+        block_mask, detail = _scan(queue, p), f"{rows}x{keys} tiles"
+    counts = p.q.new_empty((p.batch * p.heads * ceil_div(p.max_q, rows), 2), dtype=torch.int32)
+    kernels.count_tiles(queue, p, block_mask, rows, keys, counts)
     computed, total = counts.sum(0).tolist()
     return Description(
         kernel, 1 - computed / total if total else 0.0, f"{detail}, built for sm_{queue[1]}"
@@ -83,22 +81,22 @@ def describe(problem: Problem) -> Description:
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
-    p = _readable_inputs(problem)
+    p, queue, block_mask = _readable_inputs(problem), _queue(problem), None
     out = buffers.new_like(problem, problem.q, p.v.shape[3])
     stats = buffers.new_stats(problem) if with_stats else None
-    with torch.cuda.device(p.q.get_device()):
-        if p.max_q <= MAX_DECODE_QUERIES:
-            _decode(_queue(p), p, out, stats)
-        else:
-            _forward(_queue(p), p, out, stats)
-    return Result(_unpadded(problem, out, problem.q, problem.v.shape[3]), stats)
+    if p.max_q <= MAX_DECODE_QUERIES:
+        _decode(queue, p, out, stats)
+    else:
+        block_mask = _scan(queue, p)
+        extension().forward(queue, p, block_mask, out, stats)
+    return Result(_unpadded(problem, out, problem.q, problem.v.shape[3]), stats, block_mask)
 
 
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
     assert result.stats is not None
-    p, d_out = _readable_inputs(problem), _readable(d_out)
+    p = _readable_inputs(problem)
     d_qkv = [
         buffers.new_like(problem, source, padded.shape[3]) if is_wanted else None
         for source, padded, is_wanted in zip(problem[:3], p[:3], wanted[:3], strict=True)
@@ -108,10 +106,7 @@ def backward(
     if wanted.relative_bias and p.relative_bias is not None:
         d_relative = _zero_sums(p, p.relative_bias[None, :, None, :])
 
-    with torch.cuda.device(p.q.get_device()):
-        queue = _queue(p)
-        terms = _row_terms(queue, p, result.out, result.stats, d_out, d_lse)
-        _backward(queue, p, d_out, terms, *d_qkv, d_bias, d_relative)
+    terms = _launch_backward(p, result, _readable(d_out), d_lse, *d_qkv, d_bias, d_relative)
 
     d_q, d_k, d_v = (
         None if gradient is None else _unpadded(problem, gradient, source, source.shape[3])
@@ -127,24 +122,12 @@ def backward(
     return Gradients(d_q, d_k, d_v, d_bias, d_relative, d_sinks)
 
 
-def _forward(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None:
-    cells = _Cells.scan(queue, p)
-    extension().forward(queue, p, cells, out, stats)
-
-
 def _decode(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None:
     splits, partials = _splits(p), None
     if splits > 1:
         batch, heads, rows, width = out.shape
         partials = out.new_empty(batch * heads * rows * splits * (width + 4), dtype=torch.float32)
-    extension().decode(
-        queue,
-        p,
-        out,
-        stats,
-        splits,
-        partials,
-    )
+    extension().decode(queue, p, out, stats, splits, partials)
 
 
 def _splits(p: Problem) -> int:
@@ -152,41 +135,38 @@ def _splits(p: Problem) -> int:
     most = min(p.max_k, p.left + p.right + p.max_q) // MIN_SPLIT_KEYS
     if most <= 1:
         return 1
-    kv_heads, rows = p.kv_heads, extension().DECODE_TILE
-    blocks = p.batch * kv_heads * ceil_div(p.max_q * (p.heads // kv_heads), rows)
-    capacity = _decode_capacity(p.q.get_device(), max(p.q.shape[3], p.v.shape[3]))
-    return max(1, min(capacity // blocks, most, MAX_SPLITS))
+    (_, heads, _, head_dim), (_, kv_heads, _, value_dim) = p.q.shape, p.v.shape
+    row_tiles = ceil_div(p.max_q * (heads // kv_heads), extension().DECODE_TILE)
+    capacity = _decode_capacity(p.q.get_device(), max(head_dim, value_dim))
+    return max(1, min(capacity // (p.batch * kv_heads * row_tiles), most, MAX_SPLITS))
 
 
-def _row_terms(
-    queue: Queue, p: Problem, out: Tensor, stats: Tensor, d_out: Tensor, d_lse: Tensor | None
+def _launch_backward(
+    p: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, *gradients: Tensor | None
 ) -> Tensor:
-    """RowTerms of csrc/cuda/scores/softmax.cuh, for each query."""
-    out, stats = _readable(out), stats.contiguous()
-    d_lse = None if d_lse is None else d_lse[..., None]
-    terms = stats.new_empty((*p.q.shape[:3], 4))
-    extension().row_terms(
-        queue,
-        p,
-        out,
-        d_out,
-        d_lse,
-        stats,
-        terms,
-    )
-    return terms
-
-
-def _backward(
-    queue: Queue, p: Problem, d_out: Tensor, terms: Tensor, *gradients: Tensor | None
-) -> None:
-    cells = _Cells.scan(queue, p)
-    shared = queue, p, cells, d_out, terms
+    """Fills `gradients`, and gives the RowTerms of csrc/cuda/scores/softmax.cuh for each query."""
+    assert result.stats is not None
+    queue, kernels = _queue(p), extension()
     d_q, d_k, d_v, d_bias, d_relative = gradients
-    if d_q is not None or d_bias is not None or d_relative is not None:
-        extension().query_gradients(*shared, d_q, d_bias, d_relative, p.deterministic)
-    if d_k is not None or d_v is not None:
-        extension().key_gradients(*shared, d_k, d_v)
+    for_keys = d_k is not None or d_v is not None
+    for_tables = d_bias is not None or d_relative is not None
+    out, stats = _readable(result.out), result.stats.contiguous()
+    terms, d_q_sums = stats.new_empty((*p.q.shape[:3], 4)), None
+    # Where it can, the key kernel also sums the gradient of q, in an order that varies. The tables'
+    # gradients need the query kernel, which then gives that of q as well.
+    if d_q is not None and for_keys and not for_tables and not p.deterministic:
+        size = kernels.query_sums_size(queue, p)
+        d_q_sums = stats.new_empty(size) if size else None
+
+    kernels.row_terms(queue, p, out, d_out, d_lse, stats, terms, d_q_sums)
+    block_mask = _scan(queue, p) if result.tiles is None else result.tiles
+    if for_keys:
+        kernels.key_gradients(queue, p, block_mask, d_out, terms, d_k, d_v, d_q_sums)
+    if d_q_sums is not None:
+        kernels.round_query_sums(queue, p, d_q_sums, d_q)
+    elif d_q is not None or for_tables:
+        kernels.query_gradients(queue, p, block_mask, d_out, terms, d_q, d_bias, d_relative)
+    return terms
 
 
 def _zero_sums(p: Problem, table: Tensor) -> Tensor:
@@ -201,26 +181,14 @@ def _zero_sums(p: Problem, table: Tensor) -> Tensor:
     return table.new_zeros(shape, dtype=torch.float32)
 
 
-class _Cells(NamedTuple):
-    """What the kernels skip tiles by: a byte for each square of the mask and of the bias."""
-
-    mask: Tensor | None = None
-    bias: Tensor | None = None
-
-    @classmethod
-    def scan(cls, queue: Queue, p: Problem) -> "_Cells":
-        return cls(_scan(queue, p.mask), _scan(queue, p.bias))
-
-
-def _scan(queue: Queue, table: Tensor | None) -> Tensor | None:
-    if table is None:
+def _scan(queue: Queue, p: Problem) -> Tensor | None:
+    """The block mask of csrc/cuda/launch/block_mask.h, by which the kernels skip tiles."""
+    if p.mask is None and p.bias is None:
         return None
-    batch, heads, rows, keys = table.shape
-    side = extension().CELL_SIDE
-    shape = (batch, heads, ceil_div(rows, side), ceil_div(keys, side))
-    cells = table.new_empty(shape, dtype=torch.bool)
-    extension().scan(queue, table, cells)
-    return cells
+    kernels = extension()
+    block_mask = p.q.new_empty(kernels.scan_bytes(p), dtype=torch.uint8)
+    kernels.scan(queue, p, block_mask)
+    return block_mask
 
 
 def _readable(tensor: Tensor) -> Tensor:
@@ -268,8 +236,7 @@ def _refusal(device: int, dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def _architecture(device: int) -> int:
-    with torch.cuda.device(device):
-        return extension().architecture(device)
+    return extension().architecture(device)
 
 
 @functools.cache

@@ -58,7 +58,7 @@ def link(objects, output, *flags):
 def emulator_command(architecture):
     return [
         host_compiler(),
-        *("-std=c++17", "-xc++", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+        *("-std=c++20", "-xc++", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
         # A fortified longjmp refuses to change stacks.
         *("-U_FORTIFY_SOURCE", "-ffp-contract=off", f"-DEMULATED_ARCHITECTURE={architecture}"),
         # This folder comes first, so that its hardware.cuh stands in for the real one.

@@ -10,7 +10,14 @@ from torch.utils._pytree import tree_leaves
 from fastattn.backends import cuda
 from tests.cuda.building import emulated_extension
 
-LAUNCHERS = ("forward", "decode", "row_terms", "query_gradients", "key_gradients")
+LAUNCHERS = (
+    "forward",
+    "decode",
+    "row_terms",
+    "query_gradients",
+    "key_gradients",
+    "round_query_sums",
+)
 
 
 class CountingExtension:

@@ -1,29 +1,17 @@
 """What is particular to this back end. tests/conformance checks what all of them share."""
 
-import math
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fastattn
 from fastattn.backends import cuda
 from fastattn.conformance import Call, Case, make_call, verify
 from fastattn.core.arguments import Packing, build_problem
 from fastattn.core.problem import Wanted
+from tests.cuda.common import diagonal_blocks, inputs, on_both
 from tests.cuda.emulation import emulate
-from tests.targets.cuda import TARGETS
-
-EMULATED, _, GPU = TARGETS
-on_both = pytest.mark.parametrize(
-    "target", [EMULATED, pytest.param(GPU, marks=pytest.mark.gpu)], ids=lambda t: t.name
-)
-
-
-def inputs(queries, keys, dim=16, dtype=torch.float16, device="cpu"):
-    return [torch.randn(1, 1, n, dim, device=device).to(dtype) for n in (queries, keys, keys)]
 
 
 @pytest.fixture
@@ -60,19 +48,15 @@ def test_a_card_that_the_build_does_not_cover_is_refused():
     assert "TORCH_CUDA_ARCH_LIST" in reason
 
 
-def diagonal_blocks(length, device="cpu"):
-    block = torch.arange(length, device=device) // 64
-    return (block[:, None] == block)[None, None]
-
-
 @pytest.mark.parametrize(
     ("queries", "options", "kernel", "skipped"),
     [
         (256, {}, "plain", 0),
         (256, {"causal": True}, "plain", 2 / 8),
-        (256, {"scale": -1.0}, "general", 0),
-        (256, {"mask": diagonal_blocks(256)}, "general", 12 / 16),
-        (256, {"bias": diagonal_blocks(256).float().log()}, "general", 12 / 16),
+        (256, {"softcap": 9.0}, "general", 0),
+        (256, {"mask": diagonal_blocks(256)}, "plain", 4 / 8),
+        (256, {"mask": diagonal_blocks(256), "softcap": 9.0}, "general", 12 / 16),
+        (256, {"bias": diagonal_blocks(256).float().log()}, "plain", 4 / 8),
         (1, {"window": (63, 0)}, "decode", 12 / 16),
     ],
 )
@@ -80,42 +64,6 @@ def test_the_plan_names_the_kernel_and_counts_skipped_tiles(queries, options, ke
     with emulate():
         explanation = fastattn.explain(*inputs(queries, 256), backend="cuda", **options)
     assert (explanation.kernel, explanation.skipped) == (kernel, skipped)
-
-
-@on_both
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.bfloat16, torch.float32])
-def test_hidden_tiles_are_never_computed(target, launches, dtype):
-    """A weight of zero would carry NaN from one block of the diagonal to the others."""
-    q, k, v = (t.requires_grad_() for t in inputs(192, 192, device=target.device))
-    mask = diagonal_blocks(192, target.device)
-    options = {"mask": mask} if dtype == torch.bool else {"bias": mask.float().log().to(dtype)}
-    poison = torch.zeros_like(v)
-    poison[:, :, 64:128] = math.nan
-    out = fastattn.attention(q + poison, k + poison, v + poison, backend="cuda", **options)
-    for result in (out, *torch.autograd.grad(out, (q, k, v), torch.ones_like(out))):
-        assert torch.equal(result.isnan(), poison.isnan())
-    assert launches() > 0
-
-
-@settings(max_examples=40)
-@given(st.data())
-def test_a_scan_finds_a_single_entry_in_any_layout(data):
-    rows, keys = (data.draw(st.sampled_from([1, 63, 64, 65, 128, 144])) for _ in range(2))
-    dtype = data.draw(st.sampled_from([torch.bool, torch.float16, torch.bfloat16, torch.float32]))
-    i, j = data.draw(st.integers(0, rows - 1)), data.draw(st.integers(0, keys - 1))
-    mostly_visible = data.draw(st.booleans())
-    visible = torch.full((1, 1, rows, keys), mostly_visible)
-    visible[0, 0, i, j] = not mostly_visible
-    table = visible if dtype == torch.bool else visible.float().log().to(dtype)
-    if data.draw(st.booleans()):
-        table = table.mT.contiguous().mT
-    with emulate():
-        cells = cuda._scan((0, 80, 0), table).view(torch.uint8)
-    shows, changes = (
-        torch.nn.functional.max_pool2d(bits.float(), 64, ceil_mode=True)
-        for bits in (visible, ~visible)
-    )
-    assert torch.equal(cells, (shows + 2 * changes).to(torch.uint8))
 
 
 @on_both
@@ -134,6 +82,61 @@ def test_decode_splits_fill_the_card_but_not_a_short_window():
     with emulate(), mock.patch.object(cuda, "_decode_capacity", return_value=396):
         assert cuda._splits(build_problem(q, k, k)) == 396 // (4 * 8)
         assert cuda._splits(build_problem(q, k, k, window=(100, 0))) == 1
+
+
+@on_both
+@pytest.mark.parametrize(("dim", "value_dim"), [(72, 80), (80, 80), (96, 88)])
+@pytest.mark.parametrize("options", [{"causal": True}, {"softcap": 5.0}], ids=["plain", "general"])
+def test_the_buckets_between_64_and_128(target, launches, dim, value_dim, options):
+    q, k, v = (
+        torch.randn(1, 1, n, width, device=target.device).half().requires_grad_()
+        for n, width in ((70, dim), (140, dim), (140, value_dim))
+    )
+    verify(Call(q, k, v, options), "cuda")
+    assert launches() > 0
+
+
+FIVE_PRODUCTS, SEVEN_PRODUCTS = (
+    ["key_gradients", "round_query_sums"],
+    ["key_gradients", "query_gradients"],
+)
+
+
+@pytest.mark.parametrize(
+    ("trained", "is_deterministic", "launched"),
+    [
+        ("qkv", False, FIVE_PRODUCTS),
+        ("qv", False, FIVE_PRODUCTS),
+        ("qkv", True, SEVEN_PRODUCTS),
+        ("qkvb", False, SEVEN_PRODUCTS),
+        ("q", False, ["query_gradients"]),
+        ("kv", False, ["key_gradients"]),
+    ],
+)
+def test_which_kernels_the_backward_pass_takes(request, trained, is_deterministic, launched):
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    tensors = [*inputs(70, 140), torch.randn(1, 1, 70, 140)]
+    q, k, v, bias = (
+        t.requires_grad_(name in trained) for name, t in zip("qkvb", tensors, strict=True)
+    )
+    with emulate() as emulator:
+        verify(Call(q, k, v, {"bias": bias}), "cuda")
+    assert emulator.launched == ["forward", "row_terms", *launched]
+
+
+@on_both
+def test_nan_keys_spoil_no_gradient_of_the_next_packed_sequence(target, launches):
+    """Their tile of queries reaches into its rows, and a zero times NaN must not be added there."""
+    starts = torch.tensor([0, 21, 60], device=target.device)
+    q, k, v = (t[0].transpose(0, 1) for t in inputs(60, 60, device=target.device))
+    k[:21] = torch.nan
+    q, k = q.requires_grad_(), k.requires_grad_()
+    out = fastattn.varlen_attention(q, k, v, starts, starts, backend="cuda")
+    for gradient in torch.autograd.grad(out, (q, k), torch.ones_like(out)):
+        assert gradient[:21].isnan().all()
+        assert gradient[21:].isfinite().all()
+    assert launches() > 0
 
 
 def table_gradient_call(shape, device):

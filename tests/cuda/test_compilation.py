@@ -1,55 +1,68 @@
 """What nvcc makes of the kernels. The sample compiles a few variants, and --full all of them."""
 
-import re
-import subprocess
+import functools
 
 import pytest
 
-from csrc.recipes import cuda as recipe
-from csrc.recipes.compiling import Unit, compile_units
+from benchmarks.gpu_counts.cuda_kernels import (
+    PARTIAL_TILE,
+    TILED_KERNELS,
+    Variant,
+    compile_kernel,
+    count,
+    main_loop,
+)
+from benchmarks.gpu_counts.peers import FLASH_ATTENTION_2
 from tests.cuda import building
 
-ON_TENSOR_CORES = ("forward", "query_gradients", "key_gradients", "decode")
-# A mangled name holds Variant<type, head dim, general>.
-PLAIN_64_OR_128 = re.compile(r"Li(64|128)ELb0E")
+# The matrix products of a kernel, each of which takes dim / 2 m16n8k16 for 1,024 scores.
+PRODUCTS = {"forward": 2, "decode": 2, "key_gradients": 5, "query_gradients": 3}
 
 
-def machine_code(architecture, everything):
-    """The disassembly of each kernel on tensor cores, by mangled name."""
-    command = [*recipe.nvcc_command(building.nvcc()), f"-arch=sm_{architecture}", "--keep"]
-    if not everything:
-        command += [f"-DSAMPLED_ARCHITECTURE={architecture}"]
-        command += ["-include", str(building.PROGRAMS / "few_variants.cuh")]
-    sources = [s for s in building.KERNEL_SOURCES if everything or s.stem in ON_TENSOR_CORES]
-    folder = building.BUILD / f"sm_{architecture}-{'all' if everything else 'sample'}"
+@functools.cache
+def compiled(name, architecture, everything=False):
+    building.nvcc()
+    element = "BFloat16" if architecture >= 80 else "Half"
+    if name == "decode":
+        variants = [Variant(element, 128, True)]
+    else:
+        variants = [
+            Variant(element, dim, False) for dim in ((64, 128) if architecture == 80 else (128,))
+        ]
+    folder = building.BUILD / ("all" if everything else "sample")
     with building.lock():
-        compile_units([Unit(source.stem, source, command) for source in sources], folder)
-    nvdisasm = building.package_folder("triton") / "backends" / "nvidia" / "bin" / "nvdisasm"
-    kernels = {}
-    for name in ON_TENSOR_CORES:
-        (cubin,) = folder.glob(f"{name}.*cubin")
-        listing = subprocess.check_output([nvdisasm, "--print-code", cubin], text=True)
-        parts = re.split(r"^\.text\.(\S+):$", listing, flags=re.MULTILINE)
-        found = dict(zip(parts[1::2], parts[2::2], strict=True))
-        kernels |= {symbol: code for symbol, code in found.items() if f"{name}_kernel" in symbol}
-    if architecture < 80:
-        return {symbol: code for symbol, code in kernels.items() if "BFloat16" not in symbol}
-    return kernels
+        kernels = compile_kernel(name, architecture, None if everything else variants, folder)
+    assert len(kernels) == (2 * (3 if name == "decode" else 9) if everything else len(variants))
+    # On sm_75 the bf16 kernels are empty.
+    return {v: kernel for v, kernel in kernels.items() if architecture >= 80 or v.element == "Half"}
 
 
+@pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.parametrize("architecture", [75, 80, 90])
 @pytest.mark.parametrize(
     "everything", [False, pytest.param(True, marks=pytest.mark.full)], ids=["sample", "all"]
 )
-def test_kernels_use_tensor_cores_and_plain_ones_do_not_spill(architecture, everything):
-    kernels = machine_code(architecture, everything)
-    dtypes = 2 if everything and architecture >= 80 else 1
-    assert len(kernels) == dtypes * (21 if everything else 7)
-    for symbol, code in kernels.items():
-        assert ("HMMA.16816.F32" if architecture >= 80 else "HMMA.1688.F32") in code, symbol
-        assert "LDSM" in code, symbol
-        assert ("LDGSTS" in code) == (architecture >= 80), symbol
+def test_a_main_loop_wastes_no_product_spills_nothing_and_copies_ahead(
+    name, architecture, everything
+):
+    for variant, kernel in compiled(name, architecture, everything).items():
+        loop = main_loop(kernel)
+        assert 0 < count(kernel).products <= PRODUCTS[name] * variant.dim / 2, variant
+        assert loop.spills == 0, variant
+        if architecture >= 80:
+            assert loop.asynchronous_copies >= 2, variant
+            assert not any(i.mnemonic.startswith("LDG.E.128") for i in loop.trip), variant
 
-    plain = {symbol: code for symbol, code in kernels.items() if PLAIN_64_OR_128.search(symbol)}
-    assert len(plain) == dtypes * 6
-    assert [symbol for symbol, code in plain.items() if re.search(r"\b(STL|LDL)\b", code)] == []
+
+@pytest.mark.parametrize(("name", "step"), [("forward", "forward"), ("key_gradients", "backward")])
+def test_no_more_instructions_than_flash_attention_2(name, step):
+    for variant, kernel in compiled(name, 80).items():
+        ours, theirs = count(kernel), FLASH_ATTENTION_2[step, variant.dim]
+        assert ours.products == theirs.products
+        assert ours.instructions <= theirs.instructions
+
+
+@pytest.mark.parametrize("name", TILED_KERNELS)
+def test_a_partly_masked_tile_costs_less_than_half_as_much_again(name):
+    for kernel in compiled(name, 80).values():
+        assert 1 < count(kernel, PARTIAL_TILE).instructions / count(kernel).instructions < 1.5

@@ -66,9 +66,11 @@ TRAINED_BIAS = Case(torch.float16, 1, 1, 1, queries=70, keys=70, features=(("bia
 @pytest.mark.parametrize(
     ("case", "file", "call", "occurrence"),
     [
-        (PREFILL, "tiles/tiles.cuh", "sync_block()", 0),
-        (PREFILL, "tiles/tiles.cuh", "wait_for_copies<", 0),
-        (PREFILL, "tiles/tiles.cuh", "sync_block()", 1),
+        (PREFILL, "tiles/shared_tiles.cuh", "sync_block()", 0),
+        (PREFILL, "tiles/shared_tiles.cuh", "wait_for_copies<", 0),
+        (PREFILL, "tiles/shared_tiles.cuh", "sync_block()", 1),
+        (PREFILL, "kernels/key_gradients.cu", "wait_for_copies<", 0),
+        (PREFILL, "kernels/key_gradients.cu", "sync_block()", 0),
         (DECODE, "kernels/decode.cu", "sync_block()", 0),
         (DECODE, "kernels/decode.cu", "sync_block()", 1),
         (DECODE, "kernels/decode.cu", "wait_for_copies<", 0),

@@ -37,14 +37,43 @@ FASTATTN_DEVICE void sync_warp() { __syncwarp(); }
 FASTATTN_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 FASTATTN_DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
+// The compiler knows that these two give all lanes the same value, and so can keep it, and what
+// follows from it, in the warp's uniform registers.
+FASTATTN_DEVICE int from_first_lane(int x) { return __shfl_sync(~0u, x, 0); }
+
+FASTATTN_DEVICE uint32_t warp_min(uint32_t x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(~0u, x);
+#else
+  for (int step = 1; step < kWarpSize; step *= 2) x = min(x, __shfl_xor_sync(~0u, x, step));
+  return from_first_lane(x);
+#endif
+}
+
 // Arithmetic
 
 FASTATTN_DEVICE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 
-// Hides where x came from, so that what follows from it is not kept in registers through a loop.
+// Hides where x came from. The compiler can then neither hoist what follows from x out of a loop,
+// nor compute x anew inside one.
 FASTATTN_DEVICE int opaque(int x) {
   asm volatile("" : "+r"(x));
   return x;
+}
+
+template <class T>
+FASTATTN_DEVICE T* opaque(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// Keeps the compiler from merging the sum that gave a pointer with the offsets that follow.
+template <class T>
+FASTATTN_DEVICE T* separate(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
 }
 
 // Never fused with a later addition, so that every kernel rounds a score alike.
@@ -195,13 +224,29 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
+// Makes a device current for this thread, and then restores the one that torch left current.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_), "find the current device");
+    check(cudaSetDevice(device), "select the device");
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
 // `kernel` shows which of the compiled architectures the driver picks for this device.
 template <auto kernel>
 Device inspect_device(int index) {
-  check(cudaSetDevice(index), "select the device");
+  const DeviceGuard guard(index);
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "load the kernels");
-  Device device{attributes.ptxVersion};
+  Device device{.architecture = attributes.ptxVersion};
   check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index),
         "count multiprocessors");
   check(cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
@@ -214,7 +259,7 @@ Device inspect_device(int index) {
 template <auto kernel, class Arguments>
 void launch_kernel(const Queue& queue, int blocks, int threads, int shared_bytes,
                    const Arguments& arguments) {
-  check(cudaSetDevice(queue.device), "select the device");
+  const DeviceGuard guard(queue.device);
   static std::atomic<uint64_t> prepared_devices{0};
   const uint64_t bit = queue.device < 64 ? uint64_t(1) << queue.device : 0;
   if (!(prepared_devices & bit)) {

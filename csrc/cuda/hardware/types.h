@@ -28,6 +28,10 @@ struct alignas(16) Chunk {
 };
 constexpr int kChunkElements = 8;
 
+struct alignas(16) FourFloats {
+  float x[4];
+};
+
 using SharedAddress = uint32_t;
 
 struct Device {

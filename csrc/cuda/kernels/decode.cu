@@ -3,18 +3,14 @@
 // The 16 rows of a product are the queries of all the heads that share a key head, so the cache is
 // read once. The keys are split among blocks and again among warps. Each warp runs its own
 // pipeline, with no barrier; their results are merged in the block, then by a second kernel.
-#include "cuda/launch/launch.cuh"
-#include "cuda/scores/attend.cuh"
+#include "cuda/launch/dispatch.cuh"
+#include "cuda/scores/running_attention.cuh"
 #include "cuda/tiles/keys.cuh"
 
 namespace fastattn::gpu {
 namespace {
 
 constexpr int kMergeThreads = 128;
-
-struct alignas(16) FourFloats {
-  float x[4];
-};
 
 // Four columns of one row's attention over some of the keys, not yet normalised.
 struct Partial {
@@ -64,18 +60,28 @@ struct GroupRows {
   FASTATTN_DEVICE int query(int row) const { return (first_row + row) / group; }
 };
 
-// See scores.cuh.
+// The place, as scores.cuh defines it, of scores whose rows belong to several heads.
 struct GroupPlace {
   Head heads[2];
   int queries[2];
   int first_key;
 
+  FASTATTN_DEVICE const GroupPlace& unhoisted() const { return *this; }
   FASTATTN_DEVICE int column(int c) const { return first_key + lane_column() + slot_column(c); }
   FASTATTN_DEVICE const Head& head(int r) const { return heads[r]; }
   FASTATTN_DEVICE int query(int r, int) const { return queries[r]; }
   FASTATTN_DEVICE int key(int, int c) const { return column(c); }
   FASTATTN_DEVICE Range visible(const Sequence& s, int r) const {
     return s.keys_seen_by_any(queries[r], queries[r] + 1);
+  }
+
+  // So few queries are not worth a scan, so this reads the mask itself.
+  template <int kN>
+  FASTATTN_DEVICE void hide_by_mask(float (&scores)[1][kN][4], const Problem& p) const {
+    for_each(scores, [&](float& score, int r, int c) {
+      const auto* entry = static_cast<uint8_t*>(p.mask.data) + entry_offset(p, p.mask, *this, r, c);
+      if (!load_global(entry)) score = -kInfinity;
+    });
   }
 };
 
@@ -132,11 +138,9 @@ FASTATTN_DEVICE void decode(const Decode& a) {
   const Tile<kDim> q{shared_memory()};
   const Stages<kDim, kDecodeTile> stages{q.from(kDecodeTile * (1 + 4 * warp))};
   const Range keys = share_of_keys(s, rows, split, a.splits);
+  const KeyReader<kDecodeTile, true> reader(p, s, b, kv_head);
   const auto prefetch = [&](int key, int stage) {
-    if (key < keys.end) {
-      copy_keys<kDecodeTile, true>(stages.first(stage), stages.second(stage), 0, p, s, b, kv_head,
-                                   key);
-    }
+    if (key < keys.end) reader.copy(stages.first(stage), stages.second(stage), 0, key, true);
     commit_copies();
   };
   int key = keys.begin + warp * kDecodeTile;
@@ -151,6 +155,7 @@ FASTATTN_DEVICE void decode(const Decode& a) {
     place.queries[r] = rows.query(lane_row() + slot_row(r));
   }
   RunningAttention<V, 1, kDecodeTile> attention(p);
+  const Checks checks{.position = true, .mask = bool(p.mask), .bias = bool(p.bias)};
   wait_for_copies<1>();
   sync_block();  // q is everyone's
   FASTATTN_NO_UNROLL
@@ -158,8 +163,7 @@ FASTATTN_DEVICE void decode(const Decode& a) {
     wait_for_copies<1>();
     sync_warp();
     place.first_key = key;
-    attention.step(p, s, place, Reads{bool(p.mask), bool(p.bias)}, false, q, stages.first(stage),
-                   stages.second(stage));
+    attention.step(p, s, place, checks, q, stages.first(stage), stages.second(stage));
     sync_warp();
     prefetch(key + 2 * kStep, stage);
   }
@@ -241,7 +245,7 @@ merge_kernel(FASTATTN_ARGUMENTS Decode a) {
 
 void launch(const Queue& queue, const Decode& arguments) {
   const Problem& p = arguments.problem;
-  with_type_and_dim<true>(p, [&](auto variant) {
+  with_decode_variant(p, [&](auto variant) {
     using V = decltype(variant);
     const int blocks = block_count({p.batch, arguments.splits, p.kv_heads, row_tiles(p)});
     launch_kernel<decode_kernel<V>>(queue, blocks,

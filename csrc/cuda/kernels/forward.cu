@@ -1,7 +1,7 @@
 // The forward pass. A block keeps a tile of one head's queries and streams the keys past it.
 #include "cuda/launch/grid.cuh"
-#include "cuda/scores/attend.cuh"
-#include "cuda/scores/skipping.cuh"
+#include "cuda/scores/running_attention.cuh"
+#include "cuda/scores/tile_walk.cuh"
 #include "cuda/tiles/keys.cuh"
 
 namespace fastattn::gpu {
@@ -25,24 +25,22 @@ FASTATTN_DEVICE void forward(const Forward& a) {
   const int warp = warp_index(), warp_query = first_query + warp * kWarpRows;
   const Tile<V::kDim> memory{shared_memory()}, q = memory.from(warp * kWarpRows);
   const Stages<V::kDim, kKeys> stages{memory.from(kRows)};
-  copy_rows<kWarpRows>(q, 0, rows_of(p.q, b, h, s.q_start + warp_query),
-                       first_rows(s.q_length - warp_query));
+  RowReader<kWarpRows>(p.q, b, h, s.q_start).copy_first(q, 0, warp_query, s.q_length - warp_query);
 
   const Head head = read_head(p, b, h);
-  const TileWalk<V::kGeneral, false> walk(a.cells, s, b, h, first_query, kRows, kKeys);
-  const WarpSight<false> sight(s, warp_query, kWarpRows);
+  const KeyReader<kWarpKeys, V::kGeneral> reader(p, s, b, kv_head);
+  TileWalk<false> walk(a.block_mask, s, b, h, first_query, shape);
   RunningAttention<V, kM, kKeys> attention(p);
   stream_tiles(
       walk,
-      [&](int key, int stage) {
-        copy_keys<kWarpKeys, V::kGeneral>(stages.first(stage), stages.second(stage),
-                                          warp * kWarpKeys, p, s, b, kv_head,
-                                          key + warp * kWarpKeys);
+      [&](Visit tile, int stage) {
+        reader.copy(stages.first(stage), stages.second(stage), warp * kWarpKeys,
+                    tile.column() + warp * kWarpKeys, tile.checks().mask);
       },
-      [&](int key, int stage) {
-        if (sight.misses(key, kKeys)) return;
-        attention.step(p, s, TilePlace<false>{head, warp_query, key}, walk.reads(key),
-                       sight.covers(key, kKeys), q, stages.first(stage), stages.second(stage));
+      [&](Visit tile, int stage) {
+        if (tile.is_hidden_from_warp()) return;
+        const TilePlace<false> place{a.block_mask, head, warp_query, tile.column()};
+        attention.step(p, s, place, tile.checks(), q, stages.first(stage), stages.second(stage));
       });
 
   RowEnd ends[2 * kM];
@@ -69,7 +67,7 @@ forward_kernel(FASTATTN_ARGUMENTS Forward arguments) {
 
 void launch(const Queue& queue, const Forward& arguments) {
   const Problem& p = arguments.problem;
-  with_variant(p, [&](auto variant) {
+  with_variant(p, needs_general_variant(p), [&](auto variant) {
     using V = decltype(variant);
     const Shape shape = forward_shape(V::kDim, V::kGeneral, queue.turing());
     const int blocks = TileGrid::of_queries(p, shape.rows).blocks();

@@ -1,9 +1,10 @@
 // The gradient of q, and with it those of the two bias tables. A block keeps a tile of one head's
-// queries and streams the keys past it, so no other block adds to its rows of the gradient.
+// queries and streams the keys past it, so no other block adds to its rows of the gradient. That
+// takes two products again that key_gradients.cu also takes, but needs no atomics.
 #include "cuda/launch/grid.cuh"
 #include "cuda/scores/score_gradients.cuh"
-#include "cuda/scores/skipping.cuh"
 #include "cuda/scores/table_gradients.cuh"
+#include "cuda/scores/tile_walk.cuh"
 #include "cuda/tiles/keys.cuh"
 #include "cuda/tiles/products.cuh"
 
@@ -20,7 +21,8 @@ struct Turns {
 
   FASTATTN_INLINE Turns(const QueryGradients& a, int rows) {
     const auto shared = [&](int axis) {
-      return a.deterministic && (a.d_bias.size[axis] == 1 || a.d_relative_bias.size[axis] == 1);
+      return a.problem.deterministic &&
+             (a.d_bias.size[axis] == 1 || a.d_relative_bias.size[axis] == 1);
     };
     batch = shared(0) ? a.problem.batch : 1;
     heads = shared(1) ? a.problem.heads : 1;
@@ -58,9 +60,8 @@ FASTATTN_DEVICE void query_gradients(const QueryGradients& a, int b, int h, int 
   const Tile<V::kDim> memory{shared_memory()}, q = memory.from(warp * kWarpRows);
   const Tile<V::kDim> d_out = q.from(kRows);
   const Stages<V::kDim, kKeys> stages{memory.from(2 * kRows)};
-  const uint32_t present = first_rows(s.q_length - warp_query);
-  copy_rows<kWarpRows>(q, 0, rows_of(p.q, b, h, warp_row), present);
-  copy_rows<kWarpRows>(d_out, 0, rows_of(a.d_out, b, h, warp_row), present);
+  RowReader<kWarpRows>(p.q, b, h, warp_row).copy_first(q, 0, 0, s.q_length - warp_query);
+  RowReader<kWarpRows>(a.d_out, b, h, warp_row).copy_first(d_out, 0, 0, s.q_length - warp_query);
   const auto is_padding = [&](int r) {
     return warp_query + lane_row() + slot_row(r) >= s.q_length;
   };
@@ -72,34 +73,38 @@ FASTATTN_DEVICE void query_gradients(const QueryGradients& a, int b, int h, int 
   }
 
   const Head head = read_head(p, b, h);
-  const TileWalk<V::kGeneral, false> walk(a.cells, s, b, h, first_query, kRows, kKeys);
-  const WarpSight<false> sight(s, warp_query, kWarpRows);
+  const KeyReader<kWarpKeys, V::kGeneral> reader(p, s, b, kv_head);
+  TileWalk<false> walk(a.block_mask, s, b, h, first_query, shape);
   TableGradients<kRows, kKeys, shape.warps> tables(a, s, b, h, first_query);
   float d_q[kM][V::kDim / 8][4] = {};
   stream_tiles(
       walk,
-      [&](int key, int stage) {
-        copy_keys<kWarpKeys, V::kGeneral>(stages.first(stage), stages.second(stage),
-                                          warp * kWarpKeys, p, s, b, kv_head,
-                                          key + warp * kWarpKeys);
+      [&](Visit visit, int stage) {
+        reader.copy(stages.first(stage), stages.second(stage), warp * kWarpKeys,
+                    visit.column() + warp * kWarpKeys, visit.checks().mask);
       },
-      [&](int key, int stage) {
+      [&](Visit visit, int stage) {
+        const int key = visit.column();
         const bool with_tables = V::kGeneral && tables.wanted();
-        if (!with_tables && sight.misses(key, kKeys)) return;
-        const Reads reads = walk.reads(key);
+        if (!with_tables && visit.is_hidden_from_warp()) return;
         ScoreGradients<V::kGeneral, kM, kKeys / 8> tile;
         add_dot_products<T>(tile.weights, q, stages.first(stage));
         add_dot_products<T>(tile.gradients, d_out, stages.second(stage));
-        tile.compute(p, s, TilePlace<false>{head, warp_query, key}, reads, sight.covers(key, kKeys),
-                     [&](int r, int) { return terms[r]; });
-        // The tables take the gradient from before the softcap, and this stage as their scratch.
-        auto before_softcap = tile;
-        tile.pass_softcap();
-        add_weighted_rows<T>(d_q, tile.gradients, stages.first(stage));
+        // The tables take the gradient without the softcap's slope, and this stage as their
+        // scratch.
+        float slopes[kM][kKeys / 8][4], d_products[kM][kKeys / 8][4];
+        for_each(slopes, [](float& slope, int, int) { slope = 1; });
+        tile.compute(
+            p, s, TilePlace<false>{a.block_mask, head, warp_query, key}, visit.checks(),
+            [&](int r, int) { return terms[r]; },
+            [&](float slope, int r, int c) { slot(slopes, r, c) = slope; });
+        for_each(d_products, [&](float& x, int r, int c) {
+          x = slot(tile.gradients, r, c) * slot(slopes, r, c);
+        });
+        add_weighted_rows<T>(d_q, round_to<T>(d_products), stages.first(stage));
         if constexpr (V::kGeneral) {
           static_assert(kRows * kKeys * sizeof(float) <= tile_bytes(2 * kKeys, V::kDim));
-          if (with_tables)
-            tables.add_tile(before_softcap.gradients, key, stages.first(stage).start);
+          if (with_tables) tables.add_tile(tile.gradients, key, stages.first(stage).start);
         }
       });
 
@@ -131,7 +136,7 @@ query_gradients_kernel(FASTATTN_ARGUMENTS QueryGradients a) {
 
 void launch(const Queue& queue, const QueryGradients& arguments) {
   const Problem& p = arguments.problem;
-  with_variant(p, [&](auto variant) {
+  with_variant(p, needs_general_variant(p) || arguments.d_bias, [&](auto variant) {
     using V = decltype(variant);
     const Shape shape = query_gradient_shape(V::kDim, V::kGeneral, queue.turing());
     const int blocks = Turns(arguments, shape.rows).blocks(p, shape.rows);

@@ -1,86 +1,158 @@
-// Summarises a mask or bias cell by cell, and counts the tiles that a forward pass then computes.
-#include "cuda/launch/launch.cuh"
-#include "cuda/scores/skipping.cuh"
+// Summarises the mask and the bias cell by cell, and counts the tiles that a forward pass computes.
+#include "cuda/launch/dispatch.cuh"
+#include "cuda/scores/tile_walk.cuh"
 
 namespace fastattn::gpu {
 namespace {
 
 constexpr int kScanWarps = 4;
 
-// A table's entries as bits, repeated to fill a word.
-struct Encoding {
-  int bytes;
-  uint32_t hiding, neutral;
+// The cell of a table that a warp scans. Past the table's edges, and along an axis that broadcasts,
+// it repeats the last entry.
+struct Cell {
+  int b, h, down, across;
+  int rows, columns;  // that the table has here
+  const char* corner;
+  int64_t row_bytes, column_bytes;
+  bool in_chunks;  // whether its rows are whole and can be read 16 bytes at a time
 
-  FASTATTN_DEVICE uint32_t classify(uint32_t word) const {
-    return (word != hiding ? kShowsSome : 0) | (word != neutral ? kChangesSome : 0);
+  FASTATTN_DEVICE Cell(const View& table, const View& cells, int entry_bytes) {
+    b = block_index();
+    across = take(b, ceil_div(int(cells.size[3]), int(kScanWarps))) * kScanWarps + warp_index();
+    down = take(b, cells.size[2]);
+    h = take(b, cells.size[1]);
+    const int i = down * kCellSide, j = across * kCellSide;
+    rows = lesser<int>(table.size[2] - i, int(kCellSide));
+    columns = lesser<int>(table.size[3] - j, int(kCellSide));
+    corner = static_cast<char*>(table.data) + table.offset(b, h, i, j) * entry_bytes;
+    row_bytes = table.stride[2] * entry_bytes;
+    column_bytes = table.stride[3] * entry_bytes;
+    in_chunks = table.stride[3] == 1 && columns == kCellSide &&
+                (reinterpret_cast<uintptr_t>(corner) | row_bytes) % sizeof(Chunk) == 0;
   }
 
-  FASTATTN_DEVICE uint32_t load_repeated(const char* entry) const {
-    if (bytes == 4) return load_global(reinterpret_cast<const uint32_t*>(entry));
-    if (bytes == 2) return load_global(reinterpret_cast<const uint16_t*>(entry)) * 0x00010001u;
-    return load_global(reinterpret_cast<const uint8_t*>(entry)) * 0x01010101u;
+  template <class T>
+  FASTATTN_DEVICE T load(int row, int column) const {
+    return load_global(reinterpret_cast<const T*>(corner + lesser(row, rows - 1) * row_bytes +
+                                                  lesser(column, columns - 1) * column_bytes));
+  }
+
+  template <class T>
+  FASTATTN_DEVICE void store(const View& map, T value) const {
+    if (lane_index() == 0) store_global(map.at<T>(b, h, down, across), value);
   }
 };
 
-FASTATTN_DEVICE Encoding encoding_of(DType dtype) {
-  if (dtype == DType::kBool) return {1, 0, 0x01010101u};
-  if (dtype == DType::kFloat32) return {4, 0xFF800000u, 0};
-  return {2, dtype == DType::kFloat16 ? 0xFC00FC00u : 0xFF80FF80u, 0};
-}
-
-// A warp combines the bits of `count` items, and stops once both are set.
-template <class Classify>
-FASTATTN_DEVICE uint8_t summarise(int count, Classify classify) {
-  constexpr int kBatch = 8;
-  uint8_t cell = 0;
-  for (int first = 0; first < count && cell != (kShowsSome | kChangesSome);
-       first += kBatch * kWarpSize) {
-    uint32_t bits = 0;
-    FASTATTN_UNROLL
-    for (int n = 0; n < kBatch; ++n) {
-      bits |= classify(lesser(first + n * kWarpSize + lane_index(), count - 1));
-    }
-    if (ballot(bits & kShowsSome)) cell |= kShowsSome;
-    if (ballot(bits & kChangesSome)) cell |= kChangesSome;
+// A bit for each byte that is not zero.
+FASTATTN_DEVICE uint32_t bits_of_bytes(const Chunk& chunk) {
+  uint32_t bits = 0;
+  FASTATTN_UNROLL
+  for (int n = 0; n < 4; ++n) {
+    const uint32_t bytes = chunk.pairs[n];
+    const uint32_t ones = (((bytes & 0x7F7F7F7Fu) + 0x7F7F7F7Fu) | bytes) >> 7 & 0x01010101u;
+    bits |= ones * 0x01020408u >> 24 << 4 * n;  // the product gathers the four in its top byte
   }
-  return cell;
+  return bits;
 }
 
-// A warp takes one cell.
-FASTATTN_KERNEL(kScanWarps* kWarpSize, 1) scan_kernel(FASTATTN_ARGUMENTS Scan a) {
-  const View &table = a.table, &cells = a.cells;
-  int b = block_index();
-  const int across =
-      take(b, ceil_div(int(cells.size[3]), int(kScanWarps))) * kScanWarps + warp_index();
-  const int down = take(b, cells.size[2]), h = take(b, cells.size[1]);
-  if (across >= cells.size[3]) return;
+// Lane l gets the bits of 32 columns of row first_row + l.
+FASTATTN_DEVICE uint32_t pack_mask(const Cell& cell, int first_row, int first_column) {
+  if (cell.in_chunks) {
+    const int row = first_row + lane_index();
+    return bits_of_bytes(cell.load<Chunk>(row, first_column)) |
+           bits_of_bytes(cell.load<Chunk>(row, first_column + 16)) << 16;
+  }
+  uint32_t word = 0;
+  FASTATTN_UNROLL
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const uint32_t bits = ballot(cell.load<uint8_t>(first_row + lane, first_column + lane_index()));
+    if (lane == lane_index()) word = bits;
+  }
+  return word;
+}
 
-  const Encoding encoding = encoding_of(table.dtype);
-  const int i = down * kCellSide, j = across * kCellSide;
-  const int rows = lesser<int>(table.size[2] - i, int(kCellSide));
-  const int columns = lesser<int>(table.size[3] - j, int(kCellSide));
-  const char* corner = static_cast<char*>(table.data) + table.offset(b, h, i, j) * encoding.bytes;
-  const int64_t row_bytes = table.stride[2] * encoding.bytes;
-  const bool in_chunks = table.stride[3] == 1 && columns == kCellSide &&
-                         (reinterpret_cast<uintptr_t>(corner) | row_bytes) % sizeof(Chunk) == 0;
-  uint8_t cell;
-  if (in_chunks) {
-    const int shift = lowest_bit(kCellSide * encoding.bytes / sizeof(Chunk));
-    cell = summarise(rows << shift, [&](int item) {
-      const auto* row = reinterpret_cast<const Chunk*>(corner + (item >> shift) * row_bytes);
-      const Chunk chunk = load_global(row + (item & ((1 << shift) - 1)));
-      return encoding.classify(chunk.pairs[0]) | encoding.classify(chunk.pairs[1]) |
-             encoding.classify(chunk.pairs[2]) | encoding.classify(chunk.pairs[3]);
+FASTATTN_KERNEL(kScanWarps* kWarpSize, 1) scan_mask_kernel(FASTATTN_ARGUMENTS Scan a) {
+  const BlockMask& result = a.buffers.block_mask;
+  const Cell cell(a.problem.mask, result.mask_cells, 1);
+  if (cell.columns <= 0) return;
+  uint32_t* words = result.mask_bits.at<uint32_t>(cell.b, cell.h, cell.down, cell.across);
+  bool shows = false, hides = false;
+  FASTATTN_NO_UNROLL
+  for (int row = 0; row < kCellSide; row += kWarpSize) {
+    FASTATTN_UNROLL
+    for (int column = 0; column < kCellSide; column += 32) {
+      const uint32_t word = pack_mask(cell, row, column);
+      store_global(words + mask_word(row + lane_index(), column), word);
+      shows |= word != 0;
+      hides |= word != ~0u;
+    }
+  }
+  const uint8_t state = (ballot(shows) ? kShowsSome : 0) | (ballot(hides) ? kChangesSome : 0);
+  cell.store(result.mask_cells, state);
+}
+
+// What one lane has seen of a cell of the bias.
+struct BiasSummary {
+  float peak = -kInfinity;  // the largest entry, with NaN as infinity
+  bool changes = false;
+
+  FASTATTN_DEVICE void add(float x) {
+    peak = fmaxf(peak, x == x ? x : kInfinity);
+    changes |= x != 0;
+  }
+
+  // The warp calls read(item) for `count` items, or until no further one could make a difference.
+  template <class Read>
+  FASTATTN_DEVICE void read_items(int count, Read read) {
+    constexpr int kBatch = 8;
+    for (int first = 0; first < count; first += kBatch * kWarpSize) {
+      FASTATTN_UNROLL
+      for (int n = 0; n < kBatch; ++n) read(first + n * kWarpSize + lane_index());
+      if (ballot(changes) && ballot(peak > kMaskingBias)) return;
+    }
+  }
+};
+
+template <class Entry, class Widen>
+FASTATTN_DEVICE void scan_bias(const Scan& a, Widen widen_entry) {
+  constexpr int kPerChunk = sizeof(Chunk) / sizeof(Entry), kRowChunks = kCellSide / kPerChunk;
+  struct alignas(Chunk) Entries {
+    Entry x[kPerChunk];
+  };
+  const Cell cell(a.problem.bias, a.buffers.scanned_bias_cells, sizeof(Entry));
+  if (cell.columns <= 0) return;
+  BiasSummary summary;
+  if (cell.in_chunks) {
+    summary.read_items(cell.rows * kRowChunks, [&](int item) {
+      const Entries entries = cell.load<Entries>(item / kRowChunks, item % kRowChunks * kPerChunk);
+      FASTATTN_UNROLL
+      for (int n = 0; n < kPerChunk; ++n) summary.add(widen_entry(entries.x[n]));
     });
   } else {
-    cell = summarise(rows * kCellSide, [&](int item) {
-      const int64_t column = lesser(item % kCellSide, columns - 1) * table.stride[3];
-      const char* entry = corner + item / kCellSide * row_bytes + column * encoding.bytes;
-      return encoding.classify(encoding.load_repeated(entry));
+    summary.read_items(cell.rows * kCellSide, [&](int item) {
+      summary.add(widen_entry(cell.load<Entry>(item / kCellSide, item % kCellSide)));
     });
   }
-  if (lane_index() == 0) store_global(cells.at<uint8_t>(b, h, down, across), cell);
+  const float peak = warp_max(summary.peak);
+  const uint8_t state =
+      (peak > -kInfinity ? kShowsSome : 0) | (ballot(summary.changes) ? kChangesSome : 0);
+  cell.store(a.buffers.scanned_bias_cells, state);
+  cell.store(a.buffers.bias_peaks, peak);
+}
+
+FASTATTN_KERNEL(kScanWarps* kWarpSize, 1) scan_bias_kernel(FASTATTN_ARGUMENTS Scan a) {
+  const DType dtype = a.problem.bias.dtype;
+  if (dtype == DType::kFloat32) return scan_bias<float>(a, [](float x) { return x; });
+  scan_bias<Element>(a, [&](Element bits) { return widen_as(dtype, bits); });
+}
+
+template <auto kernel>
+void launch_scan(const Queue& queue, const Scan& arguments, const View& cells) {
+  if (!cells) return;
+  const int64_t* size = cells.size;
+  const int blocks =
+      block_count({size[0], size[1], size[2], ceil_div<int64_t>(size[3], kScanWarps)});
+  launch_kernel<kernel>(queue, blocks, kScanWarps * kWarpSize, 0, arguments);
 }
 
 // A warp takes the walk that a block of the forward pass would.
@@ -89,10 +161,10 @@ FASTATTN_KERNEL(kWarpSize, 1) count_kernel(FASTATTN_ARGUMENTS TileCount a) {
   int b = block_index();
   const int first_query = take(b, ceil_div(p.max_q, a.rows)) * a.rows, h = take(b, p.heads);
   const Sequence s = sequence(p, b);
-  const TileWalk<true, false> walk(a.cells, s, b, h, first_query, a.rows, a.columns);
+  const Shape shape{.rows = a.rows, .columns = a.columns, .warps = 1};
+  TileWalk<false> walk(a.block_mask, s, b, h, first_query, shape);
   int computed = 0;
-  for (int key = walk.from(walk.begin); key < walk.end; key = walk.from(key + walk.step))
-    ++computed;
+  while (walk.next().exists()) ++computed;
   if (lane_index() != 0) return;
   int* counts = a.counts + int64_t(2) * block_index();
   store_global(counts, computed);
@@ -101,13 +173,13 @@ FASTATTN_KERNEL(kWarpSize, 1) count_kernel(FASTATTN_ARGUMENTS TileCount a) {
 
 }  // namespace
 
-Device describe_device(int index) { return inspect_device<scan_kernel>(index); }
+Device describe_device(int index) { return inspect_device<count_kernel>(index); }
 
 void launch(const Queue& queue, const Scan& arguments) {
-  const int64_t* size = arguments.cells.size;
-  const int blocks =
-      block_count({size[0], size[1], size[2], ceil_div<int64_t>(size[3], kScanWarps)});
-  launch_kernel<scan_kernel>(queue, blocks, kScanWarps * kWarpSize, 0, arguments);
+  const ScanBuffers& buffers = arguments.buffers;
+  launch_scan<scan_mask_kernel>(queue, arguments, buffers.block_mask.mask_cells);
+  launch_scan<scan_bias_kernel>(queue, arguments, buffers.scanned_bias_cells);
+  if (buffers.key_bounds) launch(queue, UnderflowProof{arguments.problem, buffers});
 }
 
 void launch(const Queue& queue, const TileCount& arguments) {

@@ -1,7 +1,7 @@
 // Which tile of which head a block takes.
 #pragma once
 
-#include "cuda/launch/launch.cuh"
+#include "cuda/launch/dispatch.cuh"
 
 namespace fastattn::gpu {
 

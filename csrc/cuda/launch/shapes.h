@@ -7,48 +7,55 @@
 
 namespace fastattn::gpu {
 
-// A mask or bias is summarised in squares of this side. A general tile lies within one of them.
-constexpr int kCellSide = 64;
 // The rows of one product on a tensor core, and the smallest page.
 constexpr int kDecodeTile = 16;
 
-inline int head_dim_bucket(int head_dim) {
-  return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : 256;
+// The plain variant takes positions, sinks, a mask and a bias. The other options need registers
+// that only the smaller tiles of the general variant can spare.
+FASTATTN_INLINE bool needs_general_variant(const Problem& p) {
+  return p.relative_bias || p.alibi_slopes || p.seed || p.page_table || p.softcap != 0;
 }
 
-inline int head_dim_bucket(const Problem& p) {
-  return head_dim_bucket(greater(p.head_dim, p.value_dim));
+// Decoding waits for memory, and padding is never read, so it needs no finer buckets than these.
+FASTATTN_INLINE int decode_bucket(int dim) { return dim <= 64 ? 64 : dim <= 128 ? 128 : 256; }
+
+// The head dim that the tiled kernels pad to.
+FASTATTN_INLINE int head_dim_bucket(const Problem& p, bool general) {
+  const int dim = greater(p.head_dim, p.value_dim);
+  if (dim <= 64 || dim > 96) return decode_bucket(dim);
+  return dim <= 80 && !general ? 80 : 96;
 }
 
-// The plain variant knows only positions and sinks. It applies the scale after the maximum, so
-// that must be positive, and far from underflow.
-inline bool is_plain(const Problem& p) {
-  return !p.mask && !p.bias && !p.relative_bias && !p.alibi_slopes && !p.seed && !p.page_table &&
-         p.softcap == 0 && 1e-20 < p.scale && p.scale < 1e20;
+FASTATTN_INLINE int head_dim_bucket(const Problem& p) {
+  return head_dim_bucket(p, needs_general_variant(p));
 }
 
 // A block keeps `rows` and streams the other side past them, `columns` at a time.
 struct Shape {
   int rows, columns, warps;
-  int resident;   // how many blocks the compiler must leave registers for
-  int parts = 1;  // how many warps share the same rows, each with a part of the head dim
+  int resident = 1;  // how many blocks the compiler must leave registers for
+  int parts = 1;     // how many warps share the same rows, each with a part of the head dim
+  bool holds_values = false;  // each warp keeps its rows of v in registers
 
   FASTATTN_INLINE constexpr int threads() const { return warps * kWarpSize; }
   FASTATTN_INLINE constexpr int warp_rows() const { return rows * parts / warps; }
+  // With fewer keys, the atomics would cost more than the two products that they save.
+  FASTATTN_INLINE constexpr bool can_add_query_gradients() const { return rows >= 32; }
 };
 
 FASTATTN_INLINE constexpr int tile_bytes(int rows, int dim) { return rows * dim * sizeof(Element); }
 
 // 32 rows a warp halve the reads of shared memory. On sm_75 copies pass through registers and only
 // other warps can hide them, so there it is twice the warps.
-FASTATTN_INLINE constexpr Shape wide_shape(bool turing, int columns = 32) {
-  return {128, columns, turing ? 8 : 4, 1};
+FASTATTN_INLINE constexpr Shape wide_shape(bool turing, int columns) {
+  return {.rows = 128, .columns = columns, .warps = turing ? 8 : 4};
 }
 
 FASTATTN_INLINE constexpr Shape forward_shape(int dim, bool general, bool turing) {
-  if (dim == 256) return {64, turing ? 16 : 32, 4, 1};
-  if (dim == 128) return general ? Shape{64, 32, 4, turing ? 1 : 3} : wide_shape(turing);
-  return general ? Shape{64, 64, 4, turing ? 1 : 3} : wide_shape(turing, 64);
+  if (dim == 256) return {.rows = 64, .columns = turing ? 16 : 32, .warps = 4};
+  const int columns = dim == 64 ? 64 : 32;
+  if (!general) return wide_shape(turing, columns);
+  return {.rows = 64, .columns = columns, .warps = 4, .resident = turing || dim == 128 ? 1 : 3};
 }
 
 // q, and two stages of k and v.
@@ -57,9 +64,11 @@ FASTATTN_INLINE constexpr int forward_bytes(Shape shape, int dim) {
 }
 
 FASTATTN_INLINE constexpr Shape query_gradient_shape(int dim, bool general, bool turing) {
-  if (dim == 256) return turing ? Shape{32, 16, 2, 1} : Shape{64, 16, 4, 1};
-  if (dim == 128) return {64, 32, 4, 1};
-  return general ? Shape{64, 32, 4, 3} : wide_shape(turing);
+  if (dim == 256 && turing) return {.rows = 32, .columns = 16, .warps = 2};
+  if (dim == 256) return {.rows = 64, .columns = 16, .warps = 4};
+  if (dim > 64) return {.rows = 64, .columns = 32, .warps = 4};
+  if (general) return {.rows = 64, .columns = 32, .warps = 4, .resident = 3};
+  return wide_shape(turing, 32);
 }
 
 // Two kept tiles, and two stages of two streamed ones.
@@ -67,16 +76,28 @@ FASTATTN_INLINE constexpr int query_gradient_bytes(Shape shape, int dim) {
   return tile_bytes(2 * shape.rows + 4 * shape.columns, dim);
 }
 
-// Both gradients of 16 keys at dim 256 would fill a thread's registers, so two warps share them.
+// The more keys a block keeps, the fewer atomics the gradient of q takes.
 FASTATTN_INLINE constexpr Shape key_gradient_shape(int dim, bool general, bool turing) {
-  if (dim == 256) return turing ? Shape{16, 16, 2, 1, 2} : Shape{64, 16, 8, 1, 2};
-  if (dim == 128) return {64, turing ? 16 : 32, 4, 1};
-  return general ? Shape{64, 32, 4, 1} : turing ? wide_shape(turing) : Shape{64, 64, 4, 1};
+  // Both gradients of 16 keys at dim 256 would fill a thread's registers, so two warps share them.
+  if (dim == 256 && turing) return {.rows = 16, .columns = 16, .warps = 2, .parts = 2};
+  if (dim == 256) return {.rows = 64, .columns = 16, .warps = 8, .parts = 2};
+  if (dim > 64 && turing) return {.rows = 64, .columns = dim == 128 ? 16 : 32, .warps = 4};
+  const int columns = dim <= 80 && !general && !turing ? 64 : 32;
+  return {.rows = 128, .columns = columns, .warps = 8, .holds_values = true};
 }
 
-// As above, and two stages of row terms.
+// As above, two stages of row terms, and a tile of the scores' gradients unless it replaces v.
 FASTATTN_INLINE constexpr int key_gradient_bytes(Shape shape, int dim) {
-  return query_gradient_bytes(shape, dim) + 2 * shape.columns * sizeof(Chunk);
+  return query_gradient_bytes(shape, dim) + 2 * shape.columns * sizeof(Chunk) +
+         (shape.holds_values ? 0 : tile_bytes(shape.rows, shape.columns));
+}
+
+// How many floats tiles/query_sums.cuh needs, or 0 where the key kernel cannot add to them.
+inline int64_t query_sums_size(const Problem& p, bool turing) {
+  const int dim = head_dim_bucket(p);
+  if (!key_gradient_shape(dim, needs_general_variant(p), turing).can_add_query_gradients())
+    return 0;
+  return ceil_div<int64_t>(p.q.size[0] * p.heads * p.q.size[2], 8) * 8 * dim;
 }
 
 FASTATTN_INLINE constexpr int decode_warps(int dim, bool turing) {

@@ -9,19 +9,14 @@ namespace fastattn::gpu {
 template <bool kGeneral, int kM, int kN>
 struct ScoreGradients {
   float weights[kM][kN][4] = {};    // q k^T, until `compute` makes it the weights that survive
-  float gradients[kM][kN][4] = {};  // d_out v^T, until it becomes the gradient of the final scores
-  float cap_slopes[kM][kN][4];
+  float gradients[kM][kN][4] = {};  // d_out v^T, until it becomes the gradient of the scores
 
-  // terms_of(r, c) gives the RowTerms of a slot's query. The weights lack dropout's factor.
-  template <class Place, class Terms>
-  FASTATTN_DEVICE void compute(const Problem& p, const Sequence& s, const Place& place, Reads reads,
-                               bool covered, Terms terms_of) {
-    if (kGeneral) for_each(cap_slopes, [](float& slope, int, int) { slope = 1; });
-    scale_and_cap(weights, p.scale, kGeneral ? float(p.softcap) : 0.f,
-                  [&](float slope, int r, int c) { slot(cap_slopes, r, c) = slope; });
-    if constexpr (kGeneral) bias_and_mask(weights, p, s, place, reads);
-    if (!covered) hide_by_position(weights, s, place);
-
+  // terms_of(r, c) gives the RowTerms of a slot's query. The weights lack dropout's factor, and the
+  // gradients the softcap's derivative: for that it calls note_slope(derivative, r, c), which may
+  // multiply it into `gradients` at once.
+  template <class Place, class Terms, class NoteSlope>
+  FASTATTN_DEVICE void compute(const Problem& p, const Sequence& s, const Place& place,
+                               Checks checks, Terms terms_of, NoteSlope note_slope) {
     static_assert(!kGeneral || kM * kN * 4 <= 32);
     const auto bit = [](int r, int c) { return 1u << (c * 2 * kM + r) % 32; };
     uint32_t dropped = 0;
@@ -33,18 +28,17 @@ struct ScoreGradients {
         dropped |= kept ? 0 : bit(r, c);
       });
     }
+    // With no softcap, delta can wait until the other terms are loaded.
+    if (kGeneral) for_each(gradients, [&](float& x, int r, int c) { x -= terms_of(r, c).delta; });
+
+    scale_and_cap(weights, p.scale, kGeneral ? float(p.softcap) : 0.f, note_slope);
+    bias_and_hide<kGeneral>(weights, p, s, place, checks);
     for_each(weights, [&](float& score, int r, int c) {
       const RowTerms terms = terms_of(r, c);
       const float weight = terms.weight(score);
-      slot(gradients, r, c) = weight * (slot(gradients, r, c) - terms.delta);
+      slot(gradients, r, c) = weight * (slot(gradients, r, c) - (kGeneral ? 0.f : terms.delta));
       score = dropped & bit(r, c) ? 0.f : weight;
     });
-  }
-
-  // The biases come after the softcap and q k^T before it.
-  FASTATTN_DEVICE void pass_softcap() {
-    if (!kGeneral) return;
-    for_each(gradients, [&](float& gradient, int r, int c) { gradient *= slot(cap_slopes, r, c); });
   }
 };
 

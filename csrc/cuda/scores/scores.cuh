@@ -2,10 +2,12 @@
 //
 // A "place" says where the scores lie. For row slot r and column slot c it gives head(r),
 // query(r, c) and key(r, c), and visible(sequence, r) is the range that column(c) must lie in.
+// hide_by_mask(scores, problem) applies the mask to them.
 #pragma once
 
 #include "common/dropout.h"
 #include "common/sequence.h"
+#include "cuda/launch/arguments.h"
 #include "cuda/tiles/fragments.cuh"
 
 namespace fastattn::gpu {
@@ -18,7 +20,7 @@ struct Head {
 };
 
 FASTATTN_DEVICE Head read_head(const Problem& p, int b, int h) {
-  Head head{b, h, 0.f, {}};
+  Head head{.b = b, .h = h};
   if (p.alibi_slopes) head.slope = load_global(p.alibi_slopes.at<float>(b, h, 0));
   if (p.seed) head.dropout = dropout_keys(load_global(p.seed), b, h);
   return head;
@@ -27,6 +29,7 @@ FASTATTN_DEVICE Head read_head(const Problem& p, int b, int h) {
 // Queries by keys, or with kKeysInRows the transpose, from the warp's first row and column on.
 template <bool kKeysInRows>
 struct TilePlace {
+  const BlockMask& block_mask;
   Head owner;
   int first_row, first_column;
 
@@ -36,13 +39,51 @@ struct TilePlace {
   FASTATTN_DEVICE int query(int r, int c) const { return kKeysInRows ? column(c) : row(r); }
   FASTATTN_DEVICE int key(int r, int c) const { return kKeysInRows ? row(r) : column(c); }
   FASTATTN_DEVICE Range visible(const Sequence& s, int r) const {
-    const int index = opaque(row(0)) + slot_row(r);  // few tiles ask
+    const int index = row(r);
     return kKeysInRows ? s.queries_seeing_any(index, index + 1)
                        : s.keys_seen_by_any(index, index + 1);
   }
+
+  // The same place, for work that few tiles need. None of that is then hoisted out of the main
+  // loop, where it would hold registers.
+  FASTATTN_DEVICE TilePlace unhoisted() const {
+    Head head = owner;
+    head.b = opaque(head.b), head.h = opaque(head.h);
+    return {block_mask, head, opaque(first_row), first_column};
+  }
+
+  // From the bits that the scan packed. A warp's scores lie within one cell.
+  template <int kM, int kN>
+  FASTATTN_DEVICE void hide_by_mask(float (&scores)[kM][kN][4], const Problem&) const {
+    const unsigned i = kKeysInRows ? first_column : first_row;
+    const unsigned j = kKeysInRows ? first_row : first_column;
+    const uint32_t* words =
+        block_mask.mask_bits.at<uint32_t>(owner.b, owner.h, i / kCellSide, j / kCellSide) +
+        mask_word(i % kCellSide, j % kCellSide);
+    FASTATTN_UNROLL
+    for (int r = 0; r < 2 * kM; ++r) {
+      FASTATTN_UNROLL
+      for (int c = 0; c < 2 * kN; ++c) {
+        uint32_t visible;
+        if constexpr (kKeysInRows) {
+          // One load gives the words of all four of this thread's queries in a group of 16.
+          const uint32_t* group = words + mask_word(lane_column(), 0) + mask_word(c / 4 * 16, 0);
+          const Chunk four = load_global(reinterpret_cast<const Chunk*>(group));
+          visible = four.pairs[mask_word(slot_column(c % 4), 0)] &
+                    1u << (j % 32 + lane_row() + slot_row(r));
+        } else {
+          const uint32_t* group =
+              words + mask_word(lane_row(), 0) + mask_word(r / 2 * 16, slot_column(c));
+          const uint32_t word = load_global(reinterpret_cast<const uint64_t*>(group)) >> r % 2 * 32;
+          visible = word >> (j % 32 + lane_column()) & 1u << slot_column(c) % 32;
+        }
+        if (!visible) slot(scores, r, c) = -kInfinity;
+      }
+    }
+  }
 };
 
-// Hides by window, causality and lengths. It comes last, and so also clears scores out of range.
+// Hides by window, causality and lengths.
 template <int kM, int kN, class Place>
 FASTATTN_DEVICE void hide_by_position(float (&scores)[kM][kN][4], const Sequence& s,
                                       const Place& place) {
@@ -57,23 +98,25 @@ FASTATTN_DEVICE void hide_by_position(float (&scores)[kM][kN][4], const Sequence
   }
 }
 
-// Calls use(score, entry) with each score's entry of a mask or bias. A score out of range gets a
-// neighbour's, which spares a branch.
-template <class Entry, int kM, int kN, class Place, class Use>
-FASTATTN_DEVICE void with_entries(float (&scores)[kM][kN][4], const Problem& p, const View& table,
-                                  const Place& place, Use use) {
-  for_each(scores, [&](float& score, int r, int c) {
-    const uint32_t i = lesser(place.query(r, c), p.max_q - 1);
-    const uint32_t j = lesser(place.key(r, c), p.max_k - 1);
-    use(score, load_global(table.at<Entry>(place.head(r).b, place.head(r).h, i, j)));
-  });
+// A score's offset in a mask or bias. One out of range gets a neighbour's, which spares a branch.
+template <class Place>
+FASTATTN_DEVICE int64_t entry_offset(const Problem& p, const View& table, const Place& place, int r,
+                                     int c) {
+  const unsigned i = lesser(place.query(r, c), p.max_q - 1),
+                 j = lesser(place.key(r, c), p.max_k - 1);
+  return table.offset(place.head(r).b, place.head(r).h, i, j);
 }
 
 FASTATTN_DEVICE float widen_as(DType dtype, Element bits) {
   return dtype == DType::kFloat16 ? widen<Half>(bits) : widen<BFloat16>(bits);
 }
 
-// The first two steps, scale and softcap. With a softcap, note(derivative, r, c) hears each slope.
+FASTATTN_DEVICE float load_bias(const View& bias, int64_t offset) {
+  if (bias.dtype == DType::kFloat32) return load_global(static_cast<float*>(bias.data) + offset);
+  return widen_as(bias.dtype, load_global(static_cast<Element*>(bias.data) + offset));
+}
+
+// The first two steps, scale and softcap. With a softcap, it calls note(derivative, r, c).
 template <int kM, int kN, class Note>
 FASTATTN_DEVICE void scale_and_cap(float (&scores)[kM][kN][4], float scale, float softcap,
                                    Note note) {
@@ -87,25 +130,60 @@ FASTATTN_DEVICE void scale_and_cap(float (&scores)[kM][kN][4], float scale, floa
   });
 }
 
-// Whether a tile's part of the mask and of the bias can change a score.
-struct Reads {
-  bool mask, bias;
+// Which of these can change a score of a tile, and so must be applied to it.
+struct Checks {
+  bool position, mask, bias;
 };
 
-// The three biases, then the mask.
+// Where the bias is contiguous along the keys, a thread needs one address a query.
+template <class Entry, int kM, int kN, class Place, class Widen>
+FASTATTN_DEVICE void add_contiguous_bias(float (&scores)[kM][kN][4], const Problem& p,
+                                         const Place& place, Widen widen_entry) {
+  const Entry* heads[2 * kM];
+  FASTATTN_UNROLL
+  for (int r = 0; r < 2 * kM; ++r) heads[r] = p.bias.at<Entry>(place.head(r).b, place.head(r).h, 0);
+  for_each(scores, [&](float& score, int r, int c) {
+    const unsigned i = lesser(place.query(r, c), p.max_q - 1),
+                   j = lesser(place.key(r, c), p.max_k - 1);
+    score += widen_entry(load_global(separate(heads[r] + i * p.bias.stride[2]) + j));
+  });
+}
+
+// Such a bias is rare, so this is a loop that keeps the code small and takes few registers.
 template <int kM, int kN, class Place>
-FASTATTN_DEVICE void bias_and_mask(float (&scores)[kM][kN][4], const Problem& p, const Sequence& s,
-                                   const Place& place, Reads reads) {
+FASTATTN_DEVICE void add_strided_bias(float (&scores)[kM][kN][4], const Problem& p,
+                                      const Place& place) {
+  FASTATTN_NO_UNROLL
+  for (int column = 0; column < 2 * kN; ++column) {
+    float entries[2 * kM];
+    FASTATTN_UNROLL
+    for (int r = 0; r < 2 * kM; ++r) {
+      entries[r] = load_bias(p.bias, entry_offset(p, p.bias, place, r, column));
+    }
+    for_each(scores, [&](float& score, int r, int c) { score += c == column ? entries[r] : 0.f; });
+  }
+}
+
+template <int kM, int kN, class Place>
+FASTATTN_DEVICE void add_bias(float (&scores)[kM][kN][4], const Problem& p, const Place& place) {
+  if (p.bias.stride[3] != 1) {
+    add_strided_bias(scores, p, place);
+  } else if (p.bias.dtype == DType::kFloat32) {
+    add_contiguous_bias<float>(scores, p, place, [](float x) { return x; });
+  } else if (p.bias.dtype == DType::kFloat16) {
+    add_contiguous_bias<Element>(scores, p, place, [](Element x) { return widen<Half>(x); });
+  } else {
+    add_contiguous_bias<Element>(scores, p, place, [](Element x) { return widen<BFloat16>(x); });
+  }
+}
+
+// ALiBi and the relative bias.
+template <int kM, int kN, class Place>
+FASTATTN_DEVICE void add_position_biases(float (&scores)[kM][kN][4], const Problem& p,
+                                         const Sequence& s, const Place& place) {
   const auto distance = [&](int r, int c) {
     return place.key(r, c) - place.query(r, c) - s.offset;
   };
-  if (reads.bias && p.bias.dtype == DType::kFloat32) {
-    with_entries<float>(scores, p, p.bias, place, [](float& score, float bias) { score += bias; });
-  } else if (reads.bias) {
-    with_entries<Element>(scores, p, p.bias, place, [&](float& score, Element bias) {
-      score += widen_as(p.bias.dtype, bias);
-    });
-  }
   if (p.alibi_slopes) {
     for_each(scores, [&](float& score, int r, int c) {
       score = fmaf(-place.head(r).slope, fabsf(float(distance(r, c))), score);
@@ -118,11 +196,16 @@ FASTATTN_DEVICE void bias_and_mask(float (&scores)[kM][kN][4], const Problem& p,
       score += load_global(centre + clamp(distance(r, c), -radius, radius));
     });
   }
-  if (reads.mask) {
-    with_entries<uint8_t>(scores, p, p.mask, place, [](float& score, uint8_t visible) {
-      if (!visible) score = -kInfinity;
-    });
-  }
+}
+
+// The steps after scale and softcap. Hiding comes last, and so also clears scores out of range.
+template <bool kGeneral, int kM, int kN, class Place>
+FASTATTN_DEVICE void bias_and_hide(float (&scores)[kM][kN][4], const Problem& p, const Sequence& s,
+                                   const Place& place, Checks checks) {
+  if (checks.bias) add_bias(scores, p, place.unhoisted());
+  if constexpr (kGeneral) add_position_biases(scores, p, s, place);
+  if (checks.mask) place.unhoisted().hide_by_mask(scores, p);
+  if (checks.position) hide_by_position(scores, s, place.unhoisted());
 }
 
 template <class Place>

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/sequence.h"
-#include "cuda/launch/kernels.h"
+#include "cuda/launch/arguments.h"
 #include "cuda/tiles/fragments.cuh"
 
 namespace fastattn::gpu {
@@ -26,7 +26,7 @@ class TableGradients {
                                 SharedAddress scratch) {
     sync_block();
     for_each(gradients, [&](float gradient, int r, int c) {
-      const int row = warp_index() * 16 + lane_row() + slot_row(r);
+      const int row = thread_index() / kWarpSize * 16 + lane_row() + slot_row(r);
       store_shared(staged(scratch, row, lane_column() + slot_column(c)), gradient);
     });
     sync_block();

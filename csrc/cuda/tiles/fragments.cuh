@@ -10,7 +10,8 @@
 namespace fastattn::gpu {
 
 FASTATTN_DEVICE int lane_index() { return thread_index() & (kWarpSize - 1); }
-FASTATTN_DEVICE int warp_index() { return unsigned(thread_index()) / kWarpSize; }
+// A whole warp calls this, and seldom: it costs a shuffle.
+FASTATTN_DEVICE int warp_index() { return from_first_lane(unsigned(thread_index()) / kWarpSize); }
 
 // A slot's row is lane_row() + slot_row(r), and likewise for columns.
 FASTATTN_DEVICE int lane_row() { return lane_index() >> 2; }
@@ -33,19 +34,45 @@ FASTATTN_DEVICE void for_each(float (&x)[kM][kN][4], Visit visit) {
   }
 }
 
-// A block of sums has the layout of half a left operand: this takes columns [16 k, 16 k + 16).
-template <class T, int kN>
-FASTATTN_DEVICE void to_operand(uint32_t (&a)[4], const float (&x)[kN][4], int k) {
+// Sums rounded to 16 bits, two to a register. A block of sums has the layout of half a left
+// operand, so x[m][k] is the operand of rows [16 m, 16 m + 16) and columns [16 k, 16 k + 16).
+template <int kM, int kK>
+struct Operands {
+  uint32_t x[kM][kK][4];
+
+  // Of row slot r, in block n of 8 columns.
+  FASTATTN_DEVICE uint32_t& pair(int r, int n) { return x[r / 2][n / 2][n % 2 * 2 + r % 2]; }
+};
+
+// finish(sum, row slot), rounded to T.
+template <class T, int kM, int kN, class Finish>
+FASTATTN_DEVICE Operands<kM, kN / 2> round_to(const float (&sums)[kM][kN][4], Finish finish) {
+  Operands<kM, kN / 2> rounded;
   FASTATTN_UNROLL
-  for (int part = 0; part < 4; ++part) {
-    const float (&block)[4] = x[2 * k + part / 2];
-    a[part] = pack<T>(block[part % 2 * 2], block[part % 2 * 2 + 1]);
+  for (int n = 0; n < kN; ++n) {
+    FASTATTN_UNROLL
+    for (int r = 0; r < 2 * kM; ++r) {
+      rounded.pair(r, n) =
+          pack<T>(finish(slot(sums, r, 2 * n), r), finish(slot(sums, r, 2 * n + 1), r));
+    }
   }
+  return rounded;
+}
+
+template <class T, int kM, int kN>
+FASTATTN_DEVICE Operands<kM, kN / 2> round_to(const float (&sums)[kM][kN][4]) {
+  return round_to<T>(sums, [](float x, int) { return x; });
 }
 
 FASTATTN_DEVICE float quad_max(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
   return fmaxf(x, shuffle_xor(x, 2));
+}
+
+FASTATTN_DEVICE float warp_max(float x) {
+  FASTATTN_UNROLL
+  for (int step = 1; step < kWarpSize; step *= 2) x = fmaxf(x, shuffle_xor(x, step));
+  return x;
 }
 
 // Over each run of kLanes lanes. All of them get the same bits.

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/sequence.h"
-#include "cuda/tiles/tiles.cuh"
+#include "cuda/tiles/shared_tiles.cuh"
 
 namespace fastattn::gpu {
 
@@ -29,25 +29,39 @@ FASTATTN_DEVICE Sequence sequence_with_pages(const Problem& p, int b, int thread
   return s;
 }
 
-// One warp starts copying kRows keys and values, which in a paged problem lie in one page.
-template <int kRows, bool kGeneral, int kDim>
-FASTATTN_DEVICE void copy_keys(Tile<kDim> k_tile, Tile<kDim> v_tile, int tile_row, const Problem& p,
-                               const Sequence& s, int b, int kv_head, int first_key) {
-  uint32_t present = first_rows(s.k_length - first_key);
-  int64_t owner = b;
-  int row = s.k_start + first_key;
-  if constexpr (kGeneral) {
-    if (p.page_table && present) {
-      owner = page_in_slot(p, b, page_slot(p, first_key));
-      row = first_key & (int(p.k.size[2]) - 1);
+// Lets one warp copy kRows keys and values at a time, which in a paged problem lie in one page.
+template <int kRows, bool kMayBePaged>
+class KeyReader {
+ public:
+  FASTATTN_DEVICE KeyReader(const Problem& p, const Sequence& s, int b, int kv_head)
+      : p_(p), s_(s), b_(b), k_(p.k, b, kv_head, s.k_start), v_(p.v, b, kv_head, s.k_start) {}
+
+  // Without `masked`, the mask is known to show them all.
+  template <int kDim>
+  FASTATTN_DEVICE void copy(Tile<kDim> k_tile, Tile<kDim> v_tile, int tile_row, int first_key,
+                            bool masked) const {
+    const int count = s_.k_length - first_key;
+    int64_t pages = 0;
+    int row = first_key;
+    if (kMayBePaged && p_.page_table && count > 0) {
+      pages = page_in_slot(p_, b_, page_slot(p_, first_key)) - b_;
+      row = first_key & (int(p_.k.size[2]) - 1);
     }
-    if (p.has_key_mask()) {
-      const int key = lesser(first_key + lane_index(), p.max_k - 1);
-      present &= ballot(load_global(p.mask.at<uint8_t>(b, 0, 0, key)));
+    uint32_t present = uint32_t(uint64_t(1) << clamp(count, 0, 32)) - 1;
+    if (masked && p_.has_key_mask()) {
+      const int key = lesser(first_key + lane_index(), p_.max_k - 1);
+      present &= ballot(load_global(p_.mask.at<uint8_t>(opaque(b_), 0, 0, key)));
     }
+    const auto is_present = [&](int row) -> bool { return present & 1u << row; };
+    k_.copy(k_tile, tile_row, row, is_present, pages);
+    v_.copy(v_tile, tile_row, row, is_present, pages);
   }
-  copy_rows<kRows>(k_tile, tile_row, rows_of(p.k, owner, kv_head, row), present);
-  copy_rows<kRows>(v_tile, tile_row, rows_of(p.v, owner, kv_head, row), present);
-}
+
+ private:
+  const Problem& p_;
+  const Sequence& s_;
+  int b_;
+  RowReader<kRows> k_, v_;
+};
 
 }  // namespace fastattn::gpu

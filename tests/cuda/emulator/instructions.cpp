@@ -1,4 +1,5 @@
 // The instructions that a whole warp executes together, and 16-bit conversions.
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -28,9 +29,9 @@ const std::vector<float> kHalves = [] {
 }();
 
 struct Shuffle {
-  float given;
-  int lanes;
-  float taken;
+  uint32_t given;
+  int source_lane;
+  uint32_t taken;
 };
 
 struct MatrixLoad {
@@ -102,17 +103,29 @@ uint32_t ballot(bool vote) {
   return bits;
 }
 
-float shuffle_xor(float value, int lanes) {
-  Shuffle operands{value, lanes, 0};
+uint32_t shuffle(uint32_t value, int source_lane) {
+  Shuffle operands{value, source_lane, 0};
   warp_instruction(
       [](Lanes all) {
         for (int lane = 0; lane < kLanes; ++lane) {
           Shuffle& mine = of<Shuffle>(all, lane);
-          mine.taken = of<Shuffle>(all, lane ^ mine.lanes).given;
+          mine.taken = of<Shuffle>(all, mine.source_lane).given;
         }
       },
       &operands);
   return operands.taken;
+}
+
+uint32_t warp_min(uint32_t value) {
+  warp_instruction(
+      [](Lanes lanes) {
+        uint32_t least = ~0u;
+        for (int lane = 0; lane < kLanes; ++lane)
+          least = std::min(least, of<uint32_t>(lanes, lane));
+        for (int lane = 0; lane < kLanes; ++lane) of<uint32_t>(lanes, lane) = least;
+      },
+      &value);
+  return value;
 }
 
 void sync_warp() {

@@ -54,7 +54,8 @@ void wait_for_copies(int pending_groups);
 // instructions.cpp
 
 uint32_t ballot(bool vote);
-float shuffle_xor(float value, int lanes);
+uint32_t shuffle(uint32_t value, int source_lane);
+uint32_t warp_min(uint32_t value);
 void sync_warp();
 void load_matrices(uint32_t (&registers)[4], uint32_t row, bool transposed);
 // m16n8k8 or m16n8k16.

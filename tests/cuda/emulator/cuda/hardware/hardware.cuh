@@ -22,9 +22,9 @@ constexpr bool kTuring = emulator::kArchitecture < 80;
 using emulator::ballot;
 using emulator::block_index;
 using emulator::commit_copies;
-using emulator::shuffle_xor;
 using emulator::sync_warp;
 using emulator::thread_index;
+using emulator::warp_min;
 
 inline void sync_block(emulator::Site site = {}) {
   if (!emulator::is_removed(site)) emulator::block_barrier(false);
@@ -32,9 +32,28 @@ inline void sync_block(emulator::Site site = {}) {
 
 inline bool sync_block_any(bool vote) { return emulator::block_barrier(vote); }
 
+inline int from_first_lane(int x) { return emulator::shuffle(x, 0); }
+
+inline float shuffle_xor(float x, int lanes) {
+  uint32_t bits;
+  std::memcpy(&bits, &x, sizeof bits);
+  bits = emulator::shuffle(bits, thread_index() % kWarpSize ^ lanes);
+  std::memcpy(&x, &bits, sizeof bits);
+  return x;
+}
+
 inline int lowest_bit(uint32_t bits) { return __builtin_ffs(bits) - 1; }
-inline int opaque(int x) { return x; }
 inline float rounded_product(float a, float b) { return a * b; }
+
+template <class T>
+T opaque(T x) {
+  return x;
+}
+
+template <class T>
+T* separate(T* global) {
+  return global;
+}
 
 inline float fast_exp2(float x) {
   const float power = exp2f(x);

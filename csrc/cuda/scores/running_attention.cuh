@@ -11,23 +11,25 @@ namespace fastattn::gpu {
 template <class V, int kM, int kKeys>
 struct RunningAttention {
   using T = typename V::Type;
+  bool defers_scale;
   OnlineSoftmax<kM> softmax;
   float out[kM][V::kDim / 8][4] = {};
 
+  // Where nothing is added to the scores, softmax applies the scale for free, after the maximum.
+  // For that it must be positive, and far from underflow.
   FASTATTN_DEVICE explicit RunningAttention(const Problem& p)
-      : softmax(V::kGeneral ? 1.f : float(p.scale)) {}
+      : defers_scale(!V::kGeneral && !p.bias && 1e-20 < p.scale && p.scale < 1e20),
+        softmax(defers_scale ? float(p.scale) : 1.f) {}
 
-  // `covered` says that position hides nothing in this tile.
   template <class Place>
-  FASTATTN_DEVICE void step(const Problem& p, const Sequence& s, const Place& place, Reads reads,
-                            bool covered, Tile<V::kDim> q, Tile<V::kDim> k, Tile<V::kDim> v) {
+  FASTATTN_DEVICE void step(const Problem& p, const Sequence& s, const Place& place, Checks checks,
+                            Tile<V::kDim> q, Tile<V::kDim> k, Tile<V::kDim> v) {
     float scores[kM][kKeys / 8][4] = {};
     add_dot_products<T>(scores, q, k);
-    if constexpr (V::kGeneral) {
-      scale_and_cap(scores, p.scale, p.softcap, [](float, int, int) {});
-      bias_and_mask(scores, p, s, place, reads);
+    if (!defers_scale) {
+      scale_and_cap(scores, p.scale, V::kGeneral ? float(p.softcap) : 0.f, [](float, int, int) {});
     }
-    if (!covered) hide_by_position(scores, s, place);
+    bias_and_hide<V::kGeneral>(scores, p, s, place, checks);
 
     float shrink[2 * kM];
     softmax.weigh(scores, shrink);
@@ -42,7 +44,7 @@ struct RunningAttention {
         if (!survives_dropout(p, place, r, c)) weight = 0;
       });
     }
-    add_weighted_rows<T>(out, scores, v);
+    add_weighted_rows<T>(out, round_to<T>(scores), v);
   }
 };
 

@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "cuda/hardware/hardware.cuh"
-#include "cuda/launch/kernels.h"
+#include "cuda/launch/arguments.h"
 
 namespace fastattn::gpu {
 
@@ -23,25 +23,25 @@ void with_element_type(const Problem& p, Run run) {
   p.q.dtype == DType::kFloat16 ? run(Half{}) : run(BFloat16{});
 }
 
-template <bool kGeneral, class Run>
-void with_type_and_dim(const Problem& p, Run run) {
+// Calls run(Variant<...>{}) with the one of kDims that `dim` is.
+template <bool kGeneral, int... kDims, class Run>
+void with_type_and_dim(const Problem& p, int dim, Run run) {
   with_element_type(p, [&](auto element) {
-    using T = decltype(element);
-    switch (head_dim_bucket(p)) {
-      case 64:
-        return run(Variant<T, 64, kGeneral>{});
-      case 128:
-        return run(Variant<T, 128, kGeneral>{});
-      default:
-        return run(Variant<T, 256, kGeneral>{});
-    }
+    ((dim == kDims ? run(Variant<decltype(element), kDims, kGeneral>{}) : void()), ...);
   });
 }
 
-// Calls run(Variant<...>{}).
+// These two list the variants that are compiled, for the buckets of shapes.h.
 template <class Run>
-void with_variant(const Problem& p, Run run) {
-  is_plain(p) ? with_type_and_dim<false>(p, run) : with_type_and_dim<true>(p, run);
+void with_variant(const Problem& p, bool general, Run run) {
+  const int dim = head_dim_bucket(p, general);
+  general ? with_type_and_dim<true, 64, 96, 128, 256>(p, dim, run)
+          : with_type_and_dim<false, 64, 80, 96, 128, 256>(p, dim, run);
+}
+
+template <class Run>
+void with_decode_variant(const Problem& p, Run run) {
+  with_type_and_dim<true, 64, 128, 256>(p, decode_bucket(greater(p.head_dim, p.value_dim)), run);
 }
 
 // Grids have one axis, since the other two end at 65535.

@@ -1,0 +1,69 @@
+"""Compiles the CUDA C++ kernels with nvcc, and counts their main loops."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.gpu_counts.loops import ASYNCHRONOUS_COPIES, PRODUCTS, Counts, Loop, main_loops
+from benchmarks.gpu_counts.sass import Kernel, read_kernels
+from csrc.recipes import cuda as recipe
+from csrc.recipes.compiling import CSRC, Unit, compile_units
+
+TILED_KERNELS = ("forward", "key_gradients", "query_gradients")
+# What a trip through a main loop must take in, as regular expressions for `main_loops`. A plain
+# kernel loads 64 bits or more only from a packed mask, and 16 only from a bias.
+FULL_TILE = "|".join((*PRODUCTS, *ASYNCHRONOUS_COPIES, r"REDG?\.", "STS"))
+PARTIAL_TILE = rf"{FULL_TILE}|LDG\.E\.(64|128)"
+BIASED_TILE = rf"{FULL_TILE}|LDG\.E\.U16"
+
+_MANGLED = re.compile(r"\d([a-z_]+)_kernel.*?Variant.*?(Half|BFloat16)ELi(\d+)ELb([01])E")
+_NARROW_DISPATCH = """#include "cuda/launch/dispatch.cuh"
+template <class Run> void with_chosen_variants(Run run) {{
+  using namespace fastattn::gpu;
+  {calls}
+}}
+#define with_variant(problem, general, ...) with_chosen_variants(__VA_ARGS__)
+#define with_decode_variant(problem, ...) with_chosen_variants(__VA_ARGS__)
+"""
+
+
+class Variant(NamedTuple):
+    """As in csrc/cuda/launch/dispatch.cuh."""
+
+    element: str  # "Half" or "BFloat16"
+    dim: int
+    general: bool
+
+
+def compile_kernel(
+    name: str, architecture: int, variants: Sequence[Variant] | None, folder: Path
+) -> dict[Variant, Kernel]:
+    """The machine code of csrc/cuda/kernels/`name`.cu. With no `variants`, of all that it has."""
+    folder = folder / f"{name}-sm_{architecture}"
+    command = [*recipe.nvcc_command(recipe.find_nvcc()), f"-arch=sm_{architecture}"]
+    if variants is not None:
+        calls = (f"run(Variant<{v.element}, {v.dim}, {int(v.general)}>{{}});" for v in variants)
+        text, header = _NARROW_DISPATCH.format(calls=" ".join(calls)), folder / "variants.cuh"
+        if not header.exists() or header.read_text(encoding="utf-8") != text:
+            folder.mkdir(parents=True, exist_ok=True)
+            header.write_text(text, encoding="utf-8")
+        command += ["-include", str(header)]
+    (binary,) = compile_units([Unit(name, CSRC / f"cuda/kernels/{name}.cu", command)], folder)
+    return {
+        Variant(parts[2], int(parts[3]), parts[4] == "1"): kernel
+        for kernel in read_kernels(Path(binary))
+        if (parts := _MANGLED.search(kernel.name))
+    }
+
+
+def main_loop(kernel: Kernel, through: str = FULL_TILE) -> Loop:
+    (loop,) = main_loops(kernel, through)
+    return loop
+
+
+def count(kernel: Kernel, through: str = FULL_TILE) -> Counts:
+    """A thread takes one exponential a score, and online softmax up to four more for its rows."""
+    loop = main_loop(kernel, through)
+    exponentials = sum(i.mnemonic == "MUFU.EX2" for i in loop.trip)
+    return loop.counts(scores=exponentials // 8 * 8 * 32)
