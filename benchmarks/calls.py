@@ -111,7 +111,8 @@ def decoding() -> Iterator[Contest]:
         cache.truncate(keys)
         return out
 
-    for shape in ((1, 12, 1, 64, 64), (4, 12, 1, 2048, 64)):
+    # At 64 keys, each paged step also takes a page and gives it back.
+    for shape in ((1, 12, 1, 64, 64), (1, 12, 1, 90, 64), (4, 12, 1, 2048, 64)):
         batch, heads, _, keys, width = shape
         new = operands((batch, heads, 1, 1, width))
         past: Any = [torch.randn(batch, heads, 2 * keys, width) for _ in "kv"]
