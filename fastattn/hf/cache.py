@@ -85,8 +85,7 @@ class GrowingLayer(DynamicLayer):
                 lineages[key] = lineage, lineage.reordered(beam_idx)  # held, so its id stays unique
             return lineages[key][1]
 
-        # With new views in their place, the old ones live on only if someone else holds them.
-        self.keys, self.values = self.keys[:], self.values[:]
+        self.keys, self.values = self._keys.renew(self.keys), self._values.renew(self.values)
         self.keys = self._keys.reorder(self.keys, beam_idx, follow)
         self.values = self._values.reorder(self.values, beam_idx, follow)
 

@@ -78,19 +78,28 @@ class Storage:
         self.room = (self.buffer.shape[2] - self.written) // max(count, 1)
         self.known = range(self.known.start, min(self.known.stop, self.written))  # after a crop
 
+    def renew(self, held: Tensor) -> Tensor:
+        """A new view in place of `held`, which then lives on only if someone else holds it."""
+        view = held[:]
+        self.last = view if held is self.last else None
+        return view
+
     def reorder(
         self, held: Tensor, rows: Tensor, follow: Callable[[Lineage], tuple[Lineage, int]]
     ) -> Tensor:
-        """`held.index_select(0, rows)`, which copies only the tokens since the beams parted."""
-        rows, self.last = rows.to(held.device), None
+        """`held.index_select(0, rows)`, which copies only the tokens since the beams parted.
+
+        `held` must come from `renew`.
+        """
+        rows = rows.to(held.device)
         if not can_write(held) or held.dim() != 4 or len(rows) != len(held) or not held.numel():
-            self.buffer = None
+            self.buffer = self.last = None
             return held.index_select(0, rows)
         start, length = self._start_of(held), held.shape[2]
         lineage, unchanged = follow(self._lineage(start, length))
         if start is None or (unchanged < length and self._is_shared()):
             held = held.index_select(0, rows)
-            self.buffer, self.written, start = held.detach(), length, 0
+            self.buffer, self.last, self.written, start = held.detach(), None, length, 0
         elif unchanged < length:
             tail = held[:, :, unchanged:]
             tail.copy_(tail.index_select(0, rows))
