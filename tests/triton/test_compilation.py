@@ -92,17 +92,20 @@ def test_table_entry(compile_calls, arch, size, width, all_options):
 )
 def test_main_loops_are_lean(compile_calls, release, arch, width, option):
     only = ["keys_kernel", "queries_kernel"] if option == "deterministic" else TILED
-    (call,) = compile_calls(arch, example(width, [option]), release=release, only=only, judge=True)
+    problems = [example(width, [option]), *([example(width)] if option == "mask" else [])]
+    call, *unmasked = compile_calls(arch, *problems, release=release, only=only, judge=True)
     assert sorted(call.launched) == sorted(call.kernels)
     assert len(call.launched) == 2
     for name, report in call.kernels.items():
         assert report["miscompiles"] == report["waste"] == [], name
         (full, *_), (partial, *_) = report["counts"]
-        assert partial <= 1.5 * full, name
+        plain = unmasked[0].kernels[name]["counts"][0][0] if unmasked else full
+        assert full <= 1.1 * plain, name
+        assert partial <= 1.5 * plain, name
         if report["adds_to_dq"] and width in (64, 128):
-            assert full <= 1.2 * FLASH_ATTENTION_2["backward", width].instructions
+            assert plain <= 1.2 * FLASH_ATTENTION_2["backward", width].instructions
         elif name == "forward_kernel" and arch == 90 and width in (64, 128):
-            assert full <= 1.05 * TRITON_TUTORIAL["forward", width].instructions
+            assert plain <= 1.05 * TRITON_TUTORIAL["forward", width].instructions
 
 
 @pytest.mark.parametrize("release", RELEASES)
