@@ -191,13 +191,18 @@ def _scan(queue: Queue, p: Problem) -> Tensor | None:
     return block_mask
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    """The tensor if its rows are whole aligned chunks, and otherwise a copy padded with zeros."""
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether its rows are whole aligned chunks."""
     batch_stride, head_stride, row_stride, last_stride = tensor.stride()
-    width = tensor.shape[3]
-    strides = batch_stride | head_stride | row_stride | width
-    if last_stride == 1 and strides % _CHUNK == 0 and tensor.data_ptr() % 16 == 0:
+    strides = batch_stride | head_stride | row_stride | tensor.shape[3]
+    return last_stride == 1 and strides % _CHUNK == 0 and tensor.data_ptr() % 16 == 0
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy that is padded with zeros."""
+    if _is_readable(tensor):
         return tensor
+    width = tensor.shape[3]
     padding = -width % _CHUNK
     make = tensor.new_zeros if padding else tensor.new_empty
     copy = make((*tensor.shape[:3], width + padding))
@@ -206,6 +211,8 @@ def _readable(tensor: Tensor) -> Tensor:
 
 
 def _readable_inputs(p: Problem) -> Problem:
+    if p.page_table is not None and not (_is_readable(p.k) and _is_readable(p.v)):
+        p = buffers.with_listed_pages(p)
     q, k, v = _readable(p.q), _readable(p.k), _readable(p.v)
     return p if q is p.q and k is p.k and v is p.v else p._replace(q=q, k=k, v=v)
 

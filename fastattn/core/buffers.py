@@ -32,6 +32,18 @@ def new_stats(problem: Problem) -> Tensor:
     return _poison_gaps(problem, buffer)
 
 
+def with_listed_pages(p: Problem) -> Problem:
+    """The problem with only the table's pages in its pools, for a back end that must copy them."""
+    table = p.page_table
+    assert table is not None
+    if table.numel() >= p.k.shape[0]:
+        return p
+    pages = table.clamp(0, p.k.shape[0] - 1)
+    places = torch.arange(table.numel(), device=table.device).view(table.shape)
+    k, v = p.k[pages.flatten()], p.v[pages.flatten()]
+    return p._replace(k=k, v=v, page_table=torch.where(pages == table, places, -1))
+
+
 def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
     """`delta` is each row's sum(d_out * out) - d_lse, and finite on rows past `q_lengths`."""
     row_max, log_sum = stats

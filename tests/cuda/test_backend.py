@@ -220,3 +220,13 @@ def test_a_bad_offset_there_leaves_the_other_sequences_their_tiles(target, launc
     for rows in (slice(0, 131), slice(407, 600)):
         assert torch.equal(spoilt[:, :, rows], sound[:, :, rows])
     assert launches() > 0
+
+
+def test_pages_that_must_be_padded_are_copied_without_their_pool():
+    q, pool = torch.randn(2, 2, 1, 20).half(), torch.randn(500, 2, 16, 20).half()
+    table = torch.tensor([[499, 7], [3, -1]])
+    problem = build_problem(q, pool, pool, None, table, kv_lengths=[20, 16])
+    copied = cuda._readable_inputs(problem)
+    assert copied.k.shape == (4, 2, 16, 24)
+    assert copied.page_table.tolist() == [[0, 1], [2, -1]]
+    assert torch.equal(copied.v[:3, ..., :20], pool[[499, 7, 3]])
