@@ -27,7 +27,8 @@ def main():
         "ASAN_OPTIONS": "detect_leaks=0",  # Python leaves its own memory to the operating system
         "UBSAN_OPTIONS": "print_stacktrace=1",
     }
-    chosen = f"({' or '.join(f'cpu-{name}' for name in sets)}) and not simulated and not qemu"
+    wanted = [*(f"cpu-{name}" for name in sets), "test_precision"]
+    chosen = f"({' or '.join(wanted)}) and not simulated and not qemu"
     # A report ends the process, so pytest must not hold back what goes to standard error.
     pytest = ["-m", "pytest", "--capture=sys", "tests/conformance", "tests/cpu", "-k", chosen]
     command = [sys.executable, *pytest, *sys.argv[1:]]
