@@ -35,15 +35,15 @@ def tokens(name: str, count: int, special: bool) -> Tensor:
     return tokenizer(TEXT, return_tensors="pt", **options).input_ids
 
 
-def least_cosine(found: Tensor, exact: Tensor) -> str:
+def cosine_similarity(found: Tensor, exact: Tensor) -> str:
     cosines = torch.cosine_similarity(found.double(), exact.double(), dim=-1)
-    return f"least cosine of a position's embedding {cosines.min():.5f}"
+    return f"cosine of the embeddings: mean {cosines.mean():.5f}, least {cosines.min():.5f}"
 
 
 def bert() -> Trial:
     name = "google-bert/bert-base-uncased"
     model, ids = transformers.AutoModel.from_pretrained(name), tokens(name, 512, True)
-    return Trial(model, lambda: model(ids)[0], least_cosine)
+    return Trial(model, lambda: model(ids)[0], cosine_similarity)
 
 
 def smollm() -> Trial:
@@ -69,7 +69,7 @@ def whisper() -> Trial:
     audio = 0.1 * tone + 0.003 * torch.randn(len(tone), generator=torch.Generator().manual_seed(0))
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     features = extractor(audio.numpy(), sampling_rate=16000, return_tensors="pt").input_features
-    return Trial(model, lambda: model.encoder(features)[0], least_cosine)
+    return Trial(model, lambda: model.encoder(features)[0], cosine_similarity)
 
 
 TRIALS = {"bert": bert, "smollm": smollm, "whisper": whisper}

@@ -29,9 +29,9 @@ KERNELS = {
     "avx512-vnni-simulated": ("cpu-avx512-simulated", True, "high", "int8"),
     "neon-dot-qemu": ("cpu-neon-qemu", True, "exact", "int8"),
 }
-# The relative errors that docs/precision.md states for "int8": of the whole output on random
-# inputs, and of any row, against the weighted mean of the norms of its values.
-INT8_TYPICAL, INT8_BOUND = 0.03, 0.15
+# The errors that docs/precision.md states for "int8" on random inputs: of the whole output, and of
+# any row against the weighted mean of the norms of its values.
+INT8_BOUNDS = 0.03, 0.15
 
 
 def results(q, k, v, precision, d_out=None, **options):
@@ -95,7 +95,7 @@ def sampled_cases(precision):
     return pytest.mark.parametrize(("kernel", "case"), params)
 
 
-def assert_int8_is_within_its_bound(call, typical=math.inf):
+def assert_int8_is_within_its_bound(call, whole, row):
     with torch.no_grad():
         torch.manual_seed(0)
         problem = call.problem()
@@ -105,8 +105,8 @@ def assert_int8_is_within_its_bound(call, typical=math.inf):
         norms = problem.v.float().norm(dim=-1, keepdim=True).expand_as(problem.v)
         sizes = chunked.attend(problem._replace(v=norms), problem.score_dtype)[0][..., 0]
     errors = (found - exact).norm(dim=-1)
-    assert (errors <= INT8_BOUND * sizes).all()
-    assert errors.norm() <= typical * exact.norm() or not errors.any()
+    assert (errors <= row * sizes).all()
+    assert errors.norm() <= whole * exact.norm() or not errors.any()
 
 
 @sampled_cases("high")
@@ -120,7 +120,7 @@ def test_high_conforms(kernel, case):
 @sampled_cases("int8")
 def test_int8_conforms(kernel, case):
     with running(kernel, "int8"):
-        assert_int8_is_within_its_bound(make_call(case), INT8_TYPICAL)
+        assert_int8_is_within_its_bound(make_call(case), *INT8_BOUNDS)
 
 
 def qkv(seed, queries=130, keys=200, dim=32):

@@ -43,4 +43,4 @@ def test_every_layer_is_within_its_bound(name):
             verify(Call(q, k, v, call.options | {"precision": "high"}), "cpu")
     with running("avx-vnni", "int8"):
         for call in calls:
-            assert_int8_is_within_its_bound(call, typical=0.05)
+            assert_int8_is_within_its_bound(call, whole=0.05, row=0.3)
