@@ -336,3 +336,13 @@ def test_a_patched_model_exports_to_onnx(dynamo, how, tmp_path):
     feed = {name: tensor.numpy() for name, tensor in zip(names, other, strict=True)}
     (found,) = onnxruntime.InferenceSession(path).run(None, feed)
     assert_close(torch.from_numpy(found), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_torch_export_and_fx_take_a_patched_caller():
+    stock, x = Mixer(), torch.randn(2, 9, 16)
+    patched, length = fastattn.patch(copy.deepcopy(stock)), torch.export.Dim("length")
+    program = torch.export.export(patched, (x[:, :5].clone(),), dynamic_shapes=[{1: length}])
+    found, backends = ran(program.module(), x)
+    assert backends == ["cpu"]
+    assert_close(found, stock(x))
+    assert_close(torch.fx.symbolic_trace(patched)(x), stock(x))
