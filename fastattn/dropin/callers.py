@@ -19,6 +19,7 @@ _SDPA = "scaled_dot_product_attention"
 _LEAD_TO_SDPA = {_SDPA, "multi_head_attention_forward", "dispatch_attention_fn"}
 _OTHER_KERNELS = re.compile(r"flash_attn|memory_efficient_attention|flex_attention|sageattn")
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
+_FLAG = re.compile("fused_attn|flash|sdpa")
 _SOFTMAXES = {"softmax", "Softmax"}
 _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum", "@"}
 _DEPTH = 3  # of helper functions
@@ -44,6 +45,13 @@ def is_named_attention(module: Module) -> bool:
     """Whether it is an innermost module with such a name. Its code may hide what it calls."""
     is_named = (_ATTENTION.search(type(part).__name__) for part in module.modules())
     return bool(next(is_named) and not any(is_named) and _methods(type(module)))
+
+
+def is_switched_off(module: Module) -> bool:
+    """Whether it has both ways, and flags such as timm's `fused_attn` all choose its own."""
+    names = _names_of_module(module)
+    flags = [x for name, x in vars(module).items() if name in names and _FLAG.search(name)]
+    return bool(flags and names & _SOFTMAXES) and all(flag is False for flag in flags)
 
 
 def has_own_attention(module: Module) -> bool:

@@ -32,7 +32,9 @@ def patch(model: Model, unpad: bool = False, precision: str | None = None) -> Mo
     modules = {path: module for path, module in root.named_modules() if module not in switched}
     found = {module for module in modules.values() if callers.calls_sdpa(module)}
     kept = [path for path in layers.kept if found.isdisjoint(root.get_submodule(path).modules())]
-    is_converted = bool(found or switched)
+    switched_off = {module for module in found if callers.is_switched_off(module)}
+    kept += [path for path, module in modules.items() if module in switched_off]
+    is_converted = bool(found - switched_off or switched)
     for path, module in modules.items():
         if isinstance(module, torch.nn.MultiheadAttention):
             is_converted = True
@@ -97,7 +99,7 @@ def _what_is_left(root: Module, kept: list[str], is_converted: bool) -> str:
             "F.scaled_dot_product_attention by a way that patch cannot see, call fastattn.enable()"
         )
     paths: dict[str, list[str]] = {}
-    for path in kept:
+    for path in dict.fromkeys(kept):
         paths.setdefault(type(root.get_submodule(path)).__name__, []).append(path or name)
     kinds = [
         f"{kind} ({first}{f' and {len(rest)} more' if rest else ''})"
@@ -105,6 +107,6 @@ def _what_is_left(root: Module, kept: list[str], is_converted: bool) -> str:
     ]
     extent = "converted only part of" if is_converted else "found nothing to convert in"
     return (
-        f"fastattn.patch {extent} {name}. These have attention code of their own, or are scripted "
+        f"fastattn.patch {extent} {name}. These use attention code of their own, or are scripted "
         f"or traced, and run as before: {', '.join(kinds)}"
     )

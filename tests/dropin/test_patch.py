@@ -71,6 +71,15 @@ class ByHand(Mixer):
         return (q @ k.mT).softmax(-1) @ v
 
 
+class EitherWay(Mixer):
+    def __init__(self, fused_attn):
+        super().__init__()
+        self.fused_attn = fused_attn
+
+    def mix(self, q, k, v):
+        return renamed(q, k, v) if self.fused_attn else (q @ k.mT).softmax(-1) @ v
+
+
 class Head(nn.Module):
     def forward(self, x):
         return F.softmax(x @ x.mT, -1) @ x
@@ -164,6 +173,13 @@ def test_attention_that_stays_as_it_was_is_named():
         fastattn.patch(model)
     with pytest.warns(UserWarning, match=r"nothing to convert in Head.*: Head \(Head\)"):
         fastattn.patch(Head())
+
+
+def test_a_module_whose_flag_chooses_its_own_code_is_named():
+    with pytest.warns(UserWarning, match=r"only part of Sequential.*: EitherWay \(1\)$"):
+        model = fastattn.patch(nn.Sequential(EitherWay(True), EitherWay(False)))
+    model[1].fused_attn = True
+    assert ran(model, torch.randn(1, 3, 16))[1] == ["cpu"] * 2
 
 
 def tiny_bert(**options):
