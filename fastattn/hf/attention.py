@@ -12,6 +12,7 @@ from fastattn.core.arguments import build_problem, precision_of
 from fastattn.functional import attention
 from fastattn.hf import masks, packing
 from fastattn.hf.masks import Options
+from fastattn.hf.quantized import QuantizedStates, as_floats
 from fastattn.hf.weights import are_wanted
 from fastattn.inspection import attention_weights, attention_with_weights
 from fastattn.reference import formula
@@ -47,7 +48,12 @@ def attention_forward(
         options |= {**rates, "backend": backend}
         offsets = packing.given_offsets(kwargs)
         return packing.attend_continuous_batch(q, k, v, offsets, options), None
-    if sequences := packing.find_sequences(module, attention_mask, options, q, k, kwargs):
+    sequences = packing.find_sequences(module, attention_mask, options, q, k, kwargs)
+    if isinstance(k, QuantizedStates) or isinstance(v, QuantizedStates):
+        if type(k) is type(v) and is_simple and not sequences and not torch.is_grad_enabled():
+            return _attend_quantized(q, k, v, options | rates, backend), None
+        k, v = as_floats(k), as_floats(v)
+    if sequences:
         if sequences.offsets and is_simple and not ("mask" in options or "bias" in options):
             options |= {**rates, "backend": backend}
             return packing.attend_packed(q, k, v, sequences.offsets, options), None
@@ -148,6 +154,13 @@ def _call_for_torch(
     visible = visible & (distance >= (-math.inf if left is None else -left))
     visible = visible & (distance <= (math.inf if right is None else right))
     return {"attention_mask": visible, "position_bias": options.get("bias")}
+
+
+def _attend_quantized(q: Tensor, k: Any, v: Any, options: Options, backend: str | None) -> Tensor:
+    scales: Options = {"k_scales": k.scales, "v_scales": v.scales}
+    out = attention(q, k.codes, v.codes, backend=backend, **options, **scales)
+    assert isinstance(out, Tensor)
+    return out.transpose(1, 2).contiguous()
 
 
 def _attend_through_weights(

@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedConfig
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from fastattn.core import checks
+from fastattn.hf.quantized import QuantizedLayer
 from fastattn.hf.storage import Lineage, Storage, can_write
 
 
@@ -20,27 +22,47 @@ class Cache(DynamicCache):
     Args:
         config: the model's config, which says which layers have a sliding window. As for
             `DynamicCache`, it can also be each layer's keys and values.
+        quantize: "int8" stores keys and values in 8 bits, which is not exact.
         options: those of `DynamicCache`.
     """
 
+    quantize: str | None = None
+
     def __init__(
-        self, config: PreTrainedConfig | Iterable[Any] | None = None, **options: Any
+        self,
+        config: PreTrainedConfig | Iterable[Any] | None = None,
+        quantize: str | None = None,
+        **options: Any,
     ) -> None:
+        self.quantize = checks.choice("quantize", quantize, ("int8",))
+        if quantize and not isinstance(config, PreTrainedConfig):
+            raise TypeError("an int8 cache needs the model's config")
         if config is None or isinstance(config, PreTrainedConfig):
             super().__init__(config=config, **options)
         else:
             super().__init__(config, **options)
         self._replace_layers()
+        if quantize:
+            self._quantize_layers()
 
     def _replace_layers(self) -> None:
         self.layers = [_growing(layer) for layer in self.layers]
         if self.layer_class_to_replicate is DynamicLayer:
             self.layer_class_to_replicate = GrowingLayer
 
+    def _quantize_layers(self) -> None:
+        if not any(isinstance(layer, GrowingLayer) for layer in self.layers):
+            kinds = ", ".join(sorted({type(layer).__name__ for layer in self.layers}))
+            raise ValueError(f"this model has no layer that can be quantized, only: {kinds}")
+        self.layers = [
+            QuantizedLayer(layer) if isinstance(layer, GrowingLayer) else layer
+            for layer in self.layers
+        ]
+
     def reorder_cache(self, beam_idx: Any) -> None:
         lineages: dict[Any, Any] = {}  # most layers have the same one, so it is followed once
         for layer in self.layers:
-            if isinstance(layer, GrowingLayer):
+            if isinstance(layer, GrowingLayer | QuantizedLayer):
                 layer.reorder_cache(beam_idx, lineages)
             else:
                 layer.reorder_cache(beam_idx)

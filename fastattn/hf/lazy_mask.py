@@ -76,7 +76,7 @@ class LazyMask(Tensor):
                 return cls(
                     (first.shape, first.dtype, first.device), *tensors_of(first), *first.pattern
                 )
-            if _torch.is_fake_tensor(first.visible) and _writes(func):
+            if _torch.is_fake_tensor(first.visible) and writes_in_place(func):
                 raise RuntimeError("a compiled model cannot change its mask in place: clone it")
         args, kwargs = _torch.map_tensors(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -107,7 +107,7 @@ def as_tensors(shape: Any, device: Any, visible: Any, offset: Any) -> tuple[Tens
     return visible, offset
 
 
-def _writes(operator: Any) -> bool:
+def writes_in_place(operator: Any) -> bool:
     name, _, overload = operator.name().partition(".")
     return _torch.operator_schema(name, overload).is_mutable
 

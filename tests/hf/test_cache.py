@@ -148,9 +148,9 @@ def test_it_is_rebuilt_and_saved_as_a_dynamic_cache_is():
         torch.testing.assert_close(twin.update(*new, 0), expected, rtol=0, atol=0)
 
 
-def seq2seq(kind):
-    sizes = {"d_kv": 8, "d_ff": 32, "num_layers": 2}
-    sizes = sizes if kind == "t5" else {"encoder_layers": 1, "decoder_layers": 2}
+def seq2seq(kind, layers=2):
+    sizes = {"d_kv": 8, "d_ff": 32, "num_layers": layers, "num_hidden_layers": layers}
+    sizes = sizes if kind == "t5" else {"encoder_layers": 1, "decoder_layers": layers}
     return tiny(kind, AutoModelForSeq2SeqLM, decoder_start_token_id=1, **sizes)
 
 
