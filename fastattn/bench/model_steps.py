@@ -11,7 +11,11 @@ import torch
 import transformers
 from torch import Tensor
 
+import fastattn.hf
+
 DECODED_TOKENS = 16
+# Beside transformers' "default", each of these is an `hf.Cache` with this quantisation.
+CACHES = {"cache": None, "int8 cache": "int8"}
 _LINES_A_BATCH = 32
 _LONGEST_LINE = 512  # for a model that states no limit
 
@@ -21,20 +25,29 @@ Batch = dict[str, Tensor]
 @dataclass
 class Subject:
     model: Any
-    kind: str  # "encoder", "decoder", "encoder-decoder" or "speech encoder"
+    kind: str  # "encoder", "decoder", "encoder-decoder", "speech encoder" or "vision encoder"
     batch: Batch
-    cache: Any = field(default=None, repr=False)  # of a decoder's last prompt
+    # A decoder's caches that hold the prompt, and which of them is in use.
+    caches: dict[str, Any] = field(default_factory=dict, repr=False)
+    cache_kind: str = "default"
+
+    @property
+    def reads_text(self) -> bool:
+        return "input_ids" in self.batch
 
     @property
     def shape(self) -> str:
         if self.kind == "speech encoder":
             return f"{len(self.batch['input_features'])} x {self.model.config.max_source_positions}"
+        if self.kind == "vision encoder":
+            images, _, height, width = self.batch["pixel_values"].shape
+            return f"{images} x {height} x {width} pixels"
         return " x ".join(map(str, self.batch["input_ids"].shape))
 
     def shortened(self) -> "Subject":
-        """Two sequences of at most 32 tokens. A speech encoder takes only its full length."""
+        """Two sequences of at most 32 tokens. Speech and images keep their full size."""
         cut = slice(-32, None) if self.kind == "decoder" else slice(32)
-        cut = slice(None) if self.kind == "speech encoder" else cut
+        cut = cut if self.reads_text else slice(None)
         return Subject(self.model, self.kind, {n: t[:2, cut] for n, t in self.batch.items()})
 
     def require_room_to_decode(self) -> None:
@@ -53,29 +66,51 @@ class Subject:
     def inference(self) -> list[Tensor]:
         if self.kind != "decoder":
             return [self._outputs()]
-        takes = inspect.signature(self.model.forward).parameters
-        last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-        out = self.model(**self.batch, use_cache=True, **last_only)
-        self.cache = out.past_key_values
-        return [out.logits[:, -1]]
+        return [self._read_prompt(self._new_cache()).logits[:, -1]]
+
+    def use_cache(self, kind: str, step: str) -> None:
+        """Chooses among `CACHES`. The prompt goes in here, so that `decoding` does not time it."""
+        self.cache_kind = kind
+        if step == "decoding" and kind not in self.caches:
+            self.caches[kind] = self._read_prompt(self._new_cache())[self._cache_keyword()]
+            if kind != "default":
+                self.caches[kind].activate_past_recording()  # so that a window can move back
 
     @torch.no_grad()
     def decoding(self) -> list[Tensor]:
         """Feeds tokens one at a time after the prompt: the same ones to each contender."""
-        if self.cache is None:
-            self.inference()
-        # A layer of the cache replaces its tensors as it grows, so the copy can share them.
-        cache = copy.copy(self.cache)
-        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        cache = self.caches[self.cache_kind]
+        if self.cache_kind == "default":
+            # Its layers replace their tensors as they grow, so a copy can share them.
+            cache = copy.copy(cache)
+            cache.layers = [copy.copy(layer) for layer in cache.layers]
         ids, mask = self.batch["input_ids"], self.batch["attention_mask"]
-        takes = inspect.signature(self.model.forward).parameters
-        keyword = "cache" if "cache" in takes else "past_key_values"
+        given = {"use_cache": True, self._cache_keyword(): cache}
         logits = []
         for _ in range(DECODED_TOKENS):
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
-            out = self.model(ids[:, -1:], attention_mask=mask, use_cache=True, **{keyword: cache})
-            logits.append(out.logits)
+            logits.append(self.model(ids[:, -1:], attention_mask=mask, **given).logits)
+        if self.cache_kind != "default":
+            cache.crop(-DECODED_TOKENS)
         return [torch.cat(logits, 1)]
+
+    def _new_cache(self) -> Any:
+        if self.cache_kind == "default":
+            return None
+        return fastattn.hf.Cache(self.model.config, quantize=CACHES[self.cache_kind])
+
+    @torch.no_grad()
+    def _read_prompt(self, cache: Any) -> Any:
+        given = {"use_cache": True, self._cache_keyword(): cache}
+        if self._takes("logits_to_keep"):
+            given["logits_to_keep"] = 1
+        return self.model(**self.batch, **given)
+
+    def _cache_keyword(self) -> str:
+        return "cache" if self._takes("cache") else "past_key_values"
+
+    def _takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.model.forward).parameters
 
     def training(self) -> list[Tensor]:
         """Gives the gradient of the first weights, which has passed through every layer."""
@@ -90,8 +125,8 @@ class Subject:
 
     def _outputs(self) -> Tensor:
         """Logits or features, a row for each real token."""
-        if self.kind == "speech encoder":
-            return self.model(**self.batch)[0].flatten(0, 1)
+        if not self.reads_text:
+            return self.model(**self.batch)[0].flatten(0, -2)
         real = self.batch["attention_mask"].bool()
         extra: dict[str, Any] = {} if self.kind == "encoder" else {"use_cache": False}
         if self.kind == "encoder-decoder":
@@ -111,9 +146,12 @@ def load(
     config = transformers.AutoConfig.from_pretrained(name)
     if config.model_type == "whisper":
         kind, auto = "speech encoder", "AutoModel"
-        shape = (batch_size or 1, config.num_mel_bins, 2 * config.max_source_positions)
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        batch = {"input_features": noise.to(dtype)}
+        shape = (config.num_mel_bins, 2 * config.max_source_positions)
+        batch = {"input_features": _noise(batch_size, shape, dtype)}
+    elif hasattr(config, "image_size") and hasattr(config, "num_channels"):
+        kind, auto, size = "vision encoder", "AutoModel", config.image_size
+        sides = (size, size) if isinstance(size, int) else size
+        batch = {"pixel_values": _noise(batch_size, (config.num_channels, *sides), dtype)}
     else:
         kind, auto = _kind(config)
         if lines is None:
@@ -124,6 +162,11 @@ def load(
     )
     model = model.get_encoder() if kind == "speech encoder" else model
     return Subject(model.to(device), kind, {n: tensor.to(device) for n, tensor in batch.items()})
+
+
+def _noise(batch_size: int | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(batch_size or 1, *shape, generator=generator).to(dtype)
 
 
 def _kind(config: Any) -> tuple[str, str]:

@@ -1,6 +1,7 @@
-"""Times a whole transformers model on `eager`, `sdpa` and fastattn."""
+"""Times a whole transformers model on `eager`, `sdpa` and fastattn, unpadded and cached too."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,11 +13,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import fastattn.hf
 from fastattn.bench import measure, timing
 from fastattn.bench.contenders import Unable
-from fastattn.bench.model_steps import DECODED_TOKENS, Subject
+from fastattn.bench.model_steps import CACHES, DECODED_TOKENS, Subject
 from fastattn.bench.results import Cell, Row
+from fastattn.dropin import unpad
 
 # Under a name of its own, with the back end fixed, no call is ever left to torch.
-_IMPLEMENTATIONS = {"eager": "eager", "sdpa": "sdpa", "fastattn": "fastattn_measured"}
+_OURS = "fastattn_measured"
+_PEERS = ("eager", "sdpa")
+_INT8_TOLERANCE = 0.05
 
 
 class Stopwatch:
@@ -72,17 +76,12 @@ def measure_step(
     name: str, subject: Subject, step: str, backend: str, effort: timing.Effort
 ) -> Row:
     """`step` is inference, training or decoding."""
-    fastattn.hf.register(_IMPLEMENTATIONS["fastattn"], backend=backend)
-    model, cells = subject.model, {contender: Cell() for contender in _IMPLEMENTATIONS}
+    fastattn.hf.register(_OURS, backend=backend)
+    model, cells = subject.model, {contender: Cell() for contender in _contenders(subject, step)}
     device = model.device
     dtype = str(model.dtype).removeprefix("torch.")
     title = f"decoding {DECODED_TOKENS} tokens" if step == "decoding" else step
     row = Row(name, subject.shape, dtype, title, cells)
-
-    def switch(contender: str) -> None:
-        if contender == "sdpa" and not model._supports_sdpa:
-            raise Unable("transformers does not offer it for this model")
-        model.set_attn_implementation(_IMPLEMENTATIONS[contender])
 
     # The short run warms up, and checks a training step while its dropout is off.
     model.eval()
@@ -90,26 +89,26 @@ def measure_step(
     for contender, cell in cells.items():
         watch = Stopwatch(device)
         with measure.recorded(cell, device), watch.watching():
-            switch(contender)
-            judge.check(short.step(step)())
+            _switch(short, step, contender)
+            judge.check(contender, short.step(step)())
         if cell.status == "ok" and watch.first_call is None:
             raise ValueError(f"{name} has attention code of its own, which cannot be replaced")
     if cells["eager"].is_fault:
         raise RuntimeError(f"{name} does not run even on eager attention: {cells['eager'].note}")
 
-    if step == "decoding" and subject.cache is None:
-        subject.inference()
+    if cells["fastattn"].status == "ok":
+        _switch(subject, step, "fastattn")  # which fills the default cache sooner than `eager`
     model.train(step == "training")
     judge, estimates = Judge(model.dtype), {}
     for contender in [contender for contender, cell in cells.items() if cell.status == "ok"]:
         cell, watch = cells[contender], Stopwatch(device)
         with measure.recorded(cell, device), watch.watching():
-            switch(contender)
+            _switch(subject, step, contender)
             results, cell.memory, seconds = measure.first_calls(
                 _afresh(subject, step, watch), device
             )
             if step != "training":
-                judge.check(results)
+                judge.check(contender, results)
             estimates[contender] = seconds
             row.attention_share[contender] = watch.seconds() / seconds
             if contender == "fastattn" and watch.first_call:
@@ -117,11 +116,35 @@ def measure_step(
     are_long = min(estimates.values(), default=0) > measure.LONG_SECONDS
     earlier = {contender: [seconds] for contender, seconds in estimates.items() if are_long}
     functions = dict.fromkeys(estimates, subject.step(step))
+    switch = functools.partial(_switch, subject, step)
     samples = timing.interleave(functions, estimates, device, effort, switch, earlier)
     for contender in samples:
         cells[contender].samples = samples[contender]
     model.eval()
     return row
+
+
+def _contenders(subject: Subject, step: str) -> list[str]:
+    names = [*_PEERS, "fastattn"]
+    if step == "decoding":
+        return [*names, *CACHES]
+    fills_cache = subject.kind == "decoder" and step == "inference"
+    return [*names, "unpad"] if subject.reads_text and not fills_cache else names
+
+
+def _switch(subject: Subject, step: str, contender: str) -> None:
+    """All contenders share one model, so that a large one fits in memory."""
+    model = subject.model
+    if contender == "sdpa" and not model._supports_sdpa:
+        raise Unable("transformers does not offer it for this model")
+    unpad.restore(model)
+    if contender == "unpad":
+        try:
+            unpad.convert(unpad.plan(model))
+        except ValueError:
+            raise Unable(f"fastattn cannot unpad {type(model).__name__}") from None
+    model.set_attn_implementation(contender if contender in _PEERS else _OURS)
+    subject.use_cache(contender if contender in CACHES else "default", step)
 
 
 def _afresh(subject: Subject, step: str, watch: Stopwatch) -> Callable[[], list[Tensor]]:
@@ -139,8 +162,9 @@ class Judge:
         self.expected: list[Tensor] = []
         self.tolerance = max(4 * measure.rounding_tolerance(dtype), 1e-3)
 
-    def check(self, results: list[Tensor]) -> None:
+    def check(self, contender: str, results: list[Tensor]) -> None:
+        tolerance = self.tolerance + (_INT8_TOLERANCE if CACHES.get(contender) else 0)
         self.expected = self.expected or results
         for away in map(measure.distance, results, self.expected):
-            if not away <= self.tolerance:
+            if not away <= tolerance:
                 raise measure.Disagreement(f"its result is {away:.2g} of its norm from eager's")

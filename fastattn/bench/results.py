@@ -114,4 +114,4 @@ class Report:
 
 
 def is_ours(name: str) -> bool:
-    return name in (*backends.NAMES, *ROUNDED, "fastattn")
+    return name in (*backends.NAMES, *ROUNDED, "fastattn", "unpad", "cache", "int8 cache")

@@ -78,7 +78,7 @@ def _columns(report: Report, rows: list[Row]) -> list[Column]:
         ("tokens" if is_model else "B,H,L,S,D", lambda row: row.shape),
     ]
     columns += [(f"{label(name)} ms", _time_of(name)) for name in labels]
-    if len(ours) > 1:
+    if len(ours) > 1 and not is_model:
         columns += [(f"best peer / {name}", _ratio_of(peers, name)) for name in ours]
         columns.append(("chosen", lambda row: row.chosen or "-"))
     kernels = [BASELINE, *TORCH_KERNELS]
@@ -89,6 +89,7 @@ def _columns(report: Report, rows: list[Row]) -> list[Column]:
     if len(ours) == 1 and not is_model and set(peers) - {BASELINE, "naive"}:
         columns.append(("vs best", _ratio_of(peers)))
     if is_model:
+        columns += [(f"{name} vs sdpa", _ratio_of(["sdpa"], name)) for name in ours[1:]]
         columns.append((f"attention share: {', '.join(labels)}", _shares_of(labels)))
     else:
         columns += _rates(report)

@@ -160,6 +160,9 @@ def test_a_mistake_gets_one_line(run, tmp_path, command, message):
     assert message in line
 
 
+CACHES = ["cache", "int8 cache"]
+
+
 def save_model(folder, kind):
     """Under a name that rich would take for markup."""
     (folder / "words.txt").write_text("a b c a\n\nb c\n")
@@ -172,26 +175,31 @@ def save_model(folder, kind):
     sizes |= {"intermediate_size": 8, "d_ff": 8, "max_position_embeddings": 64, "pad_token_id": 0}
     if kind == "whisper":
         sizes |= {"decoder_attention_heads": 2, "decoder_layers": 1, "max_source_positions": 20}
+    if kind == "vit":
+        sizes |= {"image_size": 8, "patch_size": 4}
+    if kind == "mistral":
+        sizes |= {"sliding_window": 3, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(kind, **sizes)
     transformers.AutoModel.from_config(config).save_pretrained(folder / "[bold]")
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "shape", "steps"),
+    ("kind", "options", "shape", "extras"),
     [
-        ("bert", "", "2 x 4", 2),
-        ("t5", "--length 40 --batch 2", "2 x 40", 2),
-        ("llama", "--steps inference decoding training", "2 x 4", 3),
-        ("whisper", "--steps inference", "1 x 20", 1),
+        ("bert", "", "2 x 4", [["unpad"], ["unpad"]]),
+        ("t5", "--length 40 --batch 2", "2 x 40", [[], []]),
+        ("llama", "--steps inference decoding training", "2 x 4", [[], CACHES, ["unpad"]]),
+        ("mistral", "--steps decoding", "2 x 4", [CACHES]),
+        ("whisper", "--steps inference", "1 x 20", [[]]),
+        ("vit", "--batch 3", "3 x 8 x 8 pixels", [[], []]),
     ],
 )
-def test_a_whole_model(run, tmp_path, kind, options, shape, steps):
+def test_a_whole_model(run, tmp_path, kind, options, shape, extras):
     save_model(tmp_path, kind)
     assert "[bold]" in run(f"bench --model [bold] --text words.txt {options} --rounds 1 --json j")
     rows = Report.load(tmp_path / "j").rows
-    assert len(rows) == steps
-    for row in rows:
-        assert (row.shape, row.timed) == (shape, ["eager", "sdpa", "fastattn"])
+    for row, extra in zip(rows, extras, strict=True):
+        assert (row.shape, row.timed) == (shape, ["eager", "sdpa", "fastattn", *extra])
         assert row.cells["fastattn"].note == kernel()
         assert all(0 < row.attention_share[name] < 1 for name in row.timed)
 
