@@ -57,7 +57,8 @@ TABLE: dict[tuple[str, int, int], dict[str, tuple[int, int, int, int]]] = {
     ("any", 2, 128): {
         "forward": (128, 32, 8, 2),
         "queries": (64, 32, 4, 2),
-        "keys": (64, 16, 4, 2),
+        "keys": (64, 32, 4, 2),
+        "backward": (64, 16, 4, 2),
         "decode": (16, 64, 4, 2),
         "bias": (32, 32, 4, 1),
     },
