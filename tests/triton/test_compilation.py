@@ -135,14 +135,20 @@ def test_blackwell_takes_descriptors_from_triton_3_8_on(compile_calls, release):
 
 
 @pytest.mark.full
-def test_the_gates_catch_waste(compile_calls):
-    """Too many warps for the keys, too many scores for the registers, and no pipeline."""
-    wasteful = {"keys": (64, 128, 8, 1)}
-    problem = example(128, ["deterministic"])
-    (call,) = compile_calls(80, problem, only=["keys_kernel"], judge=True, tiles=wasteful)
-    found = " ".join(call.kernels["keys_kernel"]["waste"])
-    for fault in ("products, not 256", "spills", "asynchronous copy"):
-        assert fault in found
+@pytest.mark.parametrize(
+    ("options", "tiles", "faults"),
+    [
+        (["deterministic"], {"keys": (64, 32, 8, 1)}, ["products, not 256", "asynchronous copy"]),
+        ([], {"backward": (64, 64, 4, 2)}, ["spills"]),
+    ],
+    ids=["idle warps and no pipeline", "too many scores for the registers"],
+)
+def test_the_gates_catch_waste(compile_calls, options, tiles, faults):
+    (call,) = compile_calls(
+        80, example(128, options), only=["keys_kernel"], judge=True, tiles=tiles
+    )
+    for fault in faults:
+        assert fault in " ".join(call.kernels["keys_kernel"]["waste"])
 
 
 def test_lengths_never_compile_anything(compile_calls):
