@@ -16,6 +16,7 @@ from fastattn import _torch
 
 TYPICAL_ROWS = 32
 _SMALLEST_WORTH_IT = 2**16  # weights; below this, oneDNN's overhead for a call outweighs its gain
+_MOST_ROWS = 384  # with more, as in the encoder, packing on the fly costs next to nothing
 
 
 class _Packed(NamedTuple):
@@ -42,7 +43,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, rows: int | None = No
         return nn.functional.linear(x, used, bias)
     copies = _packed.get()
     # A weight that a parametrization computes is a new tensor at each call.
-    if copies is not None and isinstance(weight, nn.Parameter):
+    if copies is not None and isinstance(weight, nn.Parameter) and x.shape[0] <= _MOST_ROWS:
         if id(weight) not in copies:
             copies[id(weight)] = _Packed(weight, _torch.onednn_pack_weight(used, TYPICAL_ROWS))
         used = copies[id(weight)].packed
