@@ -30,7 +30,14 @@ def add_parser(subparsers: Any) -> None:
     add = parser.add_argument
     add("--device", default="cuda", help="cuda (the default) or cuda:N")
     add("--dtype", choices=_DTYPES, help="default: bf16 if the card has it, or else fp16")
-    add("--head-dims", nargs="+", type=int, choices=(64, 128, 256), default=[64, 128])
+    add(
+        "--head-dims",
+        nargs="+",
+        type=int,
+        choices=(64, 128, 256),
+        default=[64, 128],
+        help="default: 64 and 128",
+    )
     add("--no-tiles", action="store_true", help="keep Triton's tiles, which take most of the time")
     add("--processes", type=options.positive, metavar="N", help="to compile in; default: the cores")
     add("--json", type=Path, metavar="FILE", help="also write the result there")
