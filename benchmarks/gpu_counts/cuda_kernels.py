@@ -1,7 +1,7 @@
 """Compiles the CUDA C++ kernels with nvcc, and counts their main loops."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from csrc.recipes import cuda as recipe
 from csrc.recipes.compiling import CSRC, Unit, compile_units
 
 TILED_KERNELS = ("forward", "key_gradients", "query_gradients")
+BUCKETS = (64, 80, 96, 128, 256)
 # What a trip through a main loop must take in, as regular expressions for `main_loops`. A plain
 # kernel loads 64 bits or more only from a packed mask, and 16 only from a bias.
 FULL_TILE = "|".join((*PRODUCTS, *ASYNCHRONOUS_COPIES, r"REDG?\.", "STS"))
@@ -67,3 +68,32 @@ def count(kernel: Kernel, through: str = FULL_TILE) -> Counts:
     loop = main_loop(kernel, through)
     exponentials = sum(i.mnemonic == "MUFU.EX2" for i in loop.trip)
     return loop.counts(scores=exponentials // 8 * 8 * 32)
+
+
+def rows(
+    architecture: int, head_dims: Sequence[int]
+) -> Iterator[tuple[str, dict[tuple[str, int], Counts]]]:
+    """The titles and counts, by (pass, head dim), that `make gpu-counts` prints."""
+    title = f"CUDA C++, sm_{architecture}"
+    try:
+        recipe.find_nvcc()
+    except recipe.CannotBuild as reason:
+        yield f"{title}: {reason}", {}
+        return
+    variants = [Variant("BFloat16", dim, False) for dim in head_dims if dim in BUCKETS]
+    folder = CSRC.parent / "build" / "gpu-counts"
+    passes = {
+        step: compile_kernel(name, architecture, variants, folder)
+        for step, name in (("forward", "forward"), ("backward", "key_gradients"))
+    }
+    for tile, through in [
+        ("no mask, or a full tile of one", FULL_TILE),
+        ("partial tile of a mask", PARTIAL_TILE),
+        ("tile of a 16-bit bias", BIASED_TILE),
+    ]:
+        counts = {
+            (step, v.dim): count(kernels[v], through)
+            for step, kernels in passes.items()
+            for v in variants
+        }
+        yield f"{title}, {tile}", counts
