@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import triton
 
-from benchmarks.gpu_counts import peers
+from benchmarks.gpu_counts import cuda_kernels, peers
 from benchmarks.gpu_counts.examples import example
 from benchmarks.gpu_counts.loops import Counts
 from benchmarks.gpu_counts.stand_in import StandIn
@@ -71,11 +71,13 @@ def main() -> None:
         help="where to count FlashAttention-2; default: this torch's, if it is a CUDA build",
     )
     args = parser.parse_args()
+    # Compiled first, so that the build's messages stay out of the table.
+    cuda_rows = [row for arch in args.archs for row in cuda_kernels.rows(arch, args.head_dims)]
     columns = [(kind, head_dim) for kind in PASSES for head_dim in args.head_dims]
     print("bf16, for a warp and 1,024 scores: instructions / m16n8k16 products / LDSM\n")
     print("| |", *(f"{kind}, D={head_dim} |" for kind, head_dim in columns))
     print("| --- |", *["--- |"] * len(columns))
-    groups = [peer_rows(args.torch_library)]
+    groups = [peer_rows(args.torch_library), iter(cuda_rows)]
     groups += [triton_rows(arch, args.head_dims) for arch in args.archs]
     for group in groups:
         for title, counts in group:

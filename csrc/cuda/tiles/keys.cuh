@@ -54,6 +54,8 @@ class KeyReader {
     }
     const auto is_present = [&](int row) -> bool { return present & 1u << row; };
     k_.copy(k_tile, tile_row, row, is_present, pages);
+    // On sm_75 copies pass through registers, and at this width both at once would spill.
+    if constexpr (kTuring && kDim == 256) sync_warp();
     v_.copy(v_tile, tile_row, row, is_present, pages);
   }
 
