@@ -18,7 +18,6 @@ NORMS = ("layer", "rms")
 POSITIONS = ("sinusoidal", "learned", "relative", "sinusoidal+relative", "learned+relative")
 MAX_BEAMS = 1024
 MAX_LAYERS = 4096
-MAX_RELATIVE_DISTANCE = 2**20  # each call makes a table of biases with a row for every distance
 # The generation settings that mean the same in transformers, by their names there.
 TRANSFORMERS_NAMES = {
     "max_new_tokens": "max_new_tokens",
@@ -106,9 +105,7 @@ class TransformerConfig:
         if self.attention_scale is not None:
             checks.number("attention_scale", self.attention_scale)
         exact = checks.integer("relative_buckets", self.relative_buckets, 4) // 2
-        checks.integer(
-            "relative_max_distance", self.relative_max_distance, exact + 1, MAX_RELATIVE_DISTANCE
-        )
+        checks.integer("relative_max_distance", self.relative_max_distance, exact + 1, MAX_LENGTH)
 
     @property
     def logits(self) -> int:

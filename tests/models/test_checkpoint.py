@@ -143,7 +143,7 @@ def test_a_damaged_file_is_named(stored, role, damage):
         (lambda m: m["config"].update(encoder_layers=2), "does not fit its weights"),
         (lambda m: m["config"].update(encoder_layers=4096), "encoder_layers is 4096"),
         (lambda m: m["config"].update(width=2**27, head_dim=8), "width is 134217728"),
-        (lambda m: m["config"].update(relative_max_distance=2**30), "must be from 9 to 1048576"),
+        (lambda m: m["config"].update(relative_max_distance=2**30), "must be from 9 to 268435456"),
         (lambda m: m["config"].update(dropout=10**400), "too large"),
         (lambda m: m["files"]["weights"].update(name="../other"), "not the name of a checkpoint's"),
     ],

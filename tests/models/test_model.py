@@ -8,6 +8,7 @@ from torch import nn
 from fastattn.backends import choice, cpu
 from fastattn.models import Encoder, Transformer, TransformerConfig
 from fastattn.models.architecture.layers import Dropout
+from fastattn.models.architecture.positions import relative_buckets
 from tests.models.toys import model_options, source_lists, tiny_model
 
 
@@ -149,3 +150,10 @@ def test_a_bad_config_is_refused(options, message):
 def test_bad_input_is_refused(source, mask, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tiny_model()(source, torch.zeros(1, 2, dtype=torch.long), mask)
+
+
+def test_the_table_of_relative_biases_stops_at_the_longest_sequence():
+    model = tiny_model(positions="relative", relative_max_distance=2**28, max_length=9)
+    assert model.encoder.self_attention_options()["relative_bias"].shape[1] == 19
+    whole = relative_buckets(32, 128, False, 128)
+    assert torch.equal(relative_buckets(32, 128, False, 9), whole[128 - 9 : 128 + 10])

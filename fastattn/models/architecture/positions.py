@@ -13,13 +13,14 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :width]
 
 
-def relative_buckets(buckets: int, max_distance: int, causal: bool) -> Tensor:
-    """The bucket of each key position minus query position, from -max_distance to max_distance.
+def relative_buckets(buckets: int, max_distance: int, causal: bool, longest: int) -> Tensor:
+    """The bucket of each key position minus query position, out to max_distance either way.
 
     Near distances have a bucket each, and far ones share buckets that widen geometrically.
-    A causal stack spends all its buckets on the past.
+    A causal stack spends all its buckets on the past. Distances over `longest` are left out.
     """
-    offsets = torch.arange(-max_distance, max_distance + 1, device="cpu")
+    radius = min(max_distance, longest)
+    offsets = torch.arange(-radius, radius + 1, device="cpu")
     a_side = buckets if causal else buckets // 2
     distances = (-offsets).clamp(min=0) if causal else offsets.abs()
     exact = a_side // 2

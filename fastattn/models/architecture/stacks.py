@@ -67,7 +67,9 @@ class Stack(nn.Module):
         options = {**self.attention_options(), "causal": self.causal}
         if self.relative_positions is not None:
             c, table = self.config, self.relative_positions
-            buckets = relative_buckets(c.relative_buckets, c.relative_max_distance, self.causal)
+            buckets = relative_buckets(
+                c.relative_buckets, c.relative_max_distance, self.causal, c.max_length
+            )
             by_distance = nn.functional.embedding(buckets.to(table.device), table)
             options["relative_bias"] = by_distance.T.contiguous()
         return options
