@@ -85,7 +85,7 @@ def merge_kernel(
     row_max = tl.max(maxima, 0, keep_dims=True)
     shift = finite_or_zero(row_max)
     row_sum = tl.sum(sums * weight_at(p, maxima - shift, c), 0, keep_dims=True)
-    totals = ()
+    totals = ()  # type: tuple
     for n in tl.static_range(piece_count(c.value_dim)):
         columns = piece_columns(c.value_dim, n)
         total = tl.full((c.streamed, columns.shape[1]), 0, tl.float32)

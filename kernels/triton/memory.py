@@ -65,7 +65,7 @@ def load_keys(
 @triton.jit
 def _widened(p: Operands, pieces: tl.tuple, scales: tl.tensor) -> tl.tuple:
     """int8 rows in the dtype of q. This happens in registers, so memory is read at 8 bits."""
-    rows = ()
+    rows = ()  # type: tuple
     for n in tl.static_range(len(pieces)):
         rows += (narrow(pieces[n].to(tl.float32) * scales, p.q.data.dtype.element_ty),)
     return rows

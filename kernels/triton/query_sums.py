@@ -55,7 +55,7 @@ def round_kernel(p: Operands, sums: View, d_q: View, c: tl.constexpr) -> None:
     seq, h = read_sequence(p, head // p.heads), head % p.heads
     if first >= seq.q_extent:
         return
-    total = ()
+    total = ()  # type: tuple
     for n in tl.static_range(piece_count(c.head_dim)):
         fragments = tl.load(_pointers(sums, seq, h, first, n, c))
         if is_transposed(piece_width(c.head_dim, n), c.streamed):

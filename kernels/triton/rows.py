@@ -68,7 +68,8 @@ def load_rows(
 ) -> tl.tuple:
     """Zeros stand for the rows not wanted, and pad the columns."""
     multiple: tl.constexpr = vector_width(width, view.data.dtype.element_ty.primitive_bitwidth)
-    starts, tile = row_starts(view, b, h, rows, multiple), ()
+    starts = row_starts(view, b, h, rows, multiple)
+    tile = ()  # type: tuple
     for n in tl.static_range(piece_count(width)):
         columns = piece_columns(width, n)
         inside = wanted & (columns < width) if width < padded(width) else wanted
@@ -86,7 +87,7 @@ def load_by_descriptors(
 ) -> tl.tuple:
     """`rest` is the second piece's descriptor, or None."""
     piece = descriptor.load([b, h, first, 0])
-    tile = (piece.reshape(piece.shape[2], piece.shape[3]),)
+    tile = (piece.reshape(piece.shape[2], piece.shape[3]),)  # type: tuple
     if rest is not None:
         second = rest.load([b, h, first, piece.shape[3]])
         tile += (second.reshape(second.shape[2], second.shape[3]),)
@@ -112,7 +113,7 @@ def store_rows(
 
 @triton.jit
 def zero_rows(rows: tl.constexpr, width: tl.constexpr) -> tl.tuple:
-    tile = ()
+    tile = ()  # type: tuple
     for n in tl.static_range(piece_count(width)):
         tile += (tl.full((rows, piece_width(width, n)), 0, tl.float32),)
     return tile
@@ -120,7 +121,7 @@ def zero_rows(rows: tl.constexpr, width: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def scale_rows(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
-    scaled = ()
+    scaled = ()  # type: tuple
     for n in tl.static_range(len(tile)):
         scaled += (tile[n] * factor,)
     return scaled
@@ -128,7 +129,7 @@ def scale_rows(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def keep_rows(tile: tl.tuple, kept: tl.tensor, other: tl.tensor) -> tl.tuple:
-    chosen = ()
+    chosen = ()  # type: tuple
     for n in tl.static_range(len(tile)):
         chosen += (tl.where(kept, tile[n], other),)
     return chosen
@@ -148,7 +149,8 @@ def add_weighted_rows(
     total: tl.tuple, weights: tl.tensor, tile: tl.tuple, c: tl.constexpr
 ) -> tl.tuple:
     """total + weights @ tile, with the weights rounded to the tile's dtype."""
-    rounded, sums = narrow(weights, tile[0].dtype), ()
+    rounded = narrow(weights, tile[0].dtype)
+    sums = ()  # type: tuple
     for n in tl.static_range(len(tile)):
         sums += (dot(rounded, tile[n], total[n], c),)
     return sums
