@@ -19,6 +19,7 @@ T = TypeVar("T")
 Candidate = tuple[str, str]  # a back end, and why it would be chosen
 
 _MEANS_THE_CPU = (None, "cpu")
+_SM_8X = ("sm_80", "sm_86", "sm_87", "sm_89")
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
@@ -84,11 +85,16 @@ def _ranked(card: Card, tuned: tuning.Tuning | None, variant: Variant) -> tuple[
         reasons = dict.fromkeys(tuned.ranking(kind), "fastattn tune measured it on this card")
     if card.architecture == "sm_75":
         reasons.setdefault("cuda", "Triton has no tensor-core path on sm_75")
-    elif card.architecture in ("sm_80", "sm_86", "sm_87", "sm_89") and variant.dtype.itemsize == 2:
-        reasons.setdefault("cuda", "its main loops are leaner than Triton's on sm_8x")
+    elif card.architecture in _SM_8X and _has_counts(variant):
+        reasons.setdefault("cuda", "by their counts, its main loops are the leaner on sm_8x")
     for name in tuning.GPU_BACKENDS:
         reasons.setdefault(name, "the tensors are on a GPU")
     return tuple(reasons.items())
+
+
+def _has_counts(variant: Variant) -> bool:
+    """Whether `make gpu-counts` compares the two back ends on such calls."""
+    return variant.dtype.itemsize == 2 and max(variant.head_dim, variant.value_dim) <= 128
 
 
 def _backend_for(problem: Problem, with_stats: bool, wanted: Wanted | None) -> backends.Backend:

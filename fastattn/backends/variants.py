@@ -27,6 +27,7 @@ _READ_BY_NAME = (
 # Every other field is part of the variant as it stands, so a new setting cannot be overlooked.
 SETTINGS = tuple(name for name in Problem._fields if name not in _READ_BY_NAME)
 _SETTING_INDICES = [Problem._fields.index(name) for name in SETTINGS]
+_DEFAULTS = tuple(Problem._field_defaults[name] for name in SETTINGS)
 _read_tensors = operator.attrgetter(*_TENSORS)
 
 _LARGE_SCALE = math.log(2)  # above it, Triton does not fold the scale into the exponent
@@ -45,7 +46,7 @@ class Variant(NamedTuple):
     bias: Axes | None = None
     bias_dtype: torch.dtype | None = None
     options: tuple[str, ...] = ()  # of _OPTIONS
-    settings: tuple[Any, ...] = ()  # the values of SETTINGS; empty for their defaults
+    settings: tuple[Any, ...] = _DEFAULTS  # the values of SETTINGS
     with_stats: bool = False
     wanted: Wanted | None = None  # None for a forward pass
     tf32: bool = False  # whether torch's setting allows it, which the kernels read themselves
@@ -147,5 +148,5 @@ def small_problem(variant: Variant) -> Problem:
         q, fields["scale"] = q * fields["scale"], 1.0
     else:
         fields["scale"] = min(fields["scale"], _LARGE_SCALE)
-    fields.update(zip(SETTINGS, variant.settings, strict=False))
+    fields.update(zip(SETTINGS, variant.settings, strict=True))
     return build_problem(q, q, q)._replace(**fields)

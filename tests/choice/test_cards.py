@@ -43,6 +43,12 @@ def test_every_card_dtype_and_install_has_a_way(architecture, installed):
                     choice.choose(build_problem(q, q, q, backend=other))
 
 
+def test_cuda_leads_on_sm_8x_only_at_the_head_dims_that_were_counted():
+    with pretended("sm_86"):
+        found = [choice.choose(build_problem(*[on_gpu(dim=dim)] * 3))[0] for dim in (128, 192)]
+    assert found == ["cuda", "triton"]
+
+
 def test_a_head_dim_that_only_the_missing_back_end_takes():
     with pretended("sm_80", ["cuda"]):
         q = on_gpu(dim=320)
