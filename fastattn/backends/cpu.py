@@ -6,6 +6,7 @@ import importlib
 import os
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
@@ -158,10 +159,10 @@ def _with_precision(p: Problem) -> Problem:
     """Settles a precision of None. A call too short to gain is spared the look at the setting."""
     if p.precision is not None or p.max_q < 4 or p.max_k <= 64:
         return p
-    # This is the CPU's part of `torch.set_float32_matmul_precision`.
+    # This holds the CPU's part of `torch.set_float32_matmul_precision`.
+    settings: Any = torch.backends.mkldnn
     is_high = p.q.dtype is torch.bfloat16 or (
-        p.q.dtype is torch.float32
-        and torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+        p.q.dtype is torch.float32 and settings.matmul.fp32_precision in ("tf32", "bf16")
     )
     return p._replace(precision="high") if is_high else p
 
