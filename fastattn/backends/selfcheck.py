@@ -13,6 +13,9 @@ from fastattn.core.problem import Problem, Wanted
 # Of a result's scale. This check looks for broken code, and must never turn down a sound kernel
 # on a card that we have not seen, so it is looser than the conformance rule. It allows for TF32.
 _ALLOWED_EPS = 8
+# The errors that docs/precision.md states for "int8": of the whole output on random inputs, and of
+# any row, against the weighted mean of its values' norms.
+_INT8_TYPICAL, _INT8_BOUND = 0.03, 0.15
 _TABLES = ("the gradient of bias", "the gradient of relative_bias", "the gradient of sinks")
 
 
@@ -32,16 +35,34 @@ def find_fault(backend: str, variant: Variant) -> str | None:
     wide = _map_tensors(small, lambda x: x.double() if x.is_floating_point() else x)
     exact = _results("reference", wide, d_out.double(), variant)
 
-    finest = torch.bfloat16 if small.precision == "int8" else torch.float16
+    is_int8 = (
+        small.precision == "int8" and backends.load(backend).describe(problem).precision == "int8"
+    )
+    finest = torch.bfloat16 if is_int8 else torch.float16
     eps = max(torch.finfo(variant.dtype).eps, torch.finfo(finest).eps)
     # A table's gradient is a sum in which terms of this size cancel.
     cancelled = (exact["the output"] * d_out).sum(-1).abs().max().item()
+    if is_int8 and (fault := _int8_fault(wide, found["the output"], exact.pop("the output"))):
+        return fault
     for name, expected in exact.items():
         scale = max(expected.abs().max().item(), cancelled if name in _TABLES else 0)
         error = (found[name].cpu().double() - expected).abs().max().item()
         if not error <= _ALLOWED_EPS * eps * scale:
             return f"{name} is off by {error:.3g}, where its largest value is {scale:.3g}"
+    if is_int8:
+        # Short calls of the same variant run the exact kernel.
+        settings = tuple("exact" if x == "int8" else x for x in variant.settings)
+        return find_fault(backend, variant._replace(settings=settings))
     return None
+
+
+def _int8_fault(wide: Problem, found: Tensor, expected: Tensor) -> str | None:
+    norms = wide._replace(v=wide.v.norm(dim=-1, keepdim=True))
+    sizes = backends.load("reference").forward(norms, False).out[..., 0]
+    errors = (found.cpu().double() - expected).norm(dim=-1)
+    if (errors <= _INT8_BOUND * sizes).all() and errors.norm() <= _INT8_TYPICAL * expected.norm():
+        return None
+    return f"the output is off by {errors.norm() / expected.norm():.1%}, past the bound of int8"
 
 
 def _results(backend: str, problem: Problem, d_out: Tensor, variant: Variant) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from fastattn.core.problem import Problem, Result, ceil_div
 from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import stream_keys
 from fastattn.kernels.primitives import INF
-from fastattn.kernels.rows import load_rows, padded, piece_columns, piece_count
+from fastattn.kernels.rows import load_rows, padded, piece_columns, piece_count, row_products
 from fastattn.kernels.schedule import band_of, tile_ranges
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import read_sequence
@@ -56,7 +56,8 @@ def decode_kernel(
     for tile in range(begin, tl.minimum(begin + share, seen.end)):
         key = tile * c.streamed
         k, v = stream_keys(p, None, None, None, None, seq, kv_head, key, True, c)
-        running = attend_tile(p, seq, head, band, None, running, q, k, v, i, key, False, True, c)
+        scores = row_products(q, k, c)
+        running = attend_tile(p, seq, head, band, None, running, scores, v, i, key, False, True, c)
     running = end_softmax(p, running, c)
 
     if splits == 1:

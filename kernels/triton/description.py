@@ -3,6 +3,7 @@
 from fastattn.core.problem import Description, Problem
 from fastattn.kernels import decode
 from fastattn.kernels.call import Call
+from fastattn.kernels.int8 import int8_tiles, runs_in_int8
 from fastattn.kernels.scan import scan
 from fastattn.kernels.schedule import FULL_COUNT, LIST_HEADER, PARTIAL_COUNT
 from fastattn.kernels.tile_lists import list_tiles
@@ -12,6 +13,9 @@ def describe(problem: Problem) -> Description:
     few_queries = problem.max_q <= decode.MAX_QUERIES
     call = Call(problem, few_queries)
     shape = call.tiles("decode" if few_queries else "forward")
+    precision = "high" if call.plan.uses_tf32 else "exact"
+    if not few_queries and runs_in_int8(call):
+        shape, precision = int8_tiles(call), "int8"
     # The kernels' own rules count the tiles. Suppressed ones count as skipped, as most will be.
     lists = list_tiles(call, scan(call), shape)
     counts = lists.data[..., [FULL_COUNT.value, PARTIAL_COUNT.value]]
@@ -23,6 +27,4 @@ def describe(problem: Problem) -> Description:
     elif call.descriptors(call.operands.k, call.operands.v, shape.streamed)[0] is not None:
         detail += ", read through tensor descriptors"
     skipped = 1 - counts.sum().item() / room.numel()
-    return Description(
-        call.device.name, skipped, detail, "high" if call.plan.uses_tf32 else "exact"
-    )
+    return Description(call.device.name, skipped, detail, precision)

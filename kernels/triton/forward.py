@@ -5,8 +5,16 @@ import triton.language as tl
 from fastattn.core import buffers
 from fastattn.core.problem import Problem, Result, ceil_div
 from fastattn.kernels.call import Call, planes_view, view
+from fastattn.kernels.int8 import (
+    RoundedKeys,
+    int8_tiles,
+    round_keys,
+    round_queries,
+    rounded_products,
+    runs_in_int8,
+)
 from fastattn.kernels.memory import stream_keys
-from fastattn.kernels.rows import load_rows
+from fastattn.kernels.rows import load_rows, row_products
 from fastattn.kernels.scan import scan
 from fastattn.kernels.schedule import (
     SUPPRESSED_COUNT,
@@ -33,6 +41,7 @@ def forward_kernel(
     k_rest: tl.tensor_descriptor,
     v_descriptor: tl.tensor_descriptor,
     v_rest: tl.tensor_descriptor,
+    rounded: RoundedKeys,
     lists: TileLists,
     bits: Bits,
     bounds: tl.tensor,
@@ -50,6 +59,8 @@ def forward_kernel(
         return
     i = first + tl.arange(0, c.held)[:, None]
     q = load_rows(p.q, seq.slot, h, seq.q_start + i, i < seq.q_length, c.head_dim)
+    if rounded is not None:
+        rounded_q = round_queries(q, rounded, b, h // p.group, c)
     head, band = read_head(p, b, h), band_of(p, seq, False)
     ranges = tile_ranges(p, band, first, first + c.held, c.streamed)
     running = start_softmax(c.held, c)
@@ -64,25 +75,32 @@ def forward_kernel(
             begin, end = tl.where(level < limit, 0, -tl.load(entries + SUPPRESSED_COUNT)), 0
         for n in range(begin, end):
             key = nth_tile(n, ranges, lists, b, h, tile, loop > 0, c)
+            if rounded is not None:
+                # This comes first, so that v takes no registers yet. The compiler drops k.
+                scores = rounded_products(p, seq, rounded_q, rounded, h, i, key, loop > 0, c)
             k, v = stream_keys(
                 p, k_descriptor, k_rest, v_descriptor, v_rest, seq, h // p.group, key, loop > 0, c
             )
             before = key < first + seq.offset
+            if rounded is None:
+                scores = row_products(q, k, c)
             running = attend_tile(
-                p, seq, head, band, bits, running, q, k, v, i, key, before, loop > 0, c
+                p, seq, head, band, bits, running, scores, v, i, key, before, loop > 0, c
             )
     store_output(p, seq, end_softmax(p, running, c), out, stats, h, i, c)
 
 
 def forward(problem: Problem) -> Result:
     p, call = problem, Call(problem)
-    operands, shape, scanned = call.operands, call.tiles("forward"), scan(call)
+    operands, scanned, is_rounded = call.operands, scan(call), runs_in_int8(call)
+    shape = int8_tiles(call) if is_rounded else call.tiles("forward")
     out, stats = buffers.new_output(p), buffers.new_stats(p)
     call.launch(
         forward_kernel,
         p.batch * operands.heads * ceil_div(p.max_q, shape.held),
         shape,
         *call.descriptors(operands.k, operands.v, shape.streamed),
+        round_keys(call, shape) if is_rounded else None,
         None if scanned.cells is None else list_tiles(call, scanned, shape),
         scanned.bits,
         scanned.bounds,

@@ -19,7 +19,6 @@ from fastattn.kernels.primitives import FLOAT_MAX, INF, LOG2_E, fma, nan_unless
 from fastattn.kernels.rows import (
     add_weighted_rows,
     keep_rows,
-    row_products,
     row_starts,
     scale_rows,
     store_rows,
@@ -77,8 +76,7 @@ def attend_tile(
     band: Band,
     bits: Bits,
     running: Running,
-    q: tl.tuple,
-    k: tl.tuple,
+    scores: tl.tensor,
     v: tl.tuple,
     i: tl.tensor,
     first_key: tl.tensor,
@@ -86,8 +84,8 @@ def attend_tile(
     partial: tl.constexpr,
     c: tl.constexpr,
 ) -> Running:
+    """`scores` come in as the bare products of the queries i with a tile of keys."""
     j = first_key + tl.arange(0, c.streamed)[None, :]
-    scores = row_products(q, k, c)
     if not c.only_scaled:
         scores, _ = change_scores(p, seq, head, scores, i, j, keys_come_first, partial, c)
     if partial:

@@ -220,3 +220,25 @@ def test_the_gpu_kernels_pass(target, launches, index):
     variant = variant_of_case(conformance.option_cases(target.limits)[index], target.device)
     assert selfcheck.find_fault(target.backend, variant) is None
     assert launches()
+
+
+@pytest.mark.parametrize(
+    ("broken", "fault"),
+    [(None, None), ("int8", "past the bound of int8"), ("exact", "where its largest value is")],
+)
+def test_int8_is_held_to_its_own_bound_and_its_short_calls_to_the_exact_one(
+    interpreted_card, broken, fault, monkeypatch
+):
+    forward, ran = triton.forward, []
+
+    def planted(problem, with_stats):
+        ran.append(triton.describe(problem).precision)
+        slip = 1.05 if ran[-1] == broken else 1
+        return forward(problem._replace(scale=problem.scale * slip), with_stats)
+
+    monkeypatch.setattr(triton, "forward", planted)
+    q = torch.randn(1, 2, 40, 32, dtype=torch.float16)
+    variant = variants.variant_of(build_problem(q, q, q)._replace(precision="int8"), True)
+    found = selfcheck.find_fault("triton", variant)
+    assert fault in found if fault else found is None
+    assert ran == (["int8"] if broken == "int8" else ["int8", "exact"])

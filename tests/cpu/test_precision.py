@@ -95,12 +95,12 @@ def sampled_cases(precision):
     return pytest.mark.parametrize(("kernel", "case"), params)
 
 
-def assert_int8_is_within_its_bound(call, whole, row):
+def assert_int8_is_within_its_bound(call, whole, row, backend="cpu"):
     with torch.no_grad():
         torch.manual_seed(0)
         problem = call.problem()
         torch.manual_seed(0)
-        found = call.run("cpu", precision="int8")[0]
+        found = call.run(backend, precision="int8")[0]
         exact = chunked.attend(problem, problem.score_dtype)[0]
         norms = problem.v.float().norm(dim=-1, keepdim=True).expand_as(problem.v)
         sizes = chunked.attend(problem._replace(v=norms), problem.score_dtype)[0][..., 0]

@@ -26,6 +26,7 @@ def describe(built, judge):
     instructions = r"wgmma|tcgen05\.mma|mma\.sync|v_mfma|cp\.async\.bulk\.tensor|tf32"
     report = {
         "instructions": set(re.findall(instructions, assembly)),
+        "multiplies_integers": bool(re.search(r"mma\S*\.s32\.s8\.s8", assembly)),
         "adds_to_dq": built.adds_to_dq,
     }
     report["miscompiles"] = built.miscompiles() if "wgmma" in report["instructions"] else []
@@ -45,7 +46,8 @@ def take(arch, problems, only=None, judge=False, tf32=False, tiles=None):
 
     for problem in problems:
         device.launched = []
-        with_backward = problem.max_q > 16 and not (problem.is_paged or problem.is_quantized)
+        is_forward_only = problem.is_paged or problem.is_quantized or problem.precision == "int8"
+        with_backward = problem.max_q > 16 and not is_forward_only
         with mock.patch("fastattn.kernels.tiles.choose", choose):
             built = device.take(problem, with_backward)
         reports = {each.compiled.name: describe(each, judge) for each in built}
