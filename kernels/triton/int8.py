@@ -81,7 +81,7 @@ def _round_rows(rows: tl.tuple) -> tl.tuple:
     norms, steps = tl.sqrt(squares), top * (1 / 127)
     fits = (norms < _LARGEST) & (top >= _SMALLEST)
     errors = tl.where(fits, tl.sqrt(steps * norms), tl.where(norms + top == 0, 0.0, INF))
-    integers = ()
+    integers = ()  # type: tuple
     for n in tl.static_range(len(rows)):
         scaled = tl.where(fits[:, None], rows[n].to(tl.float32) * (1 / steps)[:, None], 0.0)
         piece = tl.floor(scaled + 0.5)
@@ -111,7 +111,8 @@ def round_keys_kernel(p: Operands, rounded: RoundedKeys, c: tl.constexpr) -> Non
     k, _ = load_keys(p, seq, h, j, real, c)
     sample, _ = load_keys(p, seq, h, columns[:, None], counted, c)
     share = 1 / tl.maximum(tl.sum(counted.to(tl.float32)), 1.0)
-    has_mean, centred = _has_mean(p, seq, c), ()
+    has_mean = _has_mean(p, seq, c)
+    centred = ()  # type: tuple
     for n in tl.static_range(len(k)):
         mean = tl.where(has_mean, tl.sum(sample[n].to(tl.float32), 0)[None, :] * share, 0.0)
         centred += (k[n].to(tl.float32) - mean,)
