@@ -80,8 +80,8 @@ def tile_jobs(
                 size = [size for size in attending if size[3] <= _LONGEST_WITH_BIAS][-1]
                 workloads = [_workload("bias", size, width, dtype)]
             else:
-                pairs = ("dense", attending[:2][-1]), ("causal", attending[-1])
-                workloads = [_workload(work, size, width, dtype) for work, size in pairs]
+                dense = _workload("dense", attending[:2][-1], width, dtype)
+                workloads = [dense, _workload("causal", attending[-1], width, dtype)]
             element_size = getattr(torch, dtype).itemsize
             slot = tiles.Slot(base.card.architecture, element_size, width, kernel, with_options)
             steps = (TRAINING if kernel == "backward" else FORWARD,)
