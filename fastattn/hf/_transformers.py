@@ -1,5 +1,6 @@
 """Every private name of transformers that fastattn uses, with the feature that needs it."""
 
+import inspect
 from typing import Any
 
 from fastattn._private import PrivateNames
@@ -16,6 +17,9 @@ _IMPLEMENTATION = _find(
 )
 _CAN_SWITCH = _find(
     "transformers:PreTrainedModel._can_set_attn_implementation", "switching transformers models"
+)
+_UPDATE_PAGED_CACHE = _find(
+    "transformers.generation.continuous_batching.cache:PagedAttentionCache.update", "generate_batch"
 )
 NAMES.paths += [f"transformers:PreTrainedModel._supports_{name}" for name in ("sdpa", "flash_attn")]
 
@@ -48,6 +52,11 @@ def can_switch(model: Any) -> bool:
 def reads_hints(model_class: Any) -> bool:
     """Whether it supports an implementation that takes causality from `is_causal`."""
     return model_class._supports_sdpa or model_class._supports_flash_attn
+
+
+def layers_update_the_paged_cache() -> bool:
+    """Older releases leave that to the attention function, and must go on refusing ours."""
+    return "kwargs" in inspect.signature(_UPDATE_PAGED_CACHE).parameters
 
 
 def replace_prepare_cache(owner: Any, method: Any) -> None:

@@ -41,7 +41,7 @@ def install(ours: Container[str | None]) -> None:
         return result
 
     def switch_for_batching(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if not is_ours(model):
+        if not (is_ours(model) and _transformers.layers_update_the_paged_cache()):
             _transformers.switch_for_batching(manager, model, *args, **kwargs)
 
     # Where a method is missing, transformers goes its own way, which gives no wrong result.
