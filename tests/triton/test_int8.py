@@ -66,7 +66,7 @@ def test_it_conforms(target, launches, case):
 
 
 @pytest.mark.parametrize("hiding", shared.HIDING)
-@pytest.mark.parametrize(("token", "size"), [(30, 3.0), full(150, 300.0), full(127, 1e15)])
+@pytest.mark.parametrize(("token", "size"), [(100, 3.0), full(150, 300.0), full(127, 1e15)])
 def test_a_hidden_token_changes_no_bit(holds, hiding, token, size):
     holds(shared.test_a_hidden_token_changes_no_bit, hiding, 0, token, size, False)
 
