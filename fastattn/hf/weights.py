@@ -24,7 +24,7 @@ def are_collected() -> bool:
 
 def _was_asked(module: Any) -> bool:
     """Some layers, as Falcon's, take `output_attentions` and do not pass it on."""
-    if is_dynamo_compiling() or not _takes_the_argument(type(module)):
+    if is_dynamo_compiling() or not _takes_the_argument(module.__class__):
         return False
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "forward":
