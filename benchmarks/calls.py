@@ -247,7 +247,7 @@ def measure(contest: Contest, rounds: int) -> str:
         torch.testing.assert_close(
             found, expected, rtol=1e-3, atol=1e-4 * expected.abs().max().item()
         )
-        estimates = {name: timing.seconds_a_call(f, CPU, 3) for name, f in functions.items()}
+        estimates = {name: timing.seconds_a_call(f, CPU) for name, f in functions.items()}
         samples = timing.interleave(functions, estimates, CPU, timing.Effort(rounds, seconds=60))
     ratio = statistics.median(a / b for a, b in zip(*samples.values(), strict=True))
     peer, ours = (1e6 * statistics.median(times) for times in samples.values())
@@ -255,18 +255,27 @@ def measure(contest: Contest, rounds: int) -> str:
     return f"| {contest.title} | {shape} | {peer:,.1f} | {ours:,.1f} | {ratio:.2f} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)}; by default all")
-    parser.add_argument("--rounds", type=positive, default=15)
+def run_rows(
+    parser: argparse.ArgumentParser,
+    rows: dict[str, Callable[..., Iterator[Contest]]],
+    arguments: Callable[[argparse.Namespace], tuple[Any, ...]] = lambda _: (),
+    rounds: int = 15,
+) -> None:
+    """Prints a table of the rows that the command line names. Each is made from `arguments`."""
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(rows)}; by default all")
+    parser.add_argument("--rounds", type=positive, default=rounds)
     args = parser.parse_args()
-    if unknown := set(args.rows) - set(ROWS):
+    if unknown := set(args.rows) - set(rows):
         parser.error(f"there are no rows named {', '.join(sorted(unknown))}")
-    print("| interface | B, H, L, S, D | peer, µs | ours, µs | ratio |")
+    print("| work | B, H, L, S, D | peer, µs | ours, µs | ratio |")
     print("| --- | --- | --: | --: | --: |")
-    for name in args.rows or ROWS:
-        for contest in ROWS[name]():
+    for name in args.rows or rows:
+        for contest in rows[name](*arguments(args)):
             print(measure(contest, args.rounds), flush=True)
+
+
+def main() -> None:
+    run_rows(argparse.ArgumentParser(description=__doc__), ROWS)
 
 
 if __name__ == "__main__":

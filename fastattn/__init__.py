@@ -9,6 +9,7 @@ from fastattn.dropin.override import override_sdpa
 from fastattn.dropin.patching import patch, unpatch
 from fastattn.dropin.reporting import report
 from fastattn.dropin.switch import disable, enable
+from fastattn.flex import create_block_mask, flex_attention, plot_mod
 from fastattn.functional import attention, paged_attention, varlen_attention
 from fastattn.inspection import Explanation, attention_weights, explain
 from fastattn.sdpa import scaled_dot_product_attention
@@ -22,13 +23,16 @@ __all__ = [
     "PagedKVCache",
     "attention",
     "attention_weights",
+    "create_block_mask",
     "disable",
     "enable",
     "explain",
+    "flex_attention",
     "nn",
     "override_sdpa",
     "paged_attention",
     "patch",
+    "plot_mod",
     "report",
     "scaled_dot_product_attention",
     "unpatch",

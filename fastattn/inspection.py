@@ -10,7 +10,9 @@ from fastattn import backends
 from fastattn.autograd import weights
 from fastattn.backends import choice
 from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Options, build_problem, from_options
+from fastattn.core.mods import validation
 from fastattn.core.plans import Call, Interface
+from fastattn.flex.attention import ScoreMod, with_score_mod
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -38,12 +40,21 @@ def explain(
     v: Tensor,
     *,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
     **options: "Unpack[Options]",
 ) -> Explanation:
-    """Say how `attention` would run with these arguments, and leave the generator as it was."""
+    """Say how `attention` would run with these arguments, and leave the generator as it was.
+
+    For a call of `flex_attention`, give its `block_mask` as `mask`, and its `score_mod`.
+    """
     gpus = [q.device] if isinstance(q, Tensor) and q.is_cuda else []
     with torch.random.fork_rng(devices=gpus):
         problem = build_problem(q, k, v, **options)
+    if score_mod is not None:
+        problem, obstacle = with_score_mod(problem, score_mod)
+        if obstacle is not None:
+            return Explanation("reference", "formula", 0.0, f"score_mod uses {obstacle}")
+        validation.check(problem)
     is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     name, why = choice.choose(problem, with_stats=return_lse or is_trained)
     if problem.is_empty:

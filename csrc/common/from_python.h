@@ -21,6 +21,9 @@ inline DType dtype_of(const dlpack::Tensor& tensor) {
   if (is(dlpack::kFloat, 64)) return DType::kFloat64;
   if (is(dlpack::kBool, 8)) return DType::kBool;
   if (is(dlpack::kInt, 8)) return DType::kInt8;
+  if (is(dlpack::kUInt, 8)) return DType::kUInt8;
+  if (is(dlpack::kInt, 32)) return DType::kInt32;
+  if (is(dlpack::kInt, 64)) return DType::kInt64;
   throw py::type_error("the kernels have no dtype with DLPack code " +
                        std::to_string(tensor.type_code) + " and " + std::to_string(tensor.bits) +
                        " bits");
@@ -62,6 +65,9 @@ struct Offset {
 struct DropoutRate {
   Problem& p;
 };
+struct EncodedProgram {
+  View& view;
+};
 struct Ignored {};
 
 // Calls f(name, member) for every field of the table in fastattn/core/problem.py.
@@ -98,6 +104,12 @@ void for_each_field(Problem& p, F f) {
   f("backend", Ignored{});
   f("deterministic", p.deterministic);
   f("precision", p.precision);
+  f("mask_cells", p.mask_cells);
+  f("mask_bits", p.mask_bits);
+  f("score_program", EncodedProgram{p.score_program});
+  f("score_constants", p.score_constants);
+  f("score_floats", p.score_floats);
+  f("score_integers", p.score_integers);
 }
 
 inline void read_field(py::handle value, const char* axes, View& to) {
@@ -137,6 +149,10 @@ inline void read_field(py::handle value, const char*, Precision& to) {
   if (!PyUnicode_Check(value.ptr())) return;
   if (PyUnicode_CompareWithASCIIString(value.ptr(), "high") == 0) to = Precision::kHigh;
   if (PyUnicode_CompareWithASCIIString(value.ptr(), "int8") == 0) to = Precision::kInt8;
+}
+
+inline void read_field(py::handle value, const char*, EncodedProgram& to) {
+  read_field(value, "..NN", to.view);
 }
 
 inline void read_field(py::handle, const char*, Ignored&) {}
@@ -180,7 +196,9 @@ inline Problem read_problem(py::handle object) {
   const auto is_float = [](const View& view) { return view.dtype < DType::kBool; };
   const DType stored = p.k_scales ? DType::kInt8 : p.q.dtype;
   if (!is_float(p.q) || !is_float(p.bias) || p.k.dtype != stored || p.v.dtype != stored ||
-      (p.mask && p.mask.dtype != DType::kBool)) {
+      (p.mask && p.mask.dtype != DType::kBool) || !is_float(p.score_floats) ||
+      (p.mask_cells &&
+       (p.mask_cells.dtype != DType::kInt32 || p.mask_bits.dtype != DType::kInt32))) {
     throw py::type_error(
         "the kernels take q, k and v of one float dtype, or k and v as int8 with scales, and a "
         "bool mask");

@@ -34,6 +34,19 @@ FASTATTN_INLINE int64_t scanned_tiles(const View& view) {
          ceil_div<int64_t>(view.size[3], kKeyTile);
 }
 
+// A view with the shape of the mask, whether that is dense or a block mask.
+FASTATTN_INLINE View mask_shape(const Problem& p) {
+  if (!p.mask_cells) return p.mask;
+  View shape = p.mask_cells;
+  shape.size[2] = p.max_q;
+  shape.size[3] = p.max_k;
+  return shape;
+}
+
+FASTATTN_INLINE int64_t scanned_tiles(const Problem& p) {
+  return scanned_tiles(mask_shape(p)) + scanned_tiles(p.bias);
+}
+
 struct Call {
   Problem problem;
   View out;
@@ -56,7 +69,8 @@ struct Gradients {
   // sum.
   View bias;
   View relative_bias;
-  View delta;  // (B, H, L, 1), takes sum(d_out * out) on the valid rows
+  View delta;         // (B, H, L, 1), takes sum(d_out * out) on the valid rows
+  View score_floats;  // (1, 1, copies, N) zeros to add to, in fp64
 };
 
 struct Description {
@@ -65,7 +79,8 @@ struct Description {
   Precision precision;  // the lowest that any sequence runs in
 };
 
-// These throw std::bad_alloc when memory runs out.
+// These throw std::bad_alloc when memory runs out, and std::out_of_range for a score function's
+// fault.
 struct Kernels {
   const char* instruction_set;
   void (*forward)(const Call&);

@@ -10,6 +10,7 @@
 #include "common/from_python.h"
 #include "cpu/api.h"
 #include "cpu/append.h"
+#include "cpu/program.h"
 #include "cpu/runtime/processor.h"
 #include "cpu/runtime/runtime.h"
 
@@ -91,10 +92,8 @@ py::tuple instruction_sets() {
   return py::tuple(names);
 }
 
-// (mask, bias)
-py::object scan_bytes(const py::handle* tables) {
-  const int64_t tiles = scanned_tiles(read_view(tables[0])) + scanned_tiles(read_view(tables[1]));
-  return py::int_(tiles * sizeof(TileScan));
+py::object scan_bytes(const py::handle* problem) {
+  return py::int_(scanned_tiles(read_problem(*problem)) * sizeof(TileScan));
 }
 
 // (instruction set, the six of `read_call`)
@@ -114,7 +113,7 @@ py::object weights(const py::handle* arguments) {
   return py::none();
 }
 
-// As `forward`, and then the eight members of `Gradients`.
+// As `forward`, and then the nine members of `Gradients`.
 py::object backward(const py::handle* arguments) {
   Call call = read_call(arguments + 1);
   const Kernels& kernels = kernels_for(arguments[0], call);
@@ -128,6 +127,7 @@ py::object backward(const py::handle* arguments) {
   g.bias = read_view(views[5]);
   g.relative_bias = read_view(views[6], ".H.N");
   g.delta = read_view(views[7], "BHL.");
+  g.score_floats = read_view(views[8], "..NN");
   without_gil([&] { kernels.backward(call, g); });
   return py::none();
 }
@@ -157,11 +157,12 @@ double fma_rate(const std::string& set, int threads) {
 
 PYBIND11_MODULE(_cpu, module) {
   module.attr("TILE") = py::make_tuple(kQueryTile, kKeyTile);
+  module.attr("OPERATIONS") = py::str(kOperationNames).attr("split")();
   module.def("instruction_sets", instruction_sets);
-  define_fast<scan_bytes, 2>(module, "scan_bytes");
+  define_fast<scan_bytes, 1>(module, "scan_bytes");
   define_fast<forward, 7>(module, "forward");
   define_fast<weights, 8>(module, "weights");
-  define_fast<backward, 15>(module, "backward");
+  define_fast<backward, 16>(module, "backward");
   define_fast<append, 9>(module, "append");
   define_fast<describe, 7>(module, "describe");
   module.def("fma_rate", fma_rate);

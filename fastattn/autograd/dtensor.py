@@ -30,6 +30,10 @@ def run(problem: Problem, run_locally: Callable[[Problem], Outputs]) -> Outputs:
 
     if not all(is_dtensor(tensor) for tensor in problem[:3]):
         raise TypeError("q, k and v must all be DTensors when any argument is one")
+    if problem.score_program is not None:
+        raise TypeError(
+            "a score_mod would see each shard's own batch and heads: pass local tensors"
+        )
     q: Any = problem.q
     mesh, splits = q.device_mesh, _splits(problem)
     everywhere = [Replicate()] * mesh.ndim
@@ -51,7 +55,7 @@ def run(problem: Problem, run_locally: Callable[[Problem], Outputs]) -> Outputs:
     present = [name for name in TENSORS if getattr(problem, name) is not None and name != "seed"]
     local: dict[str, Any] = {name: to_local(name, getattr(problem, name)) for name in present}
     for name in present:
-        if FIELDS[name].kind in ("table", "indices"):
+        if FIELDS[name].kind in ("table", "indices", "words"):
             local[name] = local[name].contiguous()
     if 0 in splits:
         local["batch"] = local["q"].shape[0]

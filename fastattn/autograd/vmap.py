@@ -42,8 +42,8 @@ def backward(info: Any, axes: tuple[Any, ...], *args: Any) -> Mapped:
 
 
 def _can_fold(problem: Problem, mapped: dict[str, int | None]) -> bool:
-    # Dropout's counter holds the batch index, which folding would change.
-    if problem.is_packed or problem.is_paged or problem.seed is not None:
+    # Dropout's counter and a score function read the batch index, which folding would change.
+    if problem.is_packed or problem.is_paged or problem.seed is not None or problem.score_program:
         return False
     return all(mapped.get(name) is None for name in _WITHOUT_BATCH_AXIS)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import struct
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -12,12 +13,23 @@ import torch
 from torch import Tensor, get_num_threads
 
 from fastattn.core import buffers
-from fastattn.core.problem import PRECISIONS, Description, Gradients, Problem, Result, Wanted
+from fastattn.core.mods import program
+from fastattn.core.problem import (
+    PRECISIONS,
+    Description,
+    Gradients,
+    Problem,
+    Result,
+    Wanted,
+    replaced,
+)
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
 # A bias that the batch shares may have its gradient summed in several copies, up to this many
 # elements in all. One as small as a vision model's has too few tiles to deal among threads.
 _SHARED_BIAS_ELEMENTS = 2**18
+# Likewise for the tensors that a score function captures. Each copy is one thread's at a time.
+_SCORE_GRADIENT_ELEMENTS = 2**22
 
 _limit: str | None = None
 
@@ -68,7 +80,7 @@ def unsupported(problem: Problem) -> str | None:
 def describe(problem: Problem) -> Description:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
-    call = _with_precision(problem), None, stats, None, False, get_num_threads()
+    call = _for_kernels(problem), None, stats, None, False, get_num_threads()
     kernel, skipped, decodes, precision = _extension().describe(instruction_set(), *call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
@@ -76,7 +88,7 @@ def describe(problem: Problem) -> Description:
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
-    problem = _with_precision(problem)
+    problem = _for_kernels(problem)
     out = buffers.new_output(problem)
     stats, tiles = (buffers.new_stats(problem), _new_tiles(problem)) if with_stats else (None, None)
     _extension().forward(_best_up_to(_limit), problem, out, stats, tiles, False, get_num_threads())
@@ -85,7 +97,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
 
 def weights(problem: Problem, with_output: bool, averaged: bool) -> tuple[Tensor | None, Tensor]:
     """A dense problem's output if asked, and its probabilities or their mean over the heads."""
-    p = problem
+    p = _with_encoded_program(problem)
     out = buffers.new_output(p) if with_output else None
     found = p.q.new_empty((p.batch, 1 if averaged else p.heads, p.max_q, p.max_k))
     _extension().weights(_best_up_to(_limit), p, out, None, None, False, get_num_threads(), found)
@@ -95,7 +107,7 @@ def weights(problem: Problem, with_output: bool, averaged: bool) -> tuple[Tensor
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    p, (out, stats, tiles) = _with_precision(problem), result
+    p, (out, stats, tiles) = _for_kernels(problem, wanted.score_floats), result
     assert stats is not None
     scanned = tiles is not None and (tiles.dtype, tiles.shape) == (torch.uint8, (_scan_bytes(p),))
     if not scanned:
@@ -112,9 +124,14 @@ def backward(
         d_table = p.relative_bias.new_empty(p.relative_bias.shape)
     if wanted.sinks and p.sinks is not None:
         delta = stats.new_zeros(stats.shape[1:])
+    d_floats = None
+    if wanted.score_floats and p.score_floats is not None:
+        size, threads = len(p.score_floats), get_num_threads()
+        copies = min(max(_SCORE_GRADIENT_ELEMENTS // size, min(threads, 4)), 4 * threads)
+        d_floats = p.score_floats.new_zeros((copies, size), dtype=torch.float64)
 
     call = p, out, stats, tiles, scanned, get_num_threads()
-    gradients = d_out, d_lse, d_q, d_k, d_v, d_bias, d_table, delta
+    gradients = d_out, d_lse, d_q, d_k, d_v, d_bias, d_table, delta, d_floats
     _extension().backward(_best_up_to(_limit), *call, *gradients)
 
     if d_bias is not None and p.bias is not None:
@@ -122,7 +139,9 @@ def backward(
     if delta is not None and p.sinks is not None:
         delta = delta if d_lse is None else delta - d_lse
         d_sinks = buffers.sink_gradient(stats, p.sinks, delta)
-    return Gradients(d_q, d_k, d_v, d_bias, d_table, d_sinks)
+    if d_floats is not None:
+        d_floats = d_floats.sum(0).to(p.score_dtype)
+    return Gradients(d_q, d_k, d_v, d_bias, d_table, d_sinks, d_floats)
 
 
 def append(*arguments: object) -> int:
@@ -155,8 +174,30 @@ def _check_name(what: str, name: str) -> None:
         raise ValueError(f"{what} must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
 
 
-def _with_precision(p: Problem) -> Problem:
+def _with_encoded_program(p: Problem, with_tables: bool = False) -> Problem:
+    if p.score_program is None:
+        return p
+    return replaced(p, score_program=_encoded(p.score_program, with_tables))
+
+
+@functools.lru_cache(256)
+def _encoded(text: str, with_tables: bool) -> Tensor:
+    """The forward part and then the backward one, as rows of `Instruction` in csrc/cpu/program.h."""
+    rows = []
+    for part in (program.forward_part(text), program.backward_part(text, with_tables)):
+        for op, operands, number, kind, varies in part:
+            if op == "float":
+                (number,) = struct.unpack("q", struct.pack("d", number))
+            kind = part[operands[-1]].type if operands else kind
+            padded = (*operands, 0, 0, 0, 0)[:4]
+            rows.append((_extension().OPERATIONS.index(op), kind == "i", varies, number, *padded))
+    return torch.tensor(rows, dtype=torch.int64, device="cpu")
+
+
+def _for_kernels(p: Problem, with_tables: bool = False) -> Problem:
     """Settles a precision of None. A call too short to gain is spared the look at the setting."""
+    if p.score_program is not None:
+        p = _with_encoded_program(p, with_tables)
     if p.precision is not None or p.max_q < 4 or p.max_k <= 64:
         return p
     # This holds the CPU's part of `torch.set_float32_matmul_precision`.
@@ -168,11 +209,11 @@ def _with_precision(p: Problem) -> Problem:
 
 
 def _scan_bytes(problem: Problem) -> int:
-    return _extension().scan_bytes(problem.mask, problem.bias)
+    return _extension().scan_bytes(problem)
 
 
 def _new_tiles(problem: Problem) -> Tensor | None:
-    if problem.mask is None and problem.bias is None:
+    if problem.mask is None and problem.bias is None and problem.mask_cells is None:
         return None
     return problem.q.new_empty(_scan_bytes(problem), dtype=torch.uint8)
 

@@ -59,6 +59,10 @@ def unsupported(problem: Problem) -> str | None:
         return f"it needs tensors on a GPU, not on {q.device}"
     if max(q.shape[3], problem.v.shape[3]) > MAX_HEAD_DIM:
         return f"it takes head dims to {MAX_HEAD_DIM}, not {q.shape[3]} and {problem.v.shape[3]}"
+    if problem.score_program is not None:
+        return "it runs no score function"
+    if problem.mask_cells is not None:
+        return "it reads no block mask"
     if problem.is_quantized:
         return "it does not read int8 keys"
     return _refusal(q.get_device(), q.dtype)

@@ -23,6 +23,7 @@ _OPTIONS = (*_TENSORS, "grouped", "left", "right", "softcap", "nonpositive_scale
 _READ_BY_NAME = (
     *("q", "k", "v", "mask", "bias", *_TENSORS, "batch", "max_q", "max_k", "q_offset", "left"),
     *("right", "scale", "softcap", "dropout_p", "dropout_q_origin", "dropout_k_origin", "backend"),
+    *("mask_cells", "mask_bits", "score_constants", "score_floats", "score_integers"),
 )
 # Every other field is part of the variant as it stands, so a new setting cannot be overlooked.
 SETTINGS = tuple(name for name in Problem._fields if name not in _READ_BY_NAME)

@@ -117,7 +117,8 @@ class Cache(ABC):
             tokens, counts = self._last_padded_append
             if isinstance(q, Tensor) and q.dim() == 4 and q.shape[2] == tokens:
                 options["q_lengths"] = counts
-        width, lengths = None, self._device_lengths
+        width: int | None = None
+        lengths: Tensor | None = self._device_lengths
         if not self._is_on_cpu or any([x in _OPTIONS_THAT_NEED_A_WIDTH for x in options]):  # noqa: C419
             width, lengths = self._narrowed(options)
         table, k, v, *scales = self._operands(width)

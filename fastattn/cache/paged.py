@@ -131,12 +131,12 @@ class PagedKVCache(Cache):
             if length % self.page_size and pages and users[pages[-1]] > 1:
                 users[pages[-1]] -= 1
                 to_copy.append(pages)
-        pools, pages = self._storage(), self.pages
-        if not self._pool_is_fixed and len(sources) * self._pages_for(self.capacity) > pages:
-            pages = len(sources) * self._pages_for(self.capacity)
-            pools = self._grown(pages)
+        pools, pool_size = self._storage(), self.pages
+        if not self._pool_is_fixed and len(sources) * self._pages_for(self.capacity) > pool_size:
+            pool_size = len(sources) * self._pages_for(self.capacity)
+            pools = self._grown(pool_size)
         released = set(chain.from_iterable(self._owned)).difference(users)
-        gained = [*reversed(range(self.pages, pages)), *released]
+        gained = [*reversed(range(self.pages, pool_size)), *released]
         self._check_free(len(to_copy), len(self._free) + len(gained))
         # The list of free pages is as long as the pool, so only its end is touched.
         kept = max(len(self._free) - len(to_copy), 0)
@@ -153,7 +153,7 @@ class PagedKVCache(Cache):
             for pool, copy in zip(pools, copies, strict=True):
                 pool.index_copy_(0, targets, copy)
         self._keep(pools)
-        self.pages, self._owned = pages, owned
+        self.pages, self._owned = pool_size, owned
         self._free[kept:] = free
         self._table = updated(self._table, table)
         self._may_share = max(users.values(), default=0) > 1

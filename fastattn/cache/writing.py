@@ -62,8 +62,10 @@ def _append_or_raise(*arguments: Any) -> None:
     caches, new, lengths, counts, page_table, rows, capacity, has_tokens_before_heads = arguments
     for tensor in (*caches, *new):
         checks.storage("a cache or its new tokens", tensor)
-    packed = [x if x is None else x.contiguous() for x in (counts, page_table, rows)]
-    b = append(caches, new, lengths, *packed, capacity, has_tokens_before_heads)
+    counts, page_table, rows = (
+        x if x is None else x.contiguous() for x in (counts, page_table, rows)
+    )
+    b = append(caches, new, lengths, counts, page_table, rows, capacity, has_tokens_before_heads)
     if b is None:
         return
     token_axis = 1 if has_tokens_before_heads else 2

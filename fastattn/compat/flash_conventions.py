@@ -56,7 +56,8 @@ def unstack(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
 
 def with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     """The results of `return_attn_probs`."""
-    return *results(function.run(problem, with_lse=True)), signed_weights(problem)
+    out, lse = results(function.run(problem, with_lse=True))
+    return out, lse, signed_weights(problem)
 
 
 def results(found: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from fastattn import _torch
 from fastattn.core import checks, dropout, eager, indices
+from fastattn.core.mods import block_masks, validation
 from fastattn.core.problem import (
     FIELDS,
     MAX_LENGTH,
@@ -21,6 +22,9 @@ from fastattn.core.problem import (
     score_dtype,
 )
 
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
+
 Window = tuple[int | None, int | None]
 Indices = Tensor | Sequence[int]
 
@@ -31,7 +35,7 @@ class Options(TypedDict, total=False):
     One that has the name of a field of `Problem` is checked by that field's row of the table.
     """
 
-    mask: Tensor | None
+    mask: "Tensor | BlockMask | None"
     bias: Tensor | None
     causal: bool
     window: Window | None
@@ -103,7 +107,10 @@ def from_options(
     elif ("q_lengths" in fields) != ("kv_lengths" in fields) and options.get("q_offset") is None:
         # Self-attention with one side's lengths: the other side is padded alike.
         fields["q_offset"] = 0 if q.shape[2] == k.shape[2] else None
+    block_mask = fields.pop("mask") if block_masks.is_block_mask(fields.get("mask")) else None
     problem = _validated(q, k, v, fields, with_limits=not is_compiling())
+    if block_mask is not None:
+        problem = block_masks.added_to(problem, "mask", block_mask)
     checks.gradients_exist(problem)
     if problem.dropout_p > 0:
         return problem._replace(seed=dropout.draw_seed(q.device))
@@ -117,7 +124,9 @@ def recheck(traced: Problem) -> Problem:
     fields = {name: x for name, x in zip(FIELDS, traced, strict=True) if x is not None}
     for name in ("q", "k", "v"):
         del fields[name]
-    return _validated(q, k, v, fields, with_limits=True)
+    problem = _validated(q, k, v, fields, with_limits=True)
+    validation.check(problem)
+    return problem
 
 
 def convert(name: str, value: Any, q: Tensor) -> Tensor:
@@ -127,6 +136,8 @@ def convert(name: str, value: Any, q: Tensor) -> Tensor:
         return autocast(value)
     if field.kind == "indices":
         return indices.as_int64(value)
+    if field.kind == "words":
+        return value.contiguous()
     if field.kind == "seed":
         return dropout.draw_seed(q.device)
     missing_axes = 4 - field.axes.count(".") - value.dim()
@@ -232,6 +243,9 @@ def _tensor(name: str, value: Any, q: Tensor, sizes: dict[str, Any]) -> Tensor:
     shape = tuple([sizes[letter] for letter in field.axes if letter != "."])
     if field.kind in ("indices", "seed"):
         return indices.as_tensor("q_offset" if name == "q_offsets" else name, value, q, shape)
+    if field.kind == "words":
+        checks.tensor_beside(name, value, q)
+        return convert(name, value, q)
     if field.kind == "mask":
         checks.mask(name, value, q)
     else:
@@ -255,6 +269,8 @@ def _scalar(name: str, value: Any) -> Any:
     field, kind = FIELDS[name], TYPES[name]
     if field.choices:
         return checks.choice(name, value, field.choices)
+    if kind == str | None:
+        return value
     if kind is bool:
         return checks.flag(name, value)
     return (checks.number if kind is float else checks.integer)(name, value, *field.limits)

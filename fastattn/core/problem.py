@@ -26,8 +26,10 @@ class Field(NamedTuple):
     axes: str = ""
     # "operand": q, k and v. "addend": a 16- or 32-bit float, or q's dtype. "table": contiguous, in
     # the dtype of scores. "mask": bool. "indices": contiguous int64, whose values need checking.
-    # "scales": fp32, one for each row of k or v.
-    kind: Literal["", "operand", "addend", "table", "mask", "indices", "seed", "scales"] = ""
+    # "scales": fp32, one for each row of k or v. "words": contiguous integers, from `core.mods`.
+    kind: Literal[
+        "", "operand", "addend", "table", "mask", "indices", "seed", "scales", "words"
+    ] = ""
     broadcasts: str = ""  # the axes that may have size 1
     gradient: bool = False
     limits: tuple[float, float] = (0, math.inf)  # of a number
@@ -100,6 +102,17 @@ class Problem(NamedTuple):
     # With these two, k and v are int8, and each of their rows stands for itself times its scale.
     k_scales: Annotated[Tensor | None, _SCALES] = None
     v_scales: Annotated[Tensor | None, _SCALES] = None
+    # A block mask, in the place of `mask`. Each int32 cell covers 64x64 scores, and is -1 (hidden),
+    # -2 (visible) or a place in the (N,64,2) int32 bits. There, key j of query i is bit j % 32 of
+    # word (i % 64, j // 32 % 2). The bits past the last query or key mean nothing.
+    mask_cells: Annotated[Tensor | None, Field("BHNN", "words", "BH")] = None
+    mask_bits: Annotated[Tensor | None, Field(".NNN", "words")] = None
+    # A score function, in the place of `softcap`: the text of a `mods.program`, and its `Tables`.
+    # It takes the scaled products, with the indices i and j as its query and key.
+    score_program: Annotated[str | None, Field()] = None
+    score_constants: Annotated[Tensor | None, Field("...N", "indices")] = None
+    score_floats: Annotated[Tensor | None, Field("...N", "table", gradient=True)] = None
+    score_integers: Annotated[Tensor | None, Field("...N", "words")] = None
 
     @property
     def heads(self) -> int:
@@ -177,7 +190,7 @@ def joined(scalars: tuple[Any, ...], tensors: tuple[Any, ...]) -> Problem:
 
 def replaced(problem: Problem, **fields: Any) -> Problem:
     """`problem._replace`, in a third of the time."""
-    values = list(problem)
+    values: list[Any] = list(problem)
     for name, value in fields.items():
         values[_POSITIONS[name]] = value
     return Problem(*values)
@@ -204,6 +217,7 @@ class Wanted(NamedTuple):
     bias: bool
     relative_bias: bool
     sinks: bool
+    score_floats: bool = False
 
 
 class Gradients(NamedTuple):
@@ -215,6 +229,7 @@ class Gradients(NamedTuple):
     bias: Tensor | None
     relative_bias: Tensor | None
     sinks: Tensor | None
+    score_floats: Tensor | None = None
 
 
 class Description(NamedTuple):

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from fastattn.core.dropout import keep_scale
+from fastattn.core.mods import cells
+from fastattn.core.mods.evaluation import Points
 from fastattn.core.problem import FIELDS, TENSORS, UNBOUNDED, Problem, ceil_div, replaced
 from fastattn.reference import chunked, densify, formula
 from fastattn.reference.sequences import Group, Sequences
@@ -22,7 +24,7 @@ ELEMENTS_ON_AN_ACCELERATOR = 2**23
 # With fewer rows, adding to the keys' gradients would cost more than the scores do.
 FEWEST_ROWS = 128
 
-_SLICED_FIELDS = [name for name in TENSORS if FIELDS[name].kind not in ("indices", "seed")]
+_SLICED_FIELDS = [name for name in TENSORS if FIELDS[name].kind not in ("indices", "seed", "words")]
 _QUERY_ROWS, _KEY_ROWS = "BHLN", "BGSN"
 # The axes of each tensor that a block reads or writes, as in the field table, with G for the key
 # heads. Per-row numbers such as "lse" have a last axis of size 1.
@@ -63,6 +65,8 @@ class Block:
             for name in _SLICED_FIELDS
             if (tensor := getattr(p, name)) is not None
         }
+        if p.mask_cells is not None and p.mask_bits is not None:
+            fields["mask"] = cells.look_up(cells.Cells(p.mask_cells, p.mask_bits), self.points())
         own = replaced(
             p,
             **fields,
@@ -76,8 +80,8 @@ class Block:
             batch=len(members),
             max_q=len(rows),
             max_k=len(keys),
-            dropout_q_origin=p.dropout_q_origin + rows.start,
-            dropout_k_origin=p.dropout_k_origin + keys.start,
+            mask_cells=None,
+            mask_bits=None,
         )
         self.problem = densify.dequantized(own)
 
@@ -118,8 +122,13 @@ class Block:
         p = self.problem
         if p.seed is None:
             return None
+        return formula.survivors(p, self.points()).to(p.q.dtype) * keep_scale(p.dropout_p)
+
+    def points(self) -> Points:
+        """The indices of its scores in the whole problem."""
         b = self._numbers("B") if self._members is None else self._members
-        return formula.survivors(p, b, self._numbers("H")).to(p.q.dtype) * keep_scale(p.dropout_p)
+        h, i, j = map(self._numbers, "HLS")
+        return Points(b[:, None, None, None], h[:, None, None], i[:, None], j)
 
     def _view(self, name: str, tensor: Tensor) -> Tensor:
         for axis, letter in enumerate(_AXES[name]):

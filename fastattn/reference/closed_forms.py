@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastattn.core.mods import program
 from fastattn.core.problem import UNBOUNDED
 from fastattn.reference import formula
 from fastattn.reference.blocks import Block, Tensors
@@ -46,6 +47,8 @@ class Forward:
         return self._operand("v", self.problem.v)
 
     def logits(self) -> Tensor:
+        if self.problem.score_program is not None:
+            return formula.program_logits(self.problem, self._capped, self.block.points())
         return formula.logits(self.problem, self._capped)
 
     def normalise(self, probabilities: Tensor | None = None) -> "Forward":
@@ -72,6 +75,8 @@ class Forward:
 
     def tangents(self, given: Tensors) -> Tangents:
         """Carries tangents of the whole problem's tensors as far as the probabilities."""
+        if self.problem.score_program is not None:
+            raise NotImplementedError("a score_mod has neither forward mode nor a double backward")
         t = {name: self._operand(name, self.block.take(name, x)) for name, x in given.items()}
         t_products = _sum(
             _by_rows(t.get("q"), self.k.mT), _by_rows(self.q, _transposed(t.get("k")))
@@ -115,8 +120,11 @@ class Forward:
         return Backward(d_out, delta, centred, self.probabilities * centred)
 
     def gradients(self, back: Backward, names: Collection[str]) -> Tensors:
-        d_products = self._through_cap(back.d_logits)
+        d_products, d_floats = self._through_cap(back.d_logits), None
+        if self.problem.score_program is not None:
+            d_products, d_floats = self._through_program(back.d_logits, "score_floats" in names)
         terms = {
+            "score_floats": lambda: d_floats,
             "q": lambda: self._scaled(_by_rows(d_products, self.k)),
             "k": lambda: self._by_keys(d_products, self.q),
             "v": lambda: self._by_keys(self.weights, back.d_out),
@@ -175,8 +183,8 @@ class Forward:
 
     def _may_have_empty_rows(self) -> bool:
         p = self.problem
-        hiders = (p.mask, p.bias, p.relative_bias, p.alibi_slopes, p.q_lengths, p.kv_lengths)
-        if any(tensor is not None for tensor in hiders) or not p.max_k:
+        addends = (p.bias, p.relative_bias, p.alibi_slopes, p.score_program)
+        if any(x is not None for x in (*addends, p.mask, p.q_lengths, p.kv_lengths)) or not p.max_k:
             return True
         if p.q_offset is None:
             return min(p.left, p.right) < UNBOUNDED
@@ -190,6 +198,20 @@ class Forward:
 
     def _through_cap(self, tensor: Tensor | None) -> Tensor | None:
         return _times(tensor, self._cap_slopes) if self.problem.softcap else tensor
+
+    def _through_program(self, d_logits: Tensor, with_tables: bool) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the products and of `score_floats`."""
+        p = self.problem
+        assert p.score_program is not None
+        part, at = program.backward_part(p.score_program, with_tables), self.block.points()
+        found = formula.run_program(p, part, at, score=self._capped, d_result=d_logits)
+        d_floats = None if p.score_floats is None else torch.zeros_like(p.score_floats)
+        for address, term in found.gradient_terms:
+            assert d_floats is not None
+            d_floats = d_floats.index_add(
+                0, address.flatten(), term.sum_to_size(address.shape).flatten()
+            )
+        return found.outputs["d_score"].expand_as(d_logits), d_floats
 
     @functools.cached_property
     def _cap_slopes(self) -> Tensor:

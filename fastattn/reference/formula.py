@@ -2,16 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastattn.core.dropout import keep_scale
+from fastattn.core.mods import cells, program
+from fastattn.core.mods.evaluation import Evaluation, Points
 from fastattn.core.problem import UNBOUNDED, Problem
 from fastattn.reference.dropout import keep_mask
 
 ALL_ROWS = slice(0, None)
+# A score function that has no program. It takes the scaled products and their indices.
+ScoreFunction = Callable[..., Tensor]
 
 
 class Softmax(NamedTuple):
@@ -20,24 +25,62 @@ class Softmax(NamedTuple):
     log_sum: Tensor
 
 
-def attend(problem: Problem, dtype: torch.dtype, rows: slice = ALL_ROWS) -> tuple[Tensor, Tensor]:
+def attend(
+    problem: Problem,
+    dtype: torch.dtype,
+    rows: slice = ALL_ROWS,
+    function: ScoreFunction | None = None,
+) -> tuple[Tensor, Tensor]:
     """The output and stats of some queries of a dense problem, with every step in `dtype`."""
-    weights, row_max, log_sum = softmax(problem, scores(problem, dtype, rows))
+    weights, row_max, log_sum = softmax(problem, scores(problem, dtype, rows, function))
     v = without_padded_keys(problem, problem.v.to(dtype))
     out = grouped_product(drop(problem, weights, rows), v)
     return without_padded_rows(problem, out, rows), torch.stack([row_max, log_sum])
 
 
-def scores(problem: Problem, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
+def scores(
+    problem: Problem,
+    dtype: torch.dtype,
+    rows: slice = ALL_ROWS,
+    function: ScoreFunction | None = None,
+) -> Tensor:
     """The (B,H,rows,S) logits, -inf where a key is hidden."""
     p = problem
     q = without_padded_rows(p, p.q[:, :, rows].to(dtype), rows)
     products = grouped_product(q, without_padded_keys(p, p.k.to(dtype)).mT) * p.scale
+    if function is not None:
+        return logits(p, function(products, *points(p, rows)).to(dtype).expand_as(products), rows)
+    if p.score_program is not None:
+        return program_logits(p, products, points(p, rows), rows)
     return logits(p, soft_cap(p, products), rows)
 
 
+def program_logits(p: Problem, products: Tensor, at: Points, rows: slice = ALL_ROWS) -> Tensor:
+    """The logits of a problem that has a score program."""
+    assert p.score_program is not None
+    found = run_program(p, program.forward_part(p.score_program), at, score=products)
+    result = logits(p, found.outputs["result"].expand_as(products), rows)
+    found.refuse_faults("score_mod", lambda: result != -math.inf)
+    return result
+
+
+def run_program(p: Problem, part: program.Program, at: Points, **inputs: Tensor) -> Evaluation:
+    tables = program.Tables(p.score_constants, p.score_floats, p.score_integers)
+    return Evaluation(part, tables, at, inputs["score"].dtype, **inputs)
+
+
+def points(p: Problem, rows: slice = ALL_ROWS) -> Points:
+    b, h = (torch.arange(n, device=p.q.device) for n in (p.batch, p.heads))
+    return Points(_by_batch(b), h[:, None, None], _query_numbers(p, rows), _key_numbers(p))
+
+
 def soft_cap(p: Problem, products: Tensor) -> Tensor:
-    return p.softcap * torch.tanh(products / p.softcap) if p.softcap else products
+    if not p.softcap:
+        return products
+    ratio = products / p.softcap
+    # Where tanh is the identity, the gradient need not pass through a cap that could overflow it.
+    is_linear = ratio.abs() < torch.finfo(products.dtype).eps
+    return torch.where(is_linear, products, p.softcap * torch.tanh(ratio))
 
 
 def logits(p: Problem, capped: Tensor, rows: slice = ALL_ROWS) -> Tensor:
@@ -64,6 +107,8 @@ def logits(p: Problem, capped: Tensor, rows: slice = ALL_ROWS) -> Tensor:
         conditions.append(_key_numbers(p) < _by_batch(p.kv_lengths))
     if p.mask is not None:
         conditions.append(_rows_of(p.mask, rows))
+    if p.mask_cells is not None and p.mask_bits is not None:
+        conditions.append(cells.look_up(cells.Cells(p.mask_cells, p.mask_bits), points(p, rows)))
     if not conditions:
         return s
     return torch.where(functools.reduce(torch.logical_and, conditions), s, -math.inf)
@@ -94,15 +139,14 @@ def with_sink_column(problem: Problem, logits: Tensor) -> Tensor:
 def drop(problem: Problem, weights: Tensor, rows: slice = ALL_ROWS) -> Tensor:
     if problem.seed is None:
         return weights
-    b, h = (torch.arange(n, device=weights.device) for n in (problem.batch, problem.heads))
-    return weights * survivors(problem, b, h, rows) * keep_scale(problem.dropout_p)
+    return weights * survivors(problem, points(problem, rows)) * keep_scale(problem.dropout_p)
 
 
-def survivors(p: Problem, b: Tensor, h: Tensor, rows: slice = ALL_ROWS) -> Tensor:
-    """The weights that dropout keeps. `b` and `h` number the sequences and heads in its counter."""
+def survivors(p: Problem, at: Points) -> Tensor:
+    """The weights that dropout keeps."""
     assert p.seed is not None
-    i, j = _query_numbers(p, rows) + p.dropout_q_origin, _key_numbers(p) + p.dropout_k_origin
-    return keep_mask(p.seed, p.dropout_p, _by_batch(b), h[:, None, None], i, j)
+    i, j = at.query + p.dropout_q_origin, at.key + p.dropout_k_origin
+    return keep_mask(p.seed, p.dropout_p, at.batch, at.head, i, j)
 
 
 def distances(p: Problem, rows: slice = ALL_ROWS) -> Tensor:

@@ -9,6 +9,7 @@ from fastattn.cache import quantize
 from fastattn.conformance import tolerance
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import FIELDS, SIZES, Wanted
+from fastattn.flex.attention import with_score_mod
 from fastattn.reference import chunked
 from tests.conformance.every_target import each_target
 
@@ -37,7 +38,18 @@ def examples(device, dtype):
     paged = dense._replace(page_table=integers([0], [1]))
     (k, k_scales), (v, v_scales) = quantize(dense.k), quantize(dense.v)
     quantized = dense._replace(k=k, v=v, k_scales=k_scales, v_scales=v_scales)
+    cells = torch.tensor([0, -2], dtype=torch.int32, device=device).view(2, 1, 1, 1)
+    bits = torch.randint(2**31, (1, 64, 2), dtype=torch.int32).to(device)
+    blocked = dense._replace(mask_cells=cells, mask_bits=bits)
+    table, places = normal(32, dtype=torch.float32), torch.arange(32, device=device)
+    scored, _ = with_score_mod(dense, lambda x, b, h, i, j: x + 2.0 * table[places[j]])
     changes = {
+        "mask_cells": (blocked, cells.flip(0)),
+        "mask_bits": (blocked, ~bits),
+        "score_program": (scored, scored.score_program.replace("add ", "subtract ", 1)),
+        "score_constants": (scored, torch.cat([integers(0), scored.score_constants[1:]])),
+        "score_floats": (scored, -table),
+        "score_integers": (scored, places.flip(0)),
         "k_scales": (quantized, k_scales.flip(2) * 2),
         "v_scales": (quantized, v_scales.flip(2) * 2),
         "q": (dense, normal(2, 2, 20, 16)),
@@ -101,6 +113,10 @@ def test_the_back_end_reads_the_field_in_both_passes(target, launches, name):
     problem = problem._replace(backend=target.backend)
     if problem.is_quantized and target.backend in WITHOUT_INT8_KEYS:
         with pytest.raises(RuntimeError, match="does not read int8 keys"):
+            choice.forward(problem, with_stats=True)
+        return
+    if problem.score_program and target.backend == "cuda":
+        with pytest.raises(RuntimeError, match="runs no score function"):
             choice.forward(problem, with_stats=True)
         return
     result = choice.forward(problem, with_stats=True)

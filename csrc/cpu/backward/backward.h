@@ -29,9 +29,17 @@ class BackwardPass {
   // Adds the gradient of the relative bias to `table_sums`.
   void run(double* table_sums) const {
     fill(tables_.data(), table_count_ * table_size_, 0.0);
+    // Any job may add to any of a score function's tensors, so those that share a copy of their
+    // gradient take turns in a fixed order.
+    const View& copies = g_.score_floats;
+    const int64_t jobs = schedule_.jobs(), teams = copies ? lesser(copies.size[2], jobs) : jobs;
     for (int round = 0; round < schedule_.rounds(); ++round) {
-      parallel_for(batch_.threads, schedule_.jobs(),
-                   [&](int64_t job, int thread) { run_job(job, round, thread); });
+      parallel_for(batch_.threads, teams, [&](int64_t team, int thread) {
+        for (int64_t job = team; job < jobs; job += teams) {
+          const ScratchScope scope;
+          run_job(job, round, thread, copies ? copies.at<double>(0, 0, team) : nullptr);
+        }
+      });
     }
     const auto queries = [&](int b) {
       return Range{batch_[b].q_start, batch_[b].q_start + batch_[b].q_extent};
@@ -73,7 +81,7 @@ class BackwardPass {
     return {gradient, Accumulator::kPerThread, threads, schedule_.longest_keys};
   }
 
-  void run_job(int64_t job, int round, int thread) const {
+  void run_job(int64_t job, int round, int thread, double* score_floats) const {
     batch_.keep_denormals_if_scaled();
     const Schedule& d = schedule_;
     const int part = int(job % d.parts), head_group = int(job / d.parts % d.head_groups);
@@ -90,7 +98,7 @@ class BackwardPass {
         const Share share{b, h, part % d.query_parts, (part + round) % d.key_parts};
         const int start = batch_[b].k_start;
         const KeySums sums{d_k_.head(part, thread, b, h, start),
-                           d_v_.head(part, thread, b, h, start), table};
+                           d_v_.head(part, thread, b, h, start), table, score_floats};
         if (round == 0) {
           clear(sums.k, p_.head_dim, share);
           clear(sums.v, p_.value_dim, share);

@@ -5,14 +5,6 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-inline void sum_lines(const Real* values, int pitch, int lines, int lanes, Real* sums) {
-  for (int lane = 0; lane < lanes; lane += kLanes) {
-    Vec sum = zero();
-    for (int line = 0; line < lines; ++line) sum = sum + load(values + line * pitch + lane);
-    store(sums + lane, sum);
-  }
-}
-
 // `room` holds a tile.
 inline void add_bias_gradient(const View& gradient, const ScoreTile& tile, const Sequence& s,
                               Real* room) {
@@ -37,16 +29,7 @@ inline void add_bias_gradient(const View& gradient, const ScoreTile& tile, const
 inline void add_relative_gradient(double* table, int radius, const ScoreTile& tile,
                                   const Sequence& s) {
   Diagonals diagonals(tile, s);
-  diagonals.set([](int) { return Real(0); });
-  // Lines a vector apart touch the same addresses, so each load meets a whole earlier store.
-  for (int phase = 0; phase < kLanes; ++phase) {
-    for (int line = phase; line < tile.lines(); line += kLanes) {
-      Real* sums = diagonals.origin() - line;
-      for (int lane = 0; lane < tile.lanes(); lane += kLanes) {
-        store(sums + lane, load(sums + lane) + load(tile.scores + line * kQueryPitch + lane));
-      }
-    }
-  }
+  diagonals.sum(tile, tile.scores);
   diagonals.for_each(
       [=](Real sum, int distance) { table[clamp(distance, -radius, radius) + radius] += sum; });
 }

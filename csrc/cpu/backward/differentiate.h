@@ -11,6 +11,7 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 struct KeySums {
   Lines<Real> k, v;
   double* relative;  // a table for each query head of the whole problem
+  double* score_floats;
 };
 
 template <class Arithmetic>
@@ -31,7 +32,7 @@ class TiledGradients {
         row_room_(scratch(2 * kQueryTile * greater(key_pitch_, value_pitch_))),
         weights_(scratch(kTileSize)),
         d_scores_(scratch(kTileSize)),
-        cap_slopes_(p_.softcap != 0 ? scratch(kTileSize) : nullptr),
+        kept_(p_.softcap != 0 || p_.score_program ? scratch(kTileSize) : nullptr),
         room_(scratch(kTileSize)),
         few_queries_(batch_) {
     for (int t = 0; t < most_tiles; ++t) {
@@ -179,7 +180,7 @@ class TiledGradients {
     };
 
     score(p_.k, keys_, item.q, item.few_q, Real(p_.scale), weights);
-    make_logits(batch_, tile, span, room_, cap_slopes_);
+    make_logits(batch_, tile, span, room_, kept_);
     score(p_.v, values_, item.d_out, item.few_d_out, 1, d_scores);
     differentiate(item, tile, sums);
     if (sums.v.data) item.d_out.weigh(ahead_, weights, {sums.v.from(span.keys.begin)}, room_);
@@ -201,7 +202,7 @@ class TiledGradients {
 
   // From the logits and the weights' gradients to the weights and the products' gradients.
   void differentiate(const Item& item, const ScoreTile& tile, const KeySums& sums) {
-    const bool in_steps = g_.bias || g_.relative_bias || cap_slopes_;
+    const bool in_steps = g_.bias || g_.relative_bias || kept_;
     const Real scale = Real(p_.scale);
     p_.seed ? through_softmax<true>(item, tile, in_steps ? 1 : scale)
             : through_softmax<false>(item, tile, in_steps ? 1 : scale);
@@ -213,7 +214,8 @@ class TiledGradients {
       add_relative_gradient(sums.relative + tile.h * p_.relative_bias.size[3], p_.relative_radius(),
                             d_logits, batch_[tile.b]);
     }
-    d_logits.update([scale, slopes = cap_slopes_](Vec x, int line, int lane) {
+    if (p_.score_program) differentiate_score_function(p_, d_logits, kept_, sums.score_floats);
+    d_logits.update([scale, slopes = p_.softcap != 0 ? kept_ : nullptr](Vec x, int line, int lane) {
       return (slopes ? x * load(slopes + line * kQueryPitch + lane) : x) * splat(scale);
     });
   }
@@ -261,7 +263,9 @@ class TiledGradients {
   const Visibility& visibility_;
   const int key_pitch_, value_pitch_;
   typename Arithmetic::Keys keys_, values_;
-  Real *row_room_, *weights_, *d_scores_, *cap_slopes_, *room_;
+  Real *row_room_, *weights_, *d_scores_;
+  Real* kept_;  // by `make_logits`
+  Real* room_;
   FewQueries few_queries_;
   bool has_few_queries_ = false;  // if so, k and v are read in place by `few_queries_`
   Item items_[kMostTilesInBackwardBlock];

@@ -76,7 +76,7 @@ class Decoder {
       const ScoreTile tile{block_.b, tiles_[t].h, tiles_[t].rows,
                            keys,     true,        scores_ + t * length_ * kKeyPitch};
       // The scan says nothing of the keys that only other heads see.
-      if (length(spans[t].keys) < length(keys)) spans[t] = {keys, bool(p_.mask), bool(p_.bias)};
+      if (length(spans[t].keys) < length(keys)) spans[t] = {keys, p_.is_masked(), bool(p_.bias)};
       make_logits(batch_, tile, spans[t], room_);
       for (int row = t * length_; row < (t + 1) * length_; ++row) {
         rescale_[row] =

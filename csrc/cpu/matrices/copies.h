@@ -8,7 +8,7 @@
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 FASTATTN_INLINE int size_of(DType dtype) {
-  constexpr int sizes[] = {4, 2, 2, 8, 1, 1};
+  constexpr int sizes[] = {4, 2, 2, 8, 1, 1, 1, 4, 8};
   return sizes[int(dtype)];
 }
 

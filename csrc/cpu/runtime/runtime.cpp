@@ -5,6 +5,7 @@
 #include <exception>
 #include <iterator>
 #include <new>
+#include <stdexcept>
 #include <vector>
 
 #ifdef _OPENMP
@@ -49,9 +50,9 @@ struct Scratch {
 
   ~Scratch() { release(memory); }
 
-  void reset() {
-    ASAN_POISON_MEMORY_REGION(memory, used);
-    used = 0;
+  void reset(size_t kept = 0) {
+    ASAN_POISON_MEMORY_REGION(memory + kept, used - kept);
+    used = kept;
   }
 };
 
@@ -110,6 +111,13 @@ void* take_scratch(size_t bytes) {
   own.used += taken;
   ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
   return memory;
+}
+
+ScratchScope::ScratchScope() : used_(scratch.used) {}
+ScratchScope::~ScratchScope() { scratch.reset(used_); }
+
+void report_score_fault() {
+  throw std::out_of_range("score_mod indexes a tensor out of range, or divides an integer by 0");
 }
 
 void keep_denormals() {

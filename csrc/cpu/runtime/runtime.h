@@ -21,6 +21,20 @@ void prefer_huge_pages(void* memory, int64_t bytes);
 // Memory of the calling thread that lasts until its job ends.
 void* take_scratch(size_t bytes);
 
+// Gives back, when it ends, the scratch that its thread has taken since it began.
+class ScratchScope {
+ public:
+  ScratchScope();
+  ScratchScope(const ScratchScope&) = delete;
+  ~ScratchScope();
+
+ private:
+  size_t used_;
+};
+
+// Throws std::out_of_range.
+[[noreturn]] void report_score_fault();
+
 // Jobs flush denormal results to zero. This turns that off for the thread's remaining jobs.
 void keep_denormals();
 

@@ -1,4 +1,4 @@
-// Reads a dense mask or bias once, to learn which of its tiles are empty, full or partial.
+// Reads a mask or bias once, to learn which of its tiles are empty, full or partial.
 #pragma once
 
 #include <float.h>
@@ -160,6 +160,43 @@ inline void scan_tiles(const Matrix& part, TileScan* tiles, Real* room) {
   }
 }
 
+// One tile of a block mask, whose keys start at `first`.
+inline TileScan scan_block_mask(const Problem& p, int b, int h, Range rows, int first) {
+  static_assert(kQueryTile == kMaskCell && kKeyTile == 3 * 32);
+  constexpr int kWords = kKeyTile / 32, kStrips = kQueryTile / kStrip;
+  const int count = lesser(kKeyTile, p.max_k - first);
+  // The keys that any query of each strip sees, that any query sees, and that all do.
+  uint32_t any[kStrips + 1][kWords] = {}, all[kWords] = {};
+  uint32_t* const seen = any[kStrips];
+  for (int word = 0; word * 32 < count; ++word) {
+    const int key = first + word * 32;
+    const int32_t cell = *p.mask_cells.at<int32_t>(b, h, rows.begin / kMaskCell, key / kMaskCell);
+    all[word] = ~0u;
+    // One query speaks for its strip, unless the cell is partial.
+    for (int i = 0; i < length(rows); i += cell < 0 ? kStrip : 1) {
+      const uint32_t bits = p.mask_word(b, h, rows.begin + i, key);
+      any[i / kStrip][word] |= bits;
+      seen[word] |= bits;
+      all[word] &= bits;
+    }
+  }
+  TileScan tile{};
+  tile.soft_mask_max = -INFINITY;
+  const auto range_of = [count](const uint32_t* words, uint8_t& begin, uint8_t& end) {
+    if (!(words[0] | words[1] | words[2])) return;
+    trim(count, begin, end, [=](int j) { return words[j / 32] >> j % 32 & 1; });
+  };
+  range_of(seen, tile.begin, tile.end);
+  tile.live_begin = tile.begin;
+  tile.live_end = tile.end;
+  tile.is_full = true;
+  for (int j = tile.begin; j < tile.end; ++j) tile.is_full &= all[j / 32] >> j % 32 & 1;
+  for (int strip = 0; strip < kStrips; ++strip) {
+    range_of(any[strip], tile.strips[strip].begin, tile.strips[strip].end);
+  }
+  return tile;
+}
+
 // The scan of one mask or bias.
 class TileMap {
  public:
@@ -202,8 +239,20 @@ class TileMap {
     });
   }
 
+  void scan_cells(const Problem& p, int threads) const {
+    const int64_t heads = view_.size[0] * view_.size[1];
+    parallel_for(scanned_tiles(view_) < 256 ? 1 : threads, heads * rows_, [&](int64_t job, int) {
+      const int b = int(job / rows_ / view_.size[1]), h = int(job / rows_ % view_.size[1]);
+      const int first_row = int(job % rows_) * kQueryTile;
+      const Range rows{first_row, lesser(first_row + kQueryTile, p.max_q)};
+      for (int column = 0; column < columns_; ++column) {
+        tiles_[job * columns_ + column] = scan_block_mask(p, b, h, rows, column * kKeyTile);
+      }
+    });
+  }
+
  private:
-  const View& view_;
+  const View view_;
   TileScan* tiles_;
   int64_t rows_, columns_;
 };

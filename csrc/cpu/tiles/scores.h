@@ -2,63 +2,10 @@
 #pragma once
 
 #include "common/dropout.h"
+#include "cpu/tiles/score_function.h"
 #include "cpu/tiles/visibility.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
-
-// The scores of one head. Queries run along the lanes, unless there are few of them.
-struct ScoreTile {
-  int b, h;
-  Range queries, keys;
-  bool keys_on_lanes;
-  Real* scores;
-
-  int lines() const { return length(keys_on_lanes ? queries : keys); }
-  int lanes() const { return length(keys_on_lanes ? keys : queries); }
-  int pitch() const { return keys_on_lanes ? kKeyPitch : kQueryPitch; }
-
-  // Replaces each vector x with f(x, line, lane).
-  template <class F>
-  FASTATTN_INLINE void update(F f) const {
-    const int line_count = lines(), lane_count = lanes(), step = pitch();
-    Real* values = scores;
-    for (int line = 0; line < line_count; ++line, values += step) {
-      for (int lane = 0; lane < lane_count; lane += kLanes) {
-        store(values + lane, f(load(values + lane), line, lane));
-      }
-    }
-  }
-};
-
-// One number for each diagonal of a tile: all its scores have the same distance j - p.
-// Read with a pitch of -1 from `origin`, they look like a tile.
-class Diagonals {
- public:
-  Diagonals(const ScoreTile& tile, const Sequence& s)
-      : first_(1 - tile.lines()),
-        end_(whole_vectors(tile.lanes())),
-        corner_(tile.keys.begin - tile.queries.begin - s.offset),
-        step_(tile.keys_on_lanes ? 1 : -1) {}
-
-  Real* origin() { return values_ + kKeyTile; }
-
-  // Calls f(value, distance).
-  template <class F>
-  FASTATTN_INLINE void for_each(F f) {
-    Real* values = origin();
-    for (int t = first_; t < end_; ++t) f(values[t], corner_ + step_ * t);
-  }
-
-  template <class F>
-  FASTATTN_INLINE const Real* set(F of_distance) {
-    for_each([&](Real& value, int distance) { value = of_distance(distance); });
-    return origin();
-  }
-
- private:
-  int first_, end_, corner_, step_;
-  Real values_[2 * kKeyTile];
-};
 
 FASTATTN_NOINLINE void add(const ScoreTile& tile, const Real* values, int pitch) {
   tile.update([=](Vec x, int line, int lane) { return x + load(values + line * pitch + lane); });
@@ -68,6 +15,32 @@ FASTATTN_NOINLINE void hide_where_zero(const ScoreTile& tile, const Real* flags,
   tile.update([=](Vec x, int line, int lane) {
     return where_less(zero(), load(flags + line * pitch + lane), x, splat(-kInfinity));
   });
+}
+
+FASTATTN_NOINLINE void hide_by_block_mask(const Problem& p, const ScoreTile& tile) {
+  const int queries = length(tile.queries), first = tile.keys.begin, pitch = tile.pitch();
+  for (int key = first / 32 * 32; key < tile.keys.end; key += 32) {
+    uint32_t words[kQueryTile] = {};
+    for (int i = 0; i < queries; ++i) {
+      words[i] = p.mask_word(tile.b, tile.h, tile.queries.begin + i, key);
+    }
+    for (int j = greater(key, first); j < lesser(key + 32, tile.keys.end); ++j) {
+      const uint32_t bit = 1u << j % 32;
+      if (tile.keys_on_lanes) {
+        for (int i = 0; i < queries; ++i) {
+          if (!(words[i] & bit)) tile.scores[i * pitch + j - first] = -kInfinity;
+        }
+        continue;
+      }
+      // Multiplying moves the key's bit to the top.
+      const Bits shift = splat_bits(1u << (31 - j % 32)), top = splat_bits(1u << 31);
+      Real* scores = tile.scores + (j - first) * pitch;
+      for (int i = 0; i < queries; i += kLanes) {
+        const Vec flags = where_at_least(load_bits(words + i) * shift, top, splat(1));
+        store(scores + i, where_less(zero(), flags, load(scores + i), splat(-kInfinity)));
+      }
+    }
+  }
 }
 
 inline void soft_cap(const ScoreTile& tile, Real cap, Real* slopes) {
@@ -86,14 +59,15 @@ inline void look_ahead(Lookahead& ahead, const Problem& p, const ScoreTile& tile
   const auto add = [&](const View& view) {
     if (view.size[2] > 1) ahead.add(part_of(view, tile.b, tile.h, tile.queries, tile.keys));
   };
-  if (span.masked) add(p.mask);
+  if (span.masked && p.mask) add(p.mask);
   if (span.biased) add(p.bias);
 }
 
 // From scaled products to logits, in the formula's own order: under a huge bias the order decides
-// the rounding. `room` holds a tile. `cap_slopes`, if given, takes the soft cap's derivatives.
+// the rounding. `room` holds a tile. `kept`, if given, takes what a backward pass needs: the soft
+// cap's derivatives, or the products that a score function was given.
 FASTATTN_NOINLINE void make_logits(const Batch& batch, const ScoreTile& tile, const Span& span,
-                                   Real* room, Real* cap_slopes = nullptr) {
+                                   Real* room, Real* kept = nullptr) {
   const Problem& p = batch.p;
   const Sequence& s = batch[tile.b];
   const auto load_part = [&](const View& view) {
@@ -103,7 +77,10 @@ FASTATTN_NOINLINE void make_logits(const Batch& batch, const ScoreTile& tile, co
   };
   Diagonals diagonals(tile, s);
 
-  if (p.softcap != 0) soft_cap(tile, Real(p.softcap), cap_slopes);
+  const uint8_t* faults = nullptr;
+  uint8_t fault_room[kTileSize];
+  if (p.score_program) faults = apply_score_function(p, tile, kept, fault_room);
+  if (p.softcap != 0) soft_cap(tile, Real(p.softcap), kept);
   if (span.biased) add(tile, load_part(p.bias), tile.pitch());
   if (p.alibi_slopes) {
     const Real slope = *p.alibi_slopes.at<Real>(tile.b, tile.h, 0);
@@ -114,13 +91,15 @@ FASTATTN_NOINLINE void make_logits(const Batch& batch, const ScoreTile& tile, co
     const Real* centre = p.relative_bias.at<Real>(0, tile.h, 0) + radius;
     add(tile, diagonals.set([=](int d) { return centre[clamp(d, -radius, radius)]; }), -1);
   }
-  if (span.masked) hide_where_zero(tile, load_part(p.mask), tile.pitch());
+  if (span.masked && p.mask) hide_where_zero(tile, load_part(p.mask), tile.pitch());
+  if (span.masked && p.mask_cells) hide_by_block_mask(p, tile);
   const Range seen = s.keys_seen_by_all(tile.queries.begin, tile.queries.end);
   if (tile.keys.begin < seen.begin || tile.keys.end > seen.end) {
     const int left = s.left, right = s.right;
     hide_where_zero(tile, diagonals.set([=](int d) { return Real((-left <= d) & (d <= right)); }),
                     -1);
   }
+  if (faults) refuse_visible_faults(tile, faults);
 }
 
 // `dropout_keeps` on the vectors of one tile.

@@ -32,12 +32,13 @@ class Visibility {
   Visibility(const Call& call, const Batch& batch, bool bound_scores)
       : batch_(batch),
         p_(batch.p),
-        own_tiles_(call.tiles ? 0 : scanned_tiles(p_.mask) + scanned_tiles(p_.bias)),
-        mask_(p_.mask, call.tiles ? call.tiles : own_tiles_.data()),
-        bias_(p_.bias, (call.tiles ? call.tiles : own_tiles_.data()) + scanned_tiles(p_.mask)),
+        own_tiles_(call.tiles ? 0 : scanned_tiles(p_)),
+        mask_(mask_shape(p_), call.tiles ? call.tiles : own_tiles_.data()),
+        bias_(p_.bias,
+              (call.tiles ? call.tiles : own_tiles_.data()) + scanned_tiles(mask_shape(p_))),
         key_bounds_(p_.bias ? int64_t(p_.batch) * p_.kv_heads : 0) {
     if (!call.scanned) {
-      mask_.scan(call.threads);
+      p_.mask_cells ? mask_.scan_cells(p_, call.threads) : mask_.scan(call.threads);
       bias_.scan(call.threads);
     }
     has_soft_masked_keys_ = bound_scores && bias_.has_soft_masked_keys();
@@ -64,7 +65,7 @@ class Visibility {
       keys = intersection(keys, {first + kept.begin, first + kept.end});
       return widened || !scan.is_full;
     };
-    const bool masked = p_.mask && narrow(mask_), biased = p_.bias && narrow(bias_);
+    const bool masked = p_.is_masked() && narrow(mask_), biased = p_.bias && narrow(bias_);
     return {keys, masked, biased};
   }
 

@@ -31,7 +31,8 @@ def prepare(x: Inputs) -> Attend:
     def attend() -> Tensor:
         return compiled(x.q, x.k, x.v, score_mod, block_mask(), enable_gqa=w.group > 1)
 
-    with torch.compiler.config.patch(recompile_limit=256):
+    settings: Any = torch.compiler.config
+    with settings.patch(recompile_limit=256):
         attend()
     return attend
 

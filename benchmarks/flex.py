@@ -1,0 +1,173 @@
+"""Times mask and score functions on the CPU, beside FlexAttention and the other ways to the same end.
+
+    python -m benchmarks.flex [--length 4096] [masks] [scores] [training] [top-k] [building] [small]
+
+Each ratio is the peer's time over ours, as the median of interleaved pairs, after checking that
+their results agree. Compiled FlexAttention needs a C++ compiler at run time.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import flex_attention as torch_flex
+
+import fastattn
+from benchmarks.calls import Contest, operands, run_rows
+from fastattn.cli.options import positive
+
+HEADS, WIDTH = 8, 64
+Function = Callable[..., Tensor]
+
+
+def compiled() -> Function:
+    torch.compiler.reset()
+    return torch.compile(torch_flex.flex_attention, dynamic=False, fullgraph=True)
+
+
+def neighbourhood(side: int) -> Function:
+    return lambda b, h, i, j: (
+        ((i // side - j // side).abs() <= 3) & ((i % side - j % side).abs() <= 3)
+    )
+
+
+def mask_functions(length: int) -> dict[str, Function]:
+    documents = torch.randint(12, (length,)).sort().values
+    return {
+        "causal": lambda b, h, i, j: i >= j,
+        "prefix": lambda b, h, i, j: (i >= j) | (j < length // 4),
+        "documents, causal": lambda b, h, i, j: (documents[i] == documents[j]) & (i >= j),
+        "dilated window": lambda b, h, i, j: ((i - j).abs() <= 256) & ((i - j) % 4 == 0),
+        "7x7 neighbourhood": neighbourhood(round(length**0.5)),
+    }
+
+
+def score_functions(length: int, trained: bool = False) -> dict[str, tuple[Function, list[Tensor]]]:
+    """Each with the tensors that it may train."""
+    gains, by_hops, by_distance = (
+        (torch.rand(HEADS, *shape) + 0.5).requires_grad_(trained) for shape in ((), (16,), (257,))
+    )
+    hops = torch.randint(16, (length, length), dtype=torch.int32)
+    return {
+        "ALiBi": (lambda x, b, h, i, j: x - torch.exp2(-(h + 1.0)) * (i - j).abs(), []),
+        "softcap": (lambda x, b, h, i, j: 20 * torch.tanh(x / 20), []),
+        "a temperature for each head": (lambda x, b, h, i, j: x * gains[h], [gains]),
+        "a table by distance": (
+            lambda x, b, h, i, j: x + by_distance[h, (j - i).clamp(-128, 128) + 128],
+            [by_distance],
+        ),
+        "a table by graph distance": (lambda x, b, h, i, j: x + by_hops[h, hops[i, j]], [by_hops]),
+    }
+
+
+def masks(length: int) -> Iterator[Contest]:
+    shape = (1, HEADS, length, length, WIDTH)
+    x = operands(shape)
+    for name, function in mask_functions(length).items():
+        mask = fastattn.create_block_mask(function, None, None, length, length, "cpu")
+        peer, ours = (
+            partial(f, *x, block_mask=mask) for f in (compiled(), fastattn.flex_attention)
+        )
+        yield Contest(f"{name}; compiled FlexAttention", shape, peer, ours)
+
+
+def scores(length: int) -> Iterator[Contest]:
+    shape = (1, HEADS, length, length, WIDTH)
+    x = operands(shape)
+    for name, (function, _) in score_functions(length).items():
+        peer, ours = (partial(f, *x, function) for f in (compiled(), fastattn.flex_attention))
+        yield Contest(f"{name}; compiled FlexAttention", shape, peer, ours)
+
+
+def training(length: int) -> Iterator[Contest]:
+    shape = (1, HEADS, length, length, WIDTH)
+    x, d_out = operands(shape, trained=True), torch.randn(1, HEADS, length, WIDTH)
+    h, i, j = (
+        torch.arange(HEADS)[:, None, None],
+        torch.arange(length)[:, None],
+        torch.arange(length),
+    )
+
+    def step(attend: Callable[[], Tensor], tables: list[Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(attend(), x + tables, d_out)
+
+    def with_dense_bias(function: Function) -> Tensor:
+        return F.scaled_dot_product_attention(*x, function(0, 0, h, i, j)[None])
+
+    for name, (function, tables) in score_functions(length, trained=True).items():
+        if "table" in name:  # the others add no bias
+            peer = partial(step, partial(with_dense_bias, function), tables)
+            ours = partial(step, partial(fastattn.flex_attention, *x, function), tables)
+            yield Contest(f"training {name}; the dense bias on torch", shape, peer, ours, True)
+
+
+def top_k(length: int) -> Iterator[Contest]:
+    shape, blocks, chosen = (1, HEADS, length, length, WIDTH), 64, 4
+    (q, k, v), size = operands(shape), length // blocks
+    picks = torch.rand(1, HEADS, blocks, blocks).topk(chosen).indices
+
+    def gathered() -> Tensor:
+        heads = torch.arange(HEADS)[:, None, None]
+        keys, values = (x[0].unflatten(1, (blocks, size))[heads, picks[0]] for x in (k, v))
+        queries = q[0].unflatten(1, (blocks, size))
+        return F.scaled_dot_product_attention(queries, keys.flatten(2, 3), values.flatten(2, 3))
+
+    def listed() -> Tensor:
+        counts = torch.full(picks.shape[:3], chosen)
+        mask = torch_flex.BlockMask.from_kv_blocks(
+            counts,
+            picks.clone(),
+            BLOCK_SIZE=size,
+            seq_lengths=(length, length),
+            compute_q_blocks=False,
+        )
+        return fastattn.flex_attention(q, k, v, block_mask=mask)
+
+    yield Contest(
+        "top 4 of 64 blocks, mask building counted; gather, then torch", shape, gathered, listed
+    )
+
+
+def building(length: int) -> Iterator[Contest]:
+    def build(module: object) -> Tensor:
+        create = module.create_block_mask
+        return create(neighbourhood(128), None, None, 128**2, 128**2, "cpu").to_dense().float()
+
+    title = "`create_block_mask`, 7x7 on 128x128; torch's"
+    yield Contest(
+        title, (1, 1, 128**2, 128**2, 0), partial(build, torch_flex), partial(build, fastattn)
+    )
+
+
+def small(length: int) -> Iterator[Contest]:
+    for queries, keys in ((128, 128), (1, 1024)):
+        shape = (1, HEADS, queries, keys, WIDTH)
+        function, x = score_functions(keys)["ALiBi"][0], operands(shape)
+        mask = fastattn.create_block_mask(
+            lambda b, h, i, j, offset=keys - queries: i + offset >= j, 1, 1, queries, keys, "cpu"
+        )
+        peer, ours = (partial(f, *x, function, mask) for f in (compiled(), fastattn.flex_attention))
+        yield Contest("causal, ALiBi; compiled FlexAttention", shape, peer, ours)
+
+
+ROWS = {
+    "masks": masks,
+    "scores": scores,
+    "training": training,
+    "top-k": top_k,
+    "building": building,
+    "small": small,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--length", type=positive, default=4096, help="a multiple of 1024")
+    run_rows(parser, ROWS, lambda args: (args.length,), rounds=7)
+
+
+if __name__ == "__main__":
+    main()
