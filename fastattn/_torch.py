@@ -23,7 +23,6 @@ current_raw_stream = _find("torch._C:_cuda_getCurrentRawStream", "the cuda back 
 _SWITCH = "patch, enable and override_sdpa"
 torch_sdpa = _find("torch._C._nn:scaled_dot_product_attention", _SWITCH)
 current_graph_task = _find("torch._C:_current_graph_task_id", _SWITCH)
-is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled", _SWITCH)
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", _SWITCH)
 CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame", _SWITCH)
 destroy_library = _find("torch.library:Library._destroy", _SWITCH)
@@ -140,7 +139,7 @@ single_level_functions = _find(
 )
 BelowAutograd = _find("torch._C:_AutoDispatchBelowAutograd", _OPERATORS)
 KEYS_AFTER_AUTOGRAD = _find("torch._C:_after_autograd_keyset", _OPERATORS)
-is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled", _OPERATORS)
+is_forward_grad_enabled = _find("torch._C:_is_fwd_grad_enabled", f"{_OPERATORS}, and {_SWITCH}")
 set_forward_grad_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", _OPERATORS)
 transform_stack = _find("torch._C._functorch:get_interpreter_stack", _OPERATORS)
 TransformType = _find("torch._C._functorch:TransformType", _OPERATORS)

@@ -16,6 +16,9 @@ from fastattn.core.plans import Call, Interface
 from fastattn.core.problem import Problem, replaced
 from fastattn.functional import varlen_attention
 
+# From this release on, torch also fuses inputs of rank 3, and one key head without `enable_gqa`.
+_TORCH_FUSES_MORE_SHAPES = torch.__version__ >= "2.14"
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -79,7 +82,8 @@ def _validate(
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
     problem, run = function.call(from_options(q, k, v, options))
     is_as_given = q is query and k is key and v is value
-    is_fused = is_as_given and _torch_fuses(problem, attn_mask)
+    has_fused_shapes = is_as_given or _torch_reshapes_to_fuse(query, key, value)
+    is_fused = has_fused_shapes and _torch_fuses(problem, attn_mask, query.dim())
     if function.needs_gradient(problem):
         run = partial(_keeping_what_torch_keeps, run, is_fused)
     elif not is_fused:
@@ -108,13 +112,21 @@ _INTERFACE = Interface(
 )
 
 
-def _torch_fuses(p: Problem, attn_mask: Tensor | None) -> bool:
-    """Whether torch would run a fused kernel, and not its formula, on these rank-4 inputs."""
+def _torch_reshapes_to_fuse(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether torch's fused kernels take these valid inputs, which lack a batch or share a head."""
+    if not (_TORCH_FUSES_MORE_SHAPES and q.dim() == k.dim() == v.dim() and q.dim() in (3, 4)):
+        return False
+    has_one_batch_size = q.shape[:-3] == k.shape[:-3] == v.shape[:-3]
+    return has_one_batch_size and q.shape[-3] >= k.shape[-3] == v.shape[-3]
+
+
+def _torch_fuses(p: Problem, attn_mask: Tensor | None, rank: int) -> bool:
+    """Whether torch would run a fused kernel, and not its formula, given shapes that one takes."""
     if not (p.q.stride(3) == p.k.stride(3) == p.v.stride(3) == 1):
         return False
     if not p.q.is_cpu:
         return p.q.dtype != torch.float64
-    if attn_mask is not None and (attn_mask.requires_grad or attn_mask.dim() not in (2, 4)):
+    if attn_mask is not None and (attn_mask.requires_grad or (rank == 4 and attn_mask.dim() == 3)):
         return False
     return p.seed is None and p.q.shape[3] == p.v.shape[3]
 

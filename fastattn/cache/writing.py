@@ -73,6 +73,7 @@ def _append_or_raise(*arguments: Any) -> None:
     indices.check_range("lengths", counts, 0, [tokens] * batch)
     ends = (lengths + (tokens if counts is None else counts)).tolist()
     refuse_overflow(ends, capacity)
+    assert page_table is not None  # a sequence that has room can lack only pages
     pages = page_table[b, : ceil_div(ends[b], caches[0].shape[token_axis])].tolist()
     raise CacheFullError(
         f"sequence {b} would hold {ends[b]} tokens, but not all of its pages {pages} are in the "

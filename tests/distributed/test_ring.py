@@ -193,7 +193,7 @@ ODD_ONE_OUT = {
     "q must be a tensor": lambda: {"q": None},
     "takes no mask": lambda: {"mask": torch.ones(1, 1, 1, 6, dtype=torch.bool)},
     "takes no bias": lambda: {"bias": randn(1, 1, 6, 6)},
-    "unexpected keyword": lambda: {"casual": True},
+    "no option 'casual'": lambda: {"casual": True},
     "backend must be": lambda: {"backend": "fast"},
 }
 

@@ -116,7 +116,7 @@ def test_the_signature_is_torchs():
         argument.name
         for argument in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
     ]
-    assert list(inspect.signature(ours).parameters) == [*names, "backend"]
+    assert list(inspect.signature(ours).parameters) == [*names, "backend", "precision"]
 
 
 @pytest.mark.parametrize("holes", [False, True])
@@ -219,7 +219,7 @@ def test_override_under_the_compiler(kernels):
     assert kernels.forward.call_count == 2
 
 
-def test_only_plain_calls_of_converted_code_are_left_to_torch(kernels):
+def test_only_unmasked_calls_of_converted_code_are_left_to_torch(kernels):
     inputs, x = qkv(kv_heads=4), torch.randn(5, 2, 8)
     padding = torch.rand(2, 5) > 0.5
     converted = fastattn.patch(torch.nn.MultiheadAttention(8, 2))
@@ -245,7 +245,7 @@ def layouts(*shape):
 
 @pytest.mark.parametrize("shape", [(2, 4, 6, 8), (4, 6, 8), (6, 8), (2, 3, 1, 6, 8)])
 @pytest.mark.parametrize(
-    "kind", ["dense", "dropout", "narrow v", "mask", "3-d mask", "trained mask"]
+    "kind", ["dense", "dropout", "narrow v", "mask", "3-d mask", "trained mask", "one key head"]
 )
 def test_the_output_has_torch_s_strides(shape, kind):
     options = {
@@ -255,17 +255,19 @@ def test_the_output_has_torch_s_strides(shape, kind):
         "trained mask": {"attn_mask": torch.randn(6, 6, requires_grad=True)},
     }.get(kind, {})
     for q in layouts(*shape):
-        v = q[..., :4] if kind == "narrow v" else q
-        theirs = F.scaled_dot_product_attention(q, q, v, **options)
-        ours = fastattn.scaled_dot_product_attention(q, q, v, **options)
+        k = q[..., :1, :, :] if kind == "one key head" and q.dim() > 2 else q
+        v = k[..., :4] if kind == "narrow v" else k
+        theirs = F.scaled_dot_product_attention(q, k, v, **options)
+        ours = fastattn.scaled_dot_product_attention(q, k, v, **options)
         axes = [axis for axis, size in enumerate(ours.shape) if size > 1]
         assert [ours.stride(axis) for axis in axes] == [theirs.stride(axis) for axis in axes]
 
 
 @pytest.mark.parametrize("from_inference_mode", [False, True])
-@pytest.mark.parametrize(("rank", "dtype"), [(4, torch.bool), (3, torch.bool), (3, torch.float64)])
+@pytest.mark.parametrize(("rank", "dtype"), [(4, torch.bool), (5, torch.bool), (5, torch.float64)])
 def test_what_torch_does_not_keep_may_be_changed_in_place(rank, dtype, from_inference_mode):
-    x = torch.randn((2, 2, 6, 8)[-rank:], dtype=torch.float64, requires_grad=True)
+    """Every release of torch fuses rank 4, and runs its formula on rank 5."""
+    x = torch.randn((1, 2, 2, 6, 8)[-rank:], dtype=torch.float64, requires_grad=True)
 
     def gradient(function):
         with torch.inference_mode(from_inference_mode):
@@ -273,7 +275,7 @@ def test_what_torch_does_not_keep_may_be_changed_in_place(rank, dtype, from_infe
         total = 0
         for step in range(3):
             out = function(x, x, x, mask)
-            total = total + (out.add_(x) if rank == 3 else out).square().sum()
+            total = total + (out.add_(x) if rank == 5 else out).square().sum()
             with torch.inference_mode(from_inference_mode):
                 mask[step + 1 :, step] = 0
         return torch.autograd.grad(total, x)
