@@ -65,7 +65,8 @@ def weight_at(p: Operands, below_max: tl.tensor, c: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _exponent_factor(p: Operands, row_max: tl.tensor) -> tl.tensor:
     factor = p.scale * LOG2_E
-    return tl.where(tl.abs(row_max) < HUGE / factor, factor, 1.0)
+    # The interpreter of Triton 3.8 cannot take a constexpr divided by a tensor.
+    return tl.where(tl.abs(row_max) < 1 / factor * HUGE, factor, 1.0)
 
 
 @triton.jit
