@@ -1,4 +1,4 @@
-"""Times mask and score functions on the CPU, beside FlexAttention and the other ways to the same end.
+"""Times mask and score functions on the CPU, beside FlexAttention and torch's other ways.
 
     python -m benchmarks.flex [--length 4096] [masks] [scores] [training] [top-k] [building] [small]
 

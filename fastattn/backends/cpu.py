@@ -182,7 +182,7 @@ def _with_encoded_program(p: Problem, with_tables: bool = False) -> Problem:
 
 @functools.lru_cache(256)
 def _encoded(text: str, with_tables: bool) -> Tensor:
-    """The forward part and then the backward one, as rows of `Instruction` in csrc/cpu/program.h."""
+    """The forward part, then the backward one, as rows of `Instruction` in csrc/cpu/program.h."""
     rows = []
     for part in (program.forward_part(text), program.backward_part(text, with_tables)):
         for op, operands, number, kind, varies in part:

@@ -1,7 +1,7 @@
 """`create_block_mask`, which looks at a few blocks at a time."""
 
+import math
 from collections.abc import Callable
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastattn import _torch
 from fastattn.core import checks
-from fastattn.core.mods import block_masks, cells, lowering, tracing
+from fastattn.core.mods import block_masks, bounds, cells, lowering, program, tracing
 from fastattn.core.mods.evaluation import Points
 from fastattn.core.problem import MAX_LENGTH, ceil_div
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_UNDECIDED = -1
+_BLOCKS_AT_A_TIME = 2**16
 
 
 def create_block_mask(
@@ -30,7 +33,7 @@ def create_block_mask(
     _compile: bool = False,
     separate_full_blocks: bool = True,
 ) -> "BlockMask":
-    """The `BlockMask` that torch's function of this name gives, without ever holding the dense mask.
+    """The `BlockMask` that torch's function of this name gives, never holding the dense mask.
 
     Args:
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)` gives whether a query attends to a key.
@@ -89,52 +92,68 @@ def _new_counts(shape: list[int], block_size: Any, device: torch.device, *_: Any
 
 
 def _count(
-    function: cells.MaskFunction, shape: list[int], block_size: Any, device: torch.device
+    function: cells.MaskFunction, counts: Tensor, places: Tensor, shape: list[int], block: list[int]
 ) -> Tensor:
-    """How many scores of each block are visible."""
-    counts = _new_counts(shape, block_size, device)
-    height, width = map(min, block_size, shape[2:])
-    # As many blocks as fit the budget, taken along the keys first, then the queries, and so on.
-    budget = cells.scores_at_a_time(device) // max(height * width, 1)
-    steps: list[int] = []
-    for size in reversed(counts.shape):
-        steps.insert(0, max(min(budget, size), 1))
-        budget //= steps[0]
-    numbers = [torch.arange(size, device=device) for size in shape]
-    units = 1, 1, height, width
-    for firsts in product(*map(range, [0] * 4, counts.shape, steps)):
-        blocks = [slice(first, first + step) for first, step in zip(firsts, steps, strict=True)]
-        b, h, i, j = (
-            own[part.start * unit : part.stop * unit]
-            for own, part, unit in zip(numbers, blocks, units, strict=True)
-        )
-        visible = function(Points(b[:, None, None, None], h[:, None, None], i[:, None], j), True)
-        visible = visible[(None,) * (4 - visible.dim())].expand(-1, -1, len(i), len(j))
-        if len(i) % height or len(j) % width:
-            visible = torch.nn.functional.pad(visible, (0, -len(j) % width, 0, -len(i) % height))
+    """Fills `counts`, at these flat places, with how many scores of each block are visible."""
+    height, width = map(min, block, shape[2:])
+    down, across = (torch.arange(size, device=counts.device) for size in (height, width))
+    for own in places.split(max(cells.scores_at_a_time(counts.device) // (height * width), 1)):
+        b, h, row, column = (x[:, None, None] for x in cells.unravel(own, counts.shape))
+        i, j = row * height + down[:, None], column * width + across
+        visible = function(Points(b, h, i.clamp(max=shape[2] - 1), j.clamp(max=shape[3] - 1)), True)
+        if shape[2] % height or shape[3] % width:
+            visible = visible & (i < shape[2]) & (j < shape[3])
         # Sums in bytes run several times faster, and 16 flags cannot overflow one.
-        rows = 16 if height % 16 == 0 else 1
-        sums = visible.view(torch.uint8).unflatten(2, (-1, rows)).sum(3, dtype=torch.uint8)
-        sums = sums.unflatten(3, (-1, width)).unflatten(2, (-1, height // rows))
-        counts[tuple(blocks)] = sums.sum((3, 5))
+        flags = visible.expand(len(own), height, width).view(torch.uint8)
+        sums = flags.unflatten(1, (-1, math.gcd(height, 16))).sum(2, dtype=torch.uint8)
+        counts.view(-1)[own] = sums.sum((1, 2))
     return counts
 
 
-def _count_fused(
-    shape: list[int], block_size: Any, device: Any, text: str, *captured: Any
+def _count_everywhere(
+    function: cells.MaskFunction, shape: list[int], block: list[int], device: torch.device
 ) -> Tensor:
-    return _count(block_masks.function_of(text, device, *captured), shape, block_size, device)
+    counts = _new_counts(shape, block, device)
+    places = torch.arange(counts.numel(), device=device)
+    return _count(function, counts, places, shape, block) if len(places) else counts
+
+
+def _count_fused(
+    shape: list[int], block: list[int], device: torch.device, text: str, *captured: Any
+) -> Tensor:
+    function = block_masks.function_of(text, device, *captured)
+    # Picking out the undecided blocks would wait for an accelerator.
+    if device.type != "cpu" or 0 in shape:
+        return _count_everywhere(function, shape, block, device)
+    mask, tables = program.forward_part(text), lowering.tables_of(*captured, torch.float32, device)
+    batch, heads = block_masks.distinct_sizes(text, shape, (1, 1))
+    counts = _new_counts([batch, heads, *shape[2:]], block, device).fill_(_UNDECIDED)
+    heights, widths = (
+        (length - torch.arange(0, length, size, device=device)).clamp(max=size)
+        for length, size in zip(shape[2:], block, strict=True)
+    )
+    step = max(_BLOCKS_AT_A_TIME // counts[:, :, 0].numel(), 1)
+    for first in range(0, len(heights), step):
+        queries = range(shape[2])[first * block[0] : (first + step) * block[0]]
+        found = bounds.of_mask(mask, tables, (batch, heads), queries, shape[3], block)
+        if found is not None:
+            decided = found.low * heights[first : first + step, None] * widths
+            counts[:, :, first : first + step] = decided.where(found.low == found.high, _UNDECIDED)
+    places = (counts == _UNDECIDED).flatten().nonzero()[:, 0]
+    if len(places):
+        _count(function, counts, places, shape, block)
+    return counts.expand(*shape[:2], -1, -1).contiguous()
 
 
 @_torch.without_dynamo
 def _count_unfused(traced: tracing.Trace, *arguments: Any) -> Tensor:
-    return _count(lambda points, _: tracing.replay(traced, *points), *arguments)
+    return _count_everywhere(lambda points, _: tracing.replay(traced, *points), *arguments)
 
 
 _library = torch.library.Library("fastattn", "FRAGMENT")
 _library.define(
-    f"count_visible(SymInt[] shape, SymInt[] block_size, Device device, {block_masks.FUNCTION_SCHEMA})"
-    " -> Tensor"
+    "count_visible(SymInt[] shape, SymInt[] block_size, Device device, "
+    f"{block_masks.FUNCTION_SCHEMA}) -> Tensor"
 )
 _library.impl("count_visible", _count_fused, "CompositeExplicitAutograd")
 torch.library.register_fake("fastattn::count_visible", _new_counts, lib=_library)

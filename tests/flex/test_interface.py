@@ -75,7 +75,7 @@ def test_it_compiles_whole(score, mask):
     judging.verify(score, mask, attend=compiled)
 
 
-@pytest.mark.parametrize("fullgraph", [True, False])
+@pytest.mark.parametrize("fullgraph", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_a_compiled_layer_follows_new_lengths_and_values(fullgraph):
     def layer(q, ids, table, gain):
         length = q.shape[2]

@@ -1,6 +1,7 @@
 """Prepares torch's `BlockMask` for the kernels, once for all the calls that share it."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +66,13 @@ def function_of(
     return run
 
 
+def distinct_sizes(text: str, sizes: Sequence[int], otherwise: Sequence[int]) -> tuple[int, int]:
+    """Of the batch and the heads: from `sizes` if the program reads that index."""
+    mask = program.parse(text)
+    batch = sizes[0] if program.uses(mask, "batch") else otherwise[0]
+    return batch, sizes[1] if program.uses(mask, "head") else otherwise[1]
+
+
 def _is_traced() -> bool:
     return torch.compiler.is_compiling() or _torch.dispatch_modes() > 0
 
@@ -108,11 +116,7 @@ def _prepare(*arguments: Any) -> Cells:
 
 def _own_shape(kv_indices: Tensor, shape: Shape, text: str) -> Shape:
     """A mask that was made for one sequence or head may have a function that tells them apart."""
-    batch, heads = (
-        shape[axis] if program.uses(program.parse(text), index) else kv_indices.shape[axis]
-        for axis, index in enumerate(("batch", "head"))
-    )
-    return batch, heads, shape[2], shape[3]
+    return *distinct_sizes(text, shape, kv_indices.shape), shape[2], shape[3]
 
 
 @_torch.without_dynamo

@@ -72,7 +72,7 @@ def from_blocks(
     step = scores_at_a_time(device) // SIDE**2
     for first in range(0, len(places), step):
         own = places[first : first + step]
-        visible = _visible(states, _unravel(own, cells.shape), shape, function)
+        visible = _visible(states, unravel(own, cells.shape), shape, function)
         words = ((visible.view(torch.int64) * _GATHER_BITS) >> 56).to(torch.uint8).view(torch.int32)
         bits[first : first + step] = words
         found = torch.arange(first, first + len(own), dtype=torch.int32, device=device)
@@ -108,7 +108,7 @@ def _listed(counts: Tensor, indices: Tensor, columns: int, is_captured: bool) ->
     ]
 
 
-def _unravel(places: Tensor, shape: torch.Size) -> list[Tensor]:
+def unravel(places: Tensor, shape: torch.Size) -> list[Tensor]:
     """As `torch.unravel_index`, which copies the shape from the host."""
     return [places // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 

@@ -1,12 +1,11 @@
 """Records what a mask or score function does, by running it once on scalars.
 
-This happens at every call, and takes some microseconds an operation. It is how a function's
-captured tensors and numbers are found as they are now, however it reaches them. torch.compile
-follows the same code.
+That is how a function's captured tensors and numbers are found, however it reaches them. It takes
+some microseconds an operation, and torch.compile follows the same code.
 """
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastattn import _torch
+from fastattn.core import eager
+from fastattn.core.mods import captures
 
 _READ_A_VALUE = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
 
 # The form of an argument: ("value", number), ("tensor", place in `tensors`, rank, dtype),
-# ("int", place in `integers`), ("float", place in `floats`), ("tuple", *forms) or ("fixed", itself).
+# ("int", place in `integers`), ("float", place in `floats`), ("tuple", *forms) or
+# ("fixed", itself).
 Form = tuple[Any, ...]
 
 
@@ -42,10 +44,36 @@ class Trace(NamedTuple):
     opaque: Callable[..., Any] | None
 
 
+_MOST_TRACES = 256
+# Each without its tensors, and with their places among those that its function reaches.
+_traces: dict[Hashable, tuple[Trace, list[int]]] = {}
+
+
 def trace(
     function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None = None
 ) -> Trace:
     """With no `score_dtype`, this is a mask function, which takes the four indices alone."""
+    described = None if eager.is_traced() else captures.describe(function)
+    if described is None:
+        return _record(function, device, score_dtype)[0]
+    description, reached = described
+    state = torch.get_default_dtype(), torch.is_grad_enabled(), eager.autocast_dtype(device.type)
+    key = description, device, score_dtype, state
+    if (known := _traces.get(key)) is not None:
+        return known[0]._replace(tensors=[reached[place] for place in known[1]])
+    traced, is_complete = _record(function, device, score_dtype)
+    places: list[Any] = [_last_place(reached, tensor) for tensor in traced.tensors]
+    if is_complete and None not in places:
+        if len(_traces) >= _MOST_TRACES:
+            _traces.clear()
+        _traces[key] = traced._replace(tensors=[]), places
+    return traced
+
+
+def _record(
+    function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None
+) -> tuple[Trace, bool]:
+    """Also gives whether the steps hold all that the function did with tensors."""
     name = "mask_mod" if score_dtype is None else "score_mod"
     if not callable(function):
         raise TypeError(f"{name} must be a function, not {type(function).__name__}")
@@ -65,7 +93,8 @@ def trace(
             raise ValueError(f"{name} reads a tensor on {tensor.device}, but q is on {device}")
     captured = recorder.tensors, recorder.integers, recorder.floats
     opaque = function if recorder.is_opaque else None
-    return Trace(tuple(recorder.steps), form, recorder.functions, *captured, opaque)
+    traced = Trace(tuple(recorder.steps), form, recorder.functions, *captured, opaque)
+    return traced, recorder.is_complete and opaque is None
 
 
 def replay(traced: Trace, *arguments: Tensor) -> Tensor:
@@ -145,13 +174,15 @@ class _Recorder(TorchFunctionMode):
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self.floats: list[float] = []
-        self.is_opaque, self._grad_mode = False, torch.is_grad_enabled()
+        self.is_opaque, self.is_complete = False, True
+        self._grad_mode = torch.is_grad_enabled()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
         if not self._has_value([*args, *kwargs.values()]):
+            self.is_complete = False
             return func(*args, **kwargs)  # it is the same for every score
         if name in _READ_A_VALUE:
             raise TypeError(
@@ -182,6 +213,7 @@ class _Recorder(TorchFunctionMode):
             self.steps.append(Step(name, arguments, keywords, kinds))
             self.functions.append(func)
             self.values += results
+        self.is_complete = self.is_complete and len(results) > 0
         return result
 
     def form_of(self, argument: Any) -> Form:
