@@ -13,7 +13,11 @@ import pybind11
 CSRC = Path(__file__).resolve().parent.parent
 # The kernels say where a multiply and an add fuse: a fused `score * scale - max` misses 0.
 GNU_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-pthread")
-MSVC_FLAGS = ("/nologo", "/std:c++17", "/O2", "/fp:precise", "/EHsc", "/MD", "/bigobj")
+MSVC_FLAGS = (
+    *("/nologo", "/std:c++17", "/O2", "/fp:precise", "/EHsc", "/MD", "/bigobj"),
+    # Without these, MSVC reads templates and lambdas by its own older rules.
+    *("/permissive-", "/Zc:lambda"),
+)
 
 
 class Unit(NamedTuple):

@@ -7,6 +7,7 @@
 #include <math.h>
 
 #include <cstring>
+#include <limits>
 
 #include "common/sequence.h"
 #include "cpu/runtime/runtime.h"
@@ -36,8 +37,8 @@
 namespace fastattn::cpu::FASTATTN_UNIT {
 
 constexpr DType kRealDType = sizeof(Real) == 4 ? DType::kFloat32 : DType::kFloat64;
-constexpr Real kInfinity = Real(INFINITY);
-constexpr Real kNaN = Real(NAN);
+constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+constexpr Real kNaN = std::numeric_limits<Real>::quiet_NaN();
 
 constexpr int whole_vectors(int lanes) { return ceil_div(lanes, kLanes) * kLanes; }
 
