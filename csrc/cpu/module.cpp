@@ -13,6 +13,7 @@
 #include "cpu/program.h"
 #include "cpu/runtime/processor.h"
 #include "cpu/runtime/runtime.h"
+#include "cpu/runtime/torch_pool.h"
 
 namespace fastattn::cpu {
 namespace {
@@ -156,6 +157,7 @@ double fma_rate(const std::string& set, int threads) {
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  use_pool(find_torch_pool());
   module.attr("TILE") = py::make_tuple(kQueryTile, kKeyTile);
   module.attr("OPERATIONS") = py::str(kOperationNames).attr("split")();
   module.def("instruction_sets", instruction_sets);

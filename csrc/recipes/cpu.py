@@ -64,19 +64,13 @@ _DOT_PROBE = """
 using namespace fastattn::cpu::FASTATTN_UNIT;
 void f(float* x) { store(x, dot_bytes(load(x), load(x), load(x))); }
 """
-_OPENMP_PROBE = "#include <omp.h>\nint main() { return omp_get_max_threads() < 1; }"
 
 
 def prepare(extension: Extension, compiler: Any, directory: Path, package: Path) -> bool:
     directory.mkdir(parents=True, exist_ok=True)
     command = host_command(compiler)
-    if compiler.compiler_type == "msvc":
-        # torch brings Intel's OpenMP there, whose threads Microsoft's would only compete with.
-        openmp = []
-    else:
-        has_openmp = _builds([*command, "-fopenmp"], _OPENMP_PROBE, directory)
-        openmp = ["-fopenmp"] if has_openmp else []
-        extension.extra_link_args += ["-pthread", *openmp]
+    if compiler.compiler_type != "msvc":
+        extension.extra_link_args.append("-pthread")
     variants = [
         variant
         for variant in VARIANTS
@@ -84,8 +78,8 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
         or _builds([*command, *_flags(variant, command), "-c"], variant.probe, directory)
     ]
     units = [kernel_unit(with_dot_products(v, command, directory), command) for v in variants]
-    units += [module_unit(variants, command), runtime_unit("processor", command)]
-    units.append(runtime_unit("runtime", [*command, *openmp]))
+    units.append(module_unit(variants, command))
+    units += [runtime_unit(name, command) for name in ("processor", "runtime")]
     # Where objects share an inline function the linker keeps the first: the baseline's.
     extension.extra_objects += reversed(compile_units(units, directory))
     return True

@@ -36,7 +36,6 @@ def simulated_avx512():
     units = [
         *(recipe.kernel_unit(variant, command) for variant in variants),
         recipe.module_unit(variants, command),
-        # Without OpenMP, so that the extension's own threads are tested too.
         recipe.runtime_unit("runtime", command),
         Unit("processor", NATIVE / "simulated_processor.cpp", [*command, f"-I{CSRC}"]),
     ]
@@ -51,7 +50,6 @@ def sanitized(names):
         *GNU_FLAGS,
         "-O1",
         "-g1",
-        "-fopenmp",
         "-DFASTATTN_DOT_PRODUCTS",
         *checks,
     ]

@@ -6,13 +6,8 @@
 #include <iterator>
 #include <new>
 #include <stdexcept>
-#include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#else
 #include <thread>
-#endif
+#include <vector>
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <xmmintrin.h>
@@ -58,14 +53,24 @@ struct Scratch {
 
 thread_local Scratch scratch;
 std::atomic<int64_t> job_count{0};
+ThreadPool pool{};
+
+bool pool_has(int threads) {
+  uint32_t size = 0;
+  return pool.size && pool.size(&size) == 0 && size >= uint32_t(threads);
+}
+
+// A thread that is handed several numbers takes the first, and finds the others' jobs by itself.
+template <class F>
+void on_the_pool(int useful, F work) {
+  const auto call = [](int64_t first, int64_t, void* f) { (*static_cast<F*>(f))(int(first)); };
+  if (pool.for_ranges(0, useful, 1, call, &work) != 0) {
+    throw std::runtime_error("torch could not run the kernel on its threads");
+  }
+}
 
 template <class F>
-void on_each_thread([[maybe_unused]] int threads, [[maybe_unused]] int useful, const F& work) {
-#ifdef _OPENMP
-  // Always the whole team: a smaller one makes the runtime end threads that torch starts again.
-#pragma omp parallel num_threads(threads)
-  work(omp_get_thread_num());
-#else
+void on_new_threads(int useful, const F& work) {
   std::vector<std::thread> team;
   try {
     for (int thread = 1; thread < useful; ++thread) {
@@ -76,7 +81,6 @@ void on_each_thread([[maybe_unused]] int threads, [[maybe_unused]] int useful, c
   }
   work(0);
   for (std::thread& thread : team) thread.join();
-#endif
 }
 
 }  // namespace
@@ -126,6 +130,8 @@ void keep_denormals() {
 #endif
 }
 
+void use_pool(ThreadPool given) { pool = given; }
+
 int64_t jobs_run() { return job_count; }
 
 void run_jobs(int threads, int64_t count, Job job, const void* closure) {
@@ -145,7 +151,6 @@ void run_jobs(int threads, int64_t count, Job job, const void* closure) {
   std::atomic<bool> failed{false};
   std::exception_ptr failure;
   const auto work = [&](int thread) {
-    if (thread >= useful) return;
     [[maybe_unused]] const FlushDenormals flush;
     try {
       for (int turn = 0; turn < useful; ++turn) {
@@ -160,7 +165,13 @@ void run_jobs(int threads, int64_t count, Job job, const void* closure) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }
   };
-  useful > 1 ? on_each_thread(threads, useful, work) : work(0);
+  if (useful == 1) {
+    work(0);
+  } else if (pool_has(useful)) {
+    on_the_pool(useful, work);
+  } else {
+    on_new_threads(useful, work);
+  }
   if (failure) std::rethrow_exception(failure);
 }
 

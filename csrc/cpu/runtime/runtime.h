@@ -41,6 +41,16 @@ void keep_denormals();
 // How many jobs this process has run, which tests compare with the work.
 int64_t jobs_run();
 
+// Two functions of torch's stable C interface. Each gives 0 for success.
+struct ThreadPool {
+  int32_t (*size)(uint32_t* threads);
+  int32_t (*for_ranges)(int64_t begin, int64_t end, int64_t grain,
+                        void (*f)(int64_t begin, int64_t end, void* context), void* context);
+};
+
+// Jobs run on this pool. Only a call that asks for more threads than it has starts its own.
+void use_pool(ThreadPool pool);
+
 using Job = void (*)(const void* closure, int64_t index, int thread);
 
 // Each thread starts on its own run of neighbouring jobs, and then helps with the others' runs.
