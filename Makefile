@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch
 VENV ?= .venv
+EXTRAS ?= dev
 OUT ?= results/gpu-check
 BIN := $(VENV)/bin
 # One thread for each of the workers, which take a core each.
@@ -9,6 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --d
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build test test-tiles test-full gpu-counts sanitize lint format bench gpu-check clean
+.PHONY: wheel test-cpu test-clang test-pythons
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -16,7 +18,7 @@ build: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)' 'setuptools>=77' pybind11 ninja
-	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[$(EXTRAS)]'
 	touch $@
 
 test: build
@@ -45,6 +47,53 @@ build/torch-%/torch: | $(VENV)/installed
 test-full: build $(TRITONS)
 	$(PYTEST) --full
 	$(MAKE) test-torch-2.11.0
+
+# The CPU kernels on this processor, and the code that leads to them.
+CPU_TESTS ?= tests/conformance tests/core tests/cpu tests/flex tests/test_install.py
+test-cpu: build
+	$(PYTEST) $(CPU_TESTS) -k 'not (triton or cuda or simulated or qemu)'
+
+# Runs test-cpu in a copy of the checkout, build/$(1), which leaves the extensions here alone.
+define test_copy
+	mkdir -p build/$(1)
+	find build/$(1) -mindepth 1 -maxdepth 1 ! -name build ! -name .venv -exec rm -r {} +
+	git ls-files -z --cached --others --exclude-standard | \
+	  tar --null --ignore-failed-read -T - -cf - | tar -C build/$(1) -xf -
+	FASTATTN_BUILD_CUDA=0 PYTHONPATH=$(CURDIR)/build/$(1) $(MAKE) -C build/$(1) test-cpu
+endef
+
+CLANG ?= clang++
+test-clang: $(VENV)/installed
+	$(call test_copy,clang) VENV=$(abspath $(VENV)) CXX=$(CLANG) LDCXXSHARED='$(CLANG) -shared'
+
+# Each needs that Python on the PATH, and gets its own .venv and torch.
+test-pythons: test-python-3.10 test-python-3.14
+test-python-%:
+	$(call test_copy,python-$*) VENV=.venv PYTHON=python$* EXTRAS=test
+
+# For Linux. With micromamba it is built against glibc 2.28, as torch is, and holds what it needs of
+# libstdc++. Without, it needs libraries as new as this machine's. Its file name tells which.
+MICROMAMBA ?= $(shell command -v micromamba)
+ifneq ($(MICROMAMBA),)
+WHEEL_CXX := $(CURDIR)/build/gcc/bin/$(shell uname -m)-conda-linux-gnu-g++
+CONDA_PLATFORM := linux-$(patsubst x86_64,64,$(shell uname -m))
+wheel: export CXX := $(WHEEL_CXX)
+wheel: export LDCXXSHARED := $(WHEEL_CXX) -shared -static-libstdc++ -Wl,--exclude-libs,ALL
+wheel: | $(WHEEL_CXX)
+$(WHEEL_CXX):
+	$(MICROMAMBA) create --quiet --yes --prefix $(CURDIR)/build/gcc --channel conda-forge \
+	  gxx_$(CONDA_PLATFORM)=14 sysroot_$(CONDA_PLATFORM)=2.28
+endif
+
+# The linker records folders of this machine as places to look for libraries, so they are removed.
+wheel: $(VENV)/installed
+	rm -rf build/wheel
+	FASTATTN_BUILD_CUDA=0 $(BIN)/python -m build --outdir build/wheel
+	$(BIN)/python -m wheel unpack --dest build/wheel build/wheel/*.whl
+	$(BIN)/patchelf --remove-rpath build/wheel/*/fastattn/*.so
+	$(BIN)/python -m wheel pack --dest-dir build/wheel build/wheel/*/
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
 
 sanitize: build
 	$(BIN)/python -m tests.cpu.sanitize

@@ -45,7 +45,9 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
     (package / NOTE).unlink(missing_ok=True)
     try:
         if switch == "0":
-            raise CannotBuild(f"{SWITCH} was 0")
+            raise CannotBuild(
+                f"{SWITCH} was 0, as for a wheel. An install from source can build it"
+            )
         _build(extension, directory)
     except CannotBuild as reason:
         if switch == "1":
