@@ -11,6 +11,7 @@ import copy
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastattn
-from fastattn.bench import timing
+from fastattn.bench import machine, timing
+from fastattn.bench.results import Cell, Report, Row
 from fastattn.cli.options import positive
 from fastattn.compat import flash_attn
 
@@ -240,7 +242,7 @@ def flattened(result: Any) -> Tensor:
     return torch.cat([part.flatten() for part in parts])
 
 
-def measure(contest: Contest, rounds: int) -> str:
+def measure(contest: Contest, rounds: int, group: str, report: Report) -> str:
     functions = {"peer": contest.peer, "ours": contest.ours}
     with torch.set_grad_enabled(contest.with_gradients):
         expected, found = flattened(contest.peer()), flattened(contest.ours())
@@ -252,6 +254,8 @@ def measure(contest: Contest, rounds: int) -> str:
     ratio = statistics.median(a / b for a, b in zip(*samples.values(), strict=True))
     peer, ours = (1e6 * statistics.median(times) for times in samples.values())
     shape = ", ".join(map(str, contest.shape))
+    cells = {"peer": Cell(samples=samples["peer"]), "fastattn": Cell(samples=samples["ours"])}
+    report.rows.append(Row(contest.title, shape, "float32", group, cells))
     return f"| {contest.title} | {shape} | {peer:,.1f} | {ours:,.1f} | {ratio:.2f} |"
 
 
@@ -264,14 +268,18 @@ def run_rows(
     """Prints a table of the rows that the command line names. Each is made from `arguments`."""
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(rows)}; by default all")
     parser.add_argument("--rounds", type=positive, default=rounds)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="keep every sample there")
     args = parser.parse_args()
     if unknown := set(args.rows) - set(rows):
         parser.error(f"there are no rows named {', '.join(sorted(unknown))}")
     print("| work | B, H, L, S, D | peer, µs | ours, µs | ratio |")
     print("| --- | --- | --: | --: | --: |")
+    report = Report("cpu", machine.environment(CPU))
     for name in args.rows or rows:
         for contest in rows[name](*arguments(args)):
-            print(measure(contest, args.rounds), flush=True)
+            print(measure(contest, args.rounds, name, report), flush=True)
+    if args.json:
+        report.save(args.json)
 
 
 def main() -> None:

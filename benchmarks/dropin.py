@@ -7,16 +7,17 @@ Each ratio is the baseline's time over the candidate's, as the median of interle
 
 import argparse
 import copy
-import statistics
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import fastattn
-from fastattn.bench import machine, timing
+from fastattn.bench import machine, tables, timing
+from fastattn.bench.results import Cell, Report, Row
 from fastattn.cli.options import positive
 
 CPU = torch.device("cpu")
@@ -28,6 +29,7 @@ class Contest(NamedTuple):
     baseline: Callable[[], object]
     candidate: Callable[[], object]
     work: float = 1.0  # the candidate's work over the baseline's
+    with_gradients: bool = False
 
 
 def stock_and_patched(training: bool) -> list[Callable[[], Tensor]]:
@@ -57,13 +59,13 @@ def stock_and_patched(training: bool) -> list[Callable[[], Tensor]]:
 
 def training() -> Iterator[Contest]:
     stock, patched = stock_and_patched(training=True)
-    yield Contest("nn.Transformer training step: stock, patched", stock, patched)
+    yield Contest("nn.Transformer, a training step: patched against stock", stock, patched)
 
 
 def evaluation() -> Iterator[Contest]:
     stock, patched = stock_and_patched(training=False)
     torch.testing.assert_close(patched(), stock())
-    yield Contest("nn.Transformer in eval: stock, patched", stock, patched)
+    yield Contest("nn.Transformer in eval: patched against stock", stock, patched)
 
 
 def packed() -> Iterator[Contest]:
@@ -87,10 +89,11 @@ def packed() -> Iterator[Contest]:
         for tensor in (*dense, *flat):
             tensor.requires_grad_(passes != "forward")
         yield Contest(
-            f"as many scores, {passes}: dense, packed",
+            f"{passes}, per score: packed against dense",
             runner(fastattn.attention, dense),
             runner(fastattn.varlen_attention, flat, edges, edges),
             scores / (batch * typical**2),
+            with_gradients=passes != "forward",
         )
 
 
@@ -109,7 +112,7 @@ def paged() -> Iterator[Contest]:
             cache.append(k, v)
         torch.testing.assert_close(cache.attend(q), contiguous.attend(q))
         yield Contest(
-            f"decode over {keys} keys: contiguous, pages of {page_size}",
+            f"decode over {keys} keys: pages of {page_size} against contiguous",
             lambda: contiguous.attend(q),
             lambda cache=cache: cache.attend(q),  # type: ignore[misc]
         )
@@ -118,32 +121,53 @@ def paged() -> Iterator[Contest]:
 CONTESTS = {"training": training, "eval": evaluation, "packed": packed, "paged": paged}
 
 
-def measure(contest: Contest, rounds: int) -> str:
-    functions = {"baseline": contest.baseline, "candidate": contest.candidate}
-    memory = [machine.with_peak_memory(function, CPU)[1] for function in functions.values()]
+def measure(contest: Contest, rounds: int, group: str) -> Row:
+    """Our times are for as much work as the baseline does."""
+    functions = {"baseline": contest.baseline, "fastattn": contest.candidate}
+    memory = {name: machine.with_peak_memory(f, CPU)[1] for name, f in functions.items()}
     effort = timing.Effort(rounds * 3, seconds=1.5 * rounds)
     samples = timing.interleave(functions, dict.fromkeys(functions, 1.0), CPU, effort)
-    ratios = [contest.work * a / b for a, b in zip(*samples.values(), strict=False)]
-    times = "".join(f"{1000 * statistics.median(s):10.1f}" for s in samples.values())
-    peaks = "".join("       ?" if m is None else f"{m / 2**20:8.0f}" for m in memory)
-    return f"{contest.title:52}{times}{statistics.median(ratios):8.2f}{peaks}"
+    samples["fastattn"] = [seconds / contest.work for seconds in samples["fastattn"]]
+    cells = {name: Cell(samples=samples[name], memory=memory[name]) for name in functions}
+    return Row(contest.title, "", "float32", group, cells)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(CONTESTS)}")
-    parser.add_argument("--rounds", type=positive, default=5, help="more give steadier figures")
+def line(row: Row) -> str:
+    cells = row.cells.values()
+    times = "".join(f"{1000 * cell.seconds:12.1f}" for cell in cells)
+    peaks = "".join("       ?" if c.memory is None else f"{c.memory / 1e6:8.0f}" for c in cells)
+    return f"{row.name:60}{times}{row.ratio('baseline', 'fastattn'):8.2f}{peaks}"
+
+
+def run_contests(
+    parser: argparse.ArgumentParser,
+    contests: dict[str, Callable[..., Iterator[Contest]]],
+    arguments: Callable[[argparse.Namespace], tuple[Any, ...]] = lambda _: (),
+    rounds: int = 5,
+) -> None:
+    """Times the contests that the command line names. Each is made from `arguments`."""
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(contests)}")
+    add("--rounds", type=positive, default=rounds, help="more give steadier figures")
+    add("--threads", type=positive)
+    add("--json", type=Path, metavar="FILE", help="keep every sample there")
     args = parser.parse_args()
-    if not set(args.names) <= set(CONTESTS):
-        parser.error(f"choose among {', '.join(CONTESTS)}")
+    if not set(args.names) <= set(contests):
+        parser.error(f"choose among {', '.join(contests)}")
     warnings.filterwarnings("ignore", ".*nested tensors is in prototype")
     torch.manual_seed(0)
-    print(f"fp32, {torch.get_num_threads()} threads")
-    print(f"{'baseline, candidate':52}{'ms':>10}{'ms':>10}{'ratio':>8}{'peak MB':>8}{'peak MB':>8}")
-    for name in args.names or CONTESTS:
-        for contest in CONTESTS[name]():
-            print(measure(contest, args.rounds), flush=True)
+    with machine.threads(args.threads):
+        report = Report("cpu", machine.environment(CPU))
+        print(tables.summary(report))
+        print(f"{'fp32':60}{'baseline ms':>12}{'ours ms':>12}{'ratio':>8}{'peak MB, each':>16}")
+        for name in args.names or contests:
+            for contest in contests[name](*arguments(args)):
+                with torch.set_grad_enabled(contest.with_gradients):
+                    report.rows.append(measure(contest, args.rounds, name))
+                print(line(report.rows[-1]), flush=True)
+    if args.json:
+        report.save(args.json)
 
 
 if __name__ == "__main__":
-    main()
+    run_contests(argparse.ArgumentParser(description=__doc__.splitlines()[0]), CONTESTS)

@@ -1,11 +1,12 @@
-"""Measures the benchmark page's runs and rewrites docs/benchmarks.md from their JSON.
+"""Measures the benchmark page's runs and rewrites its pages and the README's chart from JSON.
 
 Each run has a file in its machine's folder of docs/benchmarks/, replaced only when it succeeds.
-So a run on another processor or card adds to the page.
+So a run on another processor or card adds a page.
 """
 
 import argparse
 import shlex
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 _TEXT = "--text docs/attention.md"
 
 # The arguments of `fastattn bench` for each run.
-RUNS = {
+_BENCH_RUNS = {
     "cpu-fp32": "--dtype fp32 --seconds 1.5 --peers all --plot length.png",
     "cpu-bf16": "--dtype bf16 --seconds 1.5 --peers zentorch",
     "cpu-flex": "padded window --dtype fp32 --forward --peers flex",
@@ -38,6 +39,16 @@ RUNS = {
     ),
     "gpu": "--device cuda",
 }
+_BENCH = "fastattn bench"
+# The command of each run.
+RUNS = {
+    **{
+        f"job-{job}": f"python -m benchmarks.whole_models {job}"
+        for job in ("rerank", "embed", "finetune", "decode", "small")
+    },
+    **{script: f"python -m benchmarks.{script}" for script in ("flex", "calls", "dropin")},
+    **{name: f"{_BENCH} {arguments}" for name, arguments in _BENCH_RUNS.items()},
+}
 
 
 def measure(name: str, folder: Path, extra: Sequence[str]) -> bool:
@@ -48,7 +59,11 @@ def measure(name: str, folder: Path, extra: Sequence[str]) -> bool:
                 arguments[index] = str(ROOT / argument)
             elif argument.endswith(".png"):  # the page draws its own pictures, from the JSON
                 arguments[index] = f"{scratch}/{argument}"
-        if cli.main(["bench", *arguments]) != 0:
+        if RUNS[name].startswith(_BENCH):
+            status = cli.main(arguments[1:])
+        else:
+            status = subprocess.call([sys.executable, *arguments[1:]], cwd=ROOT)
+        if status != 0:
             return False
         report = Report.load(Path(scratch, "run.json"))
     report.arguments = f"{RUNS[name]} {shlex.join(extra)}".strip()
@@ -65,8 +80,8 @@ def _keep(report: Report, folder: Path, name: str) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("runs", nargs="*", help=f"of {', '.join(RUNS)}, or cpu or model; default: all but gpu")
-    add("--render", action="store_true", help="measure nothing; only rewrite the page")
+    add("runs", nargs="*", help=f"of {', '.join(RUNS)}, or job, cpu or model; default: all but gpu")
+    add("--render", action="store_true", help="measure nothing; only rewrite the pages")
     add("--gpu-json", type=Path, metavar="FILE", help="take the GPU run from there, and render")
     add("--extra", default="", help="more arguments for each run, as --extra='--seconds 5'")
     add("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")

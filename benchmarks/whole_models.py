@@ -22,10 +22,8 @@ from torch import Tensor
 
 import fastattn
 import fastattn.hf
-from benchmarks.dropin import Contest, measure
-from fastattn.bench import machine
+from benchmarks.dropin import Contest, run_contests
 from fastattn.bench.measure import distance
-from fastattn.cli.options import positive
 from fastattn.text import read_lines
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -116,7 +114,7 @@ def finetune(text: str) -> Iterator[Contest]:
 
         return step
 
-    yield Contest(title, *map(trainer, models))
+    yield Contest(title, *map(trainer, models), with_gradients=True)
 
 
 @torch.no_grad()
@@ -143,10 +141,10 @@ def decode(text: str) -> Iterator[Contest]:
         return out
 
     default = stock, holding_prompts(transformers.DynamicCache(config=stock.config))
-    title = f"SmolLM2-135M, {rows} rows, after {length} tokens"
+    title = f"SmolLM2-135M, decoding after {rows} x {length} tokens"
     yield contest(title, default, (ours, holding_prompts(fastattn.hf.Cache(ours.config))), run)
     quantized = holding_prompts(fastattn.hf.Cache(ours.config, quantize="int8"))
-    yield contest("the same with the int8 cache", default, (ours, quantized), run, INT8_TOLERANCE)
+    yield contest(f"{title}, int8 cache", default, (ours, quantized), run, INT8_TOLERANCE)
 
 
 def generate(model: Any, ids: Tensor, new_tokens: int, **more: Any) -> Tensor:
@@ -192,26 +190,11 @@ CONTESTS = {each.__name__: each for each in (rerank, embed, finetune, decode, sm
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(CONTESTS)}")
-    parser.add_argument("--rounds", type=positive, default=10, help="more give steadier figures")
-    parser.add_argument("--threads", type=positive)
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("method.md"))
-    args = parser.parse_args()
-    if not set(args.names) <= set(CONTESTS):
-        parser.error(f"choose among {', '.join(CONTESTS)}")
-    text = " ".join(read_lines(args.text))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", ".*nested tensors is in prototype")
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # 5.17 has no other name
-    torch.manual_seed(0)
-    with machine.threads(args.threads):
-        print(*(f"{k} {v}" for k, v in machine.environment(torch.device("cpu")).items()), sep=", ")
-        print(f"{'fp32':52}{'stock ms':>10}{'ours ms':>10}{'ratio':>8}{'peak MB, each':>16}")
-        for name in args.names or CONTESTS:
-            for each in CONTESTS[name](text):
-                with torch.set_grad_enabled(name == "finetune"):
-                    print(measure(each, args.rounds), flush=True)
+    run_contests(parser, CONTESTS, lambda args: (" ".join(read_lines(args.text)),), rounds=10)
 
 
 if __name__ == "__main__":
