@@ -5,6 +5,8 @@ VENV ?= .venv
 EXTRAS ?= dev
 OUT ?= results/gpu-check
 BIN := $(VENV)/bin
+# pip compiles nothing here, so without a cache each process of the tests would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 # One thread for each of the workers, which take a core each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
