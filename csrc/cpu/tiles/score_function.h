@@ -51,6 +51,7 @@ class Interpreter {
   };
 
   static constexpr int kLongestLine = 2 * kKeyTile;
+  static constexpr size_t kCachedTableBytes = 32 * 1024;
 
   Spread spread_of(Varies varies) const {
     if (varies == Varies::kNever) return Spread::kOnce;
@@ -313,23 +314,28 @@ class Interpreter {
         [&](int i) { return corner + step * (lesser(i - lines_ + 1, tile_.lanes() - 1)); });
   }
 
-  // The keys of a tile are its lines, and they are neighbours in most tables. So a few lines go
-  // together, while the cache still holds what the first one fetched.
   template <class Result, class Stored>
   void look_up(const View& view) {
-    constexpr int kTogether = 16;
     const Stored* table = static_cast<const Stored*>(view.data);
     const Lines<const Integer> addresses = operand<Integer>(0);
+    const Unsigned last = view.size[3] - 1;
+    if (last * sizeof(Stored) < kCachedTableBytes || result_->spread != Spread::kByScore) {
+      return by_element<Result>([=](Unsigned at) { return table[lesser(at, last)]; }, addresses);
+    }
+    // The keys of a tile are its lines, and they are neighbours in most tables. So the lines that
+    // share a cache line go together, while the next such group is on its way from memory.
+    constexpr int kTogether = 16;
+    const auto entry = [=](int line, int lane) {
+      return table + lesser<Unsigned>(addresses.data[line * addresses.pitch + lane], last);
+    };
     Result* result = new_result<Result>();
-    const Integer last = view.size[3] - 1;
-    const int lines = result_lines(), lanes = result_lanes(), pitch = pitch_;
+    const int lines = lines_, lanes = width_, pitch = pitch_;
+    for (int lane = 0; lane < lanes; ++lane) prefetch(entry(0, lane));
     for (int first = 0; first < lines; first += kTogether) {
-      const int end = lesser(first + kTogether, lines);
+      const int end = lesser(first + kTogether, lines), ahead = lesser(end + kTogether, lines) - 1;
       for (int lane = 0; lane < lanes; ++lane) {
-        for (int line = first; line < end; ++line) {
-          const Unsigned address = addresses.data[line * addresses.pitch + lane];
-          result[line * pitch + lane] = table[lesser<Unsigned>(address, last)];
-        }
+        prefetch(entry(ahead, lane));
+        for (int line = first; line < end; ++line) result[line * pitch + lane] = *entry(line, lane);
       }
     }
   }
