@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastattn import _torch
 from fastattn.core import buffers
+from fastattn.core.mods import cells
 from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted, ceil_div
 
 DEVICE_TYPE = "cuda"
@@ -61,8 +62,6 @@ def unsupported(problem: Problem) -> str | None:
         return f"it takes head dims to {MAX_HEAD_DIM}, not {q.shape[3]} and {problem.v.shape[3]}"
     if problem.score_program is not None:
         return "it runs no score function"
-    if problem.mask_cells is not None:
-        return "it reads no block mask"
     if problem.is_quantized:
         return "it does not read int8 keys"
     return _refusal(q.get_device(), q.dtype)
@@ -72,7 +71,7 @@ def describe(problem: Problem) -> Description:
     p, queue, kernels = _readable_inputs(problem), _queue(problem), extension()
     if p.max_q <= MAX_DECODE_QUERIES:
         kernel, rows, keys = "decode", MAX_DECODE_QUERIES, kernels.DECODE_TILE
-        block_mask, detail = None, f"the keys in {_splits(p)} splits"
+        block_mask, detail = _scan(queue, _as_decode_skips(p)), f"the keys in {_splits(p)} splits"
     else:
         kernel, rows, keys = kernels.forward_tiles(queue, p)
         block_mask, detail = _scan(queue, p), f"{rows}x{keys} tiles"
@@ -134,6 +133,16 @@ def _decode(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None
     extension().decode(queue, p, out, stats, splits, partials)
 
 
+def _as_decode_skips(p: Problem) -> Problem:
+    """For counting tiles: decode skips by a block mask only, and for a group of heads at once."""
+    shown = p.mask_cells
+    if shown is not None and shown.shape[1] > 1:
+        is_seen = (shown != cells.EMPTY).unflatten(1, (p.kv_heads, -1)).any(2)
+        shown = torch.where(is_seen, cells.FULL, cells.EMPTY).int()
+        shown = shown.repeat_interleave(p.heads // p.kv_heads, 1)
+    return p._replace(mask=None, bias=None, mask_cells=shown)
+
+
 def _splits(p: Problem) -> int:
     """As many as let all blocks run at once, so that none waits for a second wave."""
     most = min(p.max_k, p.left + p.right + p.max_q) // MIN_SPLIT_KEYS
@@ -187,7 +196,7 @@ def _zero_sums(p: Problem, table: Tensor) -> Tensor:
 
 def _scan(queue: Queue, p: Problem) -> Tensor | None:
     """The block mask of csrc/cuda/launch/block_mask.h, by which the kernels skip tiles."""
-    if p.mask is None and p.bias is None:
+    if p.mask is None and p.mask_cells is None and p.bias is None:
         return None
     kernels = extension()
     block_mask = p.q.new_empty(kernels.scan_bytes(p), dtype=torch.uint8)

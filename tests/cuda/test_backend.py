@@ -96,6 +96,22 @@ def test_the_buckets_between_64_and_128(target, launches, dim, value_dim, option
     assert launches() > 0
 
 
+@on_both
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("cap", [1e30, 1e38, torch.finfo(torch.float32).max])
+def test_a_huge_softcap_changes_no_bit(target, launches, queries, cap):
+    qkv = [t.requires_grad_() for t in inputs(queries, 100, device=target.device)]
+
+    def results(**options):
+        # Slopes of 0 select the same kernel with and without the cap.
+        options |= {"alibi_slopes": torch.zeros(1, device=target.device), "return_lse": True}
+        out, lse = fastattn.attention(*qkv, backend="cuda", **options)
+        return out, lse, *torch.autograd.grad(out, qkv[1:], qkv[0].detach())
+
+    assert all(map(torch.equal, results(softcap=cap), results()))
+    assert launches() > 0
+
+
 FIVE_PRODUCTS, SEVEN_PRODUCTS = (
     ["key_gradients", "round_query_sums"],
     ["key_gradients", "query_gradients"],
@@ -178,7 +194,7 @@ def test_a_bad_length_spoils_the_gradients_of_its_tables(target, launches):
     lengths = torch.tensor([40, 41, 40], device=target.device)
     problem = call.problem()._replace(kv_lengths=lengths)
     result = cuda.forward(problem, with_stats=True)
-    wanted = Wanted(False, False, False, True, True, False)
+    wanted = Wanted._make(name.endswith("bias") for name in Wanted._fields)
     gradients = cuda.backward(problem, result, call.q, None, wanted)
     assert result.stats[:, 1].isnan().all()
     assert gradients.bias[1].isnan().all()

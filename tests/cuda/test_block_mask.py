@@ -1,4 +1,4 @@
-"""The scan of masks and biases, and the tiles that it lets the kernels skip."""
+"""The scan of masks, block masks and biases, and the tiles that it lets the kernels skip."""
 
 import math
 
@@ -11,13 +11,23 @@ import fastattn
 from fastattn.backends import cuda
 from fastattn.conformance import Call, verify
 from fastattn.core.arguments import build_problem
+from fastattn.core.problem import Wanted
 from tests.cuda.common import diagonal_blocks, inputs, on_both
 from tests.cuda.emulation import emulate
 
 TABLE_DTYPES = [torch.bool, torch.float16, torch.bfloat16, torch.float32]
 
 
+def as_block_mask(visible):
+    def function(b, h, i, j):
+        return visible[b, h, i, j]
+
+    return fastattn.create_block_mask(function, *visible.shape, visible.device, 64)
+
+
 def as_option(visible, dtype):
+    if dtype == "blocks":
+        return {"mask": as_block_mask(visible)}
     return {"mask": visible} if dtype == torch.bool else {"bias": visible.float().log().to(dtype)}
 
 
@@ -30,7 +40,7 @@ def skipped(q, k, v, **options):
 
 
 @on_both
-@pytest.mark.parametrize("dtype", TABLE_DTYPES)
+@pytest.mark.parametrize("dtype", [*TABLE_DTYPES, "blocks"])
 def test_hidden_tiles_are_never_computed(target, launches, dtype):
     """A weight of zero would carry NaN from one block of the diagonal to the others."""
     q, k, v = (t.requires_grad_() for t in inputs(320, 320, device=target.device))
@@ -79,6 +89,65 @@ def test_an_expanded_table_takes_no_more_room_than_its_source(dtype):
 
 
 @on_both
+@pytest.mark.parametrize(("queries", "dim"), [(3, 16), (150, 16), (70, 128)])
+@pytest.mark.parametrize("with_table", [False, True])
+def test_a_block_mask_gives_the_bits_of_its_dense_mask(target, launches, queries, dim, with_table):
+    """With a table's gradient, the query kernel also computes the tiles that it could skip."""
+    q = torch.randn(2, 2, queries, dim, device=target.device).half()
+    k, v = torch.randn(2, 2, 1, 270, dim, device=target.device).half()
+    shares = torch.tensor([0, 0, 0.02, 0.5, 1])[torch.randint(5, (2, 2, 3, 5))]
+    shares = shares.repeat_interleave(64, 2).repeat_interleave(64, 3)[..., :queries, :270]
+    visible = (torch.rand_like(shares) < shares).to(target.device)
+    table = torch.randn(2, 9, device=target.device) if with_table else None
+
+    def results(mask):
+        problem = build_problem(q, k, v, mask=mask, relative_bias=table, deterministic=True)
+        result = cuda.forward(problem, with_stats=True)
+        wanted = Wanted._make(getattr(problem, name) is not None for name in Wanted._fields)
+        return result[:2], cuda.backward(problem, result, q, None, wanted)
+
+    torch.testing.assert_close(results(as_block_mask(visible)), results(visible), rtol=0, atol=0)
+    assert launches() > 0
+
+
+def test_a_block_mask_keeps_bits_for_its_partial_cells_only():
+    mask = fastattn.create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 4096, 4096, "cpu")
+    problem = build_problem(*inputs(4096, 4096), mask=mask)
+    with emulate():
+        assert cuda.extension().scan_bytes(problem) <= 5 * 64**2 + 512 * (2 * 64 + 1)
+
+
+@on_both
+@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.parametrize("bad", [-3, 1, 2**31 - 1])
+def test_a_cell_that_names_no_bits_is_empty(target, launches, queries, bad):
+    q, k, v = inputs(queries, 128, device=target.device)
+    cells = torch.tensor([-2, bad]).int().repeat(1, 1, math.ceil(queries / 64), 1).to(q.device)
+    bits = cells.new_full((1, 64, 2), -1)
+    problems = (
+        build_problem(q, k, v)._replace(mask_cells=cells, mask_bits=bits),
+        build_problem(q, k, v, kv_lengths=[64]),
+    )
+    assert torch.equal(*(cuda.forward(p, with_stats=False).out for p in problems))
+    assert launches() > 0
+
+
+@on_both
+def test_decode_skips_the_keys_that_a_block_mask_hides_from_a_group_of_heads(target, launches):
+    q, k, v = inputs(2, 1024, device=target.device)
+    q = torch.cat([q, -q], 1)
+    visible = torch.zeros(1, 2, 2, 1024, dtype=torch.bool, device=target.device)
+    visible[:, 0, :, 192:256] = visible[:, 1, :, 640:768] = visible[:, 1, 1, -1] = True
+    is_read = visible.any(1).any(1).view(-1, 16).any(1).repeat_interleave(16)
+    poisoned, mask = v.masked_fill(~is_read[:, None], math.nan), as_block_mask(visible)
+    found = fastattn.attention(q, k, poisoned, mask=mask, backend="cuda")
+    assert torch.equal(found, fastattn.attention(q, k, v, mask=visible, backend="cuda"))
+    assert skipped(q, k, v, mask=mask) == 12 / 16
+    assert skipped(q, k, v, mask=visible) == 0
+    assert launches() > 0
+
+
+@on_both
 def test_a_walk_goes_on_past_32_tiles(target, launches):
     for queries, keys in [(20, 2200), (2200, 20)]:
         q, k, v = (t.requires_grad_() for t in inputs(queries, keys, device=target.device))
@@ -112,9 +181,10 @@ def spoil(name, tensors, options):
         q[..., 5, :], k[..., 100, :] = 100, 100
     elif name == "a row of nothing else":
         options["bias"][..., 5, :] = -1e4
-    elif name == "its other keys masked":
-        options["mask"] = torch.ones(1, 1, 128, 128, dtype=torch.bool)
-        options["mask"][..., 5, :64] = False
+    elif name.startswith("its other keys masked"):
+        visible = torch.ones(1, 1, 128, 128, dtype=torch.bool)
+        visible[..., 5, :64] = False
+        options["mask"] = as_block_mask(visible) if name.endswith("blocks") else visible
     elif name == "its other keys out of the window":
         options.update(window=(0, None), q_offset=59)
     elif name == "its other keys almost as low":
@@ -133,7 +203,13 @@ def spoil(name, tensors, options):
     [
         *("a huge product", "a row of nothing else", "its other keys masked"),
         *("its other keys out of the window", "its other keys almost as low"),
-        *("alibi", "a relative bias", "a nan key", "a nan value"),
+        *(
+            "its other keys masked by blocks",
+            "alibi",
+            "a relative bias",
+            "a nan key",
+            "a nan value",
+        ),
     ],
 )
 def test_an_additive_mask_skips_nothing_that_could_matter(name):

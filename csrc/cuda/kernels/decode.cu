@@ -75,9 +75,28 @@ struct GroupPlace {
     return s.keys_seen_by_any(queries[r], queries[r] + 1);
   }
 
-  // So few queries are not worth a scan, so this reads the mask itself.
+  // The caller's block mask for row slot r, from the first key of a tile on.
+  FASTATTN_DEVICE uint32_t block_mask_bits(const Problem& p, int r, int tile_key) const {
+    const int i = lesser(queries[r], p.max_q - 1);
+    return p.mask_word(heads[r].b, heads[r].h, i, tile_key & ~31) >> (tile_key & 31);
+  }
+
+  // Whether the block mask hides a tile from all the rows. A whole warp calls this.
+  FASTATTN_DEVICE bool is_hidden(const Problem& p, int tile_key) const {
+    const uint32_t bits = block_mask_bits(p, 0, tile_key) | block_mask_bits(p, 1, tile_key);
+    return !ballot(bits & ((1u << kDecodeTile) - 1));
+  }
+
+  // So few queries are not worth a scan, so this reads the caller's mask itself.
   template <int kN>
   FASTATTN_DEVICE void hide_by_mask(float (&scores)[1][kN][4], const Problem& p) const {
+    if (p.mask_cells) {
+      const uint32_t bits[] = {block_mask_bits(p, 0, first_key), block_mask_bits(p, 1, first_key)};
+      for_each(scores, [&](float& score, int r, int c) {
+        if (!(bits[r] >> lane_column() & 1u << slot_column(c))) score = -kInfinity;
+      });
+      return;
+    }
     for_each(scores, [&](float& score, int r, int c) {
       const auto* entry = static_cast<uint8_t*>(p.mask.data) + entry_offset(p, p.mask, *this, r, c);
       if (!load_global(entry)) score = -kInfinity;
@@ -143,10 +162,7 @@ FASTATTN_DEVICE void decode(const Decode& a) {
     if (key < keys.end) reader.copy(stages.first(stage), stages.second(stage), 0, key, true);
     commit_copies();
   };
-  int key = keys.begin + warp * kDecodeTile;
   copy_queries(q, p, s, b, rows, kThreads);
-  prefetch(key, 0);
-  prefetch(key + kStep, 1);
 
   GroupPlace place;
   FASTATTN_UNROLL
@@ -154,18 +170,30 @@ FASTATTN_DEVICE void decode(const Decode& a) {
     place.heads[r] = read_head(p, b, rows.head(lane_row() + slot_row(r)));
     place.queries[r] = rows.query(lane_row() + slot_row(r));
   }
+  // This warp's first tile, from `key` on, that the block mask does not hide.
+  const auto first_visible = [&](int key) {
+    FASTATTN_NO_UNROLL
+    while (p.mask_cells && key < keys.end && place.is_hidden(p, key)) key += kStep;
+    return key;
+  };
+  int key = first_visible(keys.begin + warp * kDecodeTile), next_key = first_visible(key + kStep);
+  prefetch(key, 0);
+  prefetch(next_key, 1);
+
   RunningAttention<V, 1, kDecodeTile> attention(p);
-  const Checks checks{.position = true, .mask = bool(p.mask), .bias = bool(p.bias)};
+  const Checks checks{.position = true, .mask = p.is_masked(), .bias = bool(p.bias)};
   wait_for_copies<1>();
   sync_block();  // q is everyone's
   FASTATTN_NO_UNROLL
-  for (int stage = 0; key < keys.end; key += kStep, stage ^= 1) {
+  for (int stage = 0; key < keys.end; stage ^= 1) {
     wait_for_copies<1>();
     sync_warp();
     place.first_key = key;
     attention.step(p, s, place, checks, q, stages.first(stage), stages.second(stage));
     sync_warp();
-    prefetch(key + 2 * kStep, stage);
+    key = next_key;
+    next_key = first_visible(key + kStep);
+    prefetch(next_key, stage);
   }
 
   const WarpResults<kDim> results{q.from(kDecodeTile).start};

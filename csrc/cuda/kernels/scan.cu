@@ -75,7 +75,8 @@ FASTATTN_KERNEL(kScanWarps* kWarpSize, 1) scan_mask_kernel(FASTATTN_ARGUMENTS Sc
   const BlockMask& result = a.buffers.block_mask;
   const Cell cell(a.problem.mask, result.mask_cells, 1);
   if (cell.columns <= 0) return;
-  uint32_t* words = result.mask_bits.at<uint32_t>(cell.b, cell.h, cell.down, cell.across);
+  uint32_t* words = result.mask_bits +
+                    result.mask_cells.offset(cell.b, cell.h, cell.down, cell.across) * kCellWords;
   bool shows = false, hides = false;
   FASTATTN_NO_UNROLL
   for (int row = 0; row < kCellSide; row += kWarpSize) {
@@ -89,6 +90,36 @@ FASTATTN_KERNEL(kScanWarps* kWarpSize, 1) scan_mask_kernel(FASTATTN_ARGUMENTS Sc
   }
   const uint8_t state = (ballot(shows) ? kShowsSome : 0) | (ballot(hides) ? kChangesSome : 0);
   cell.store(result.mask_cells, state);
+}
+
+// The caller's block mask says all that a scan would find, and only has to be rewritten in the
+// kernels' layout. A thread takes one cell and one word of bits.
+FASTATTN_KERNEL(kCellWords, 1) convert_block_mask_kernel(FASTATTN_ARGUMENTS Scan a) {
+  const Problem& p = a.problem;
+  const BlockMask& result = a.buffers.block_mask;
+  const int64_t empty_slot = p.mask_bits.size[1];
+
+  if (const int slot = block_index(); slot <= empty_slot) {
+    const int i = thread_index() / 2, half = thread_index() % 2;
+    store_global(result.mask_bits + int64_t(slot) * kCellWords + mask_word(i, 32 * half),
+                 slot < empty_slot ? load_global(p.mask_bits.at<uint32_t>(0, slot, i, half)) : 0u);
+  }
+
+  const int64_t index = int64_t(block_index()) * kCellWords + thread_index();
+  if (index >= entries(result.mask_cells)) return;
+  int64_t offset = 0;
+  uint32_t rest = index;
+  FASTATTN_UNROLL
+  for (int axis = 3; axis >= 0; --axis) {
+    const uint32_t size = result.mask_cells.size[axis];
+    offset += rest % size * p.mask_cells.stride[axis];
+    rest /= size;
+  }
+  const int32_t cell = load_global(static_cast<const int32_t*>(p.mask_cells.data) + offset);
+  const bool is_full = cell == kFullCell, is_partial = 0 <= cell && cell < empty_slot;
+  const uint8_t state = (is_full || is_partial ? kShowsSome : 0) | (is_full ? 0 : kChangesSome);
+  store_global(static_cast<uint8_t*>(result.mask_cells.data) + index, state);
+  store_global(result.mask_slots + index, uint32_t(is_partial ? cell : empty_slot));
 }
 
 // What one lane has seen of a cell of the bias.
@@ -177,7 +208,14 @@ Device describe_device(int index) { return inspect_device<count_kernel>(index); 
 
 void launch(const Queue& queue, const Scan& arguments) {
   const ScanBuffers& buffers = arguments.buffers;
-  launch_scan<scan_mask_kernel>(queue, arguments, buffers.block_mask.mask_cells);
+  const View& cells = buffers.block_mask.mask_cells;
+  if (arguments.problem.mask_cells) {
+    const int64_t slots = arguments.problem.mask_bits.size[1] + 1;
+    const int blocks = block_count({greater(slots, ceil_div<int64_t>(entries(cells), kCellWords))});
+    launch_kernel<convert_block_mask_kernel>(queue, blocks, kCellWords, 0, arguments);
+  } else {
+    launch_scan<scan_mask_kernel>(queue, arguments, cells);
+  }
   launch_scan<scan_bias_kernel>(queue, arguments, buffers.scanned_bias_cells);
   if (buffers.key_bounds) launch(queue, UnderflowProof{arguments.problem, buffers});
 }

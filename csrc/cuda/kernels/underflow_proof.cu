@@ -91,6 +91,7 @@ class QueryProof {
  private:
   FASTATTN_DEVICE float visible_bias(int j) const {
     if (p_.mask && !load_global(p_.mask.at<uint8_t>(b_, h_, i_, j))) return -kInfinity;
+    if (p_.mask_cells && !(p_.mask_word(b_, h_, i_, j / 32 * 32) >> j % 32 & 1)) return -kInfinity;
     return load_bias(p_.bias, p_.bias.offset(b_, h_, i_, j));
   }
 

@@ -10,8 +10,8 @@ namespace fastattn::gpu {
 // The rows of one product on a tensor core, and the smallest page.
 constexpr int kDecodeTile = 16;
 
-// The plain variant takes positions, sinks, a mask and a bias. The other options need registers
-// that only the smaller tiles of the general variant can spare.
+// Every variant takes positions, sinks, a mask and a bias. The other options need registers that
+// only the smaller tiles of the general variant can spare. `explain` calls the others "plain".
 FASTATTN_INLINE bool needs_general_variant(const Problem& p) {
   return p.relative_bias || p.alibi_slopes || p.seed || p.page_table || p.softcap != 0;
 }

@@ -26,6 +26,15 @@ FASTATTN_DEVICE Head read_head(const Problem& p, int b, int h) {
   return head;
 }
 
+// The mask's bits for the cell of query i and key j.
+FASTATTN_DEVICE const uint32_t* cell_words(const BlockMask& mask, int b, int h, unsigned i,
+                                           unsigned j) {
+  // ScanBuffers refuses more cells than 32 bits can count.
+  uint32_t slot = mask.mask_cells.offset(b, h, i / kCellSide, j / kCellSide);
+  if (mask.mask_slots) slot = load_global(mask.mask_slots + slot);
+  return mask.mask_bits + uint64_t(slot) * kCellWords;
+}
+
 // Queries by keys, or with kKeysInRows the transpose, from the warp's first row and column on.
 template <bool kKeysInRows>
 struct TilePlace {
@@ -58,8 +67,7 @@ struct TilePlace {
     const unsigned i = kKeysInRows ? first_column : first_row;
     const unsigned j = kKeysInRows ? first_row : first_column;
     const uint32_t* words =
-        block_mask.mask_bits.at<uint32_t>(owner.b, owner.h, i / kCellSide, j / kCellSide) +
-        mask_word(i % kCellSide, j % kCellSide);
+        cell_words(block_mask, owner.b, owner.h, i, j) + mask_word(i % kCellSide, j % kCellSide);
     FASTATTN_UNROLL
     for (int r = 0; r < 2 * kM; ++r) {
       FASTATTN_UNROLL
@@ -124,9 +132,11 @@ FASTATTN_DEVICE void scale_and_cap(float (&scores)[kM][kN][4], float scale, floa
   if (softcap == 0) return;
   const float inverse = 1 / softcap;
   for_each(scores, [&](float& score, int r, int c) {
-    const float capped = tanhf(score * inverse);
+    const float ratio = score * inverse, capped = tanhf(ratio);
     note(1 - capped * capped, r, c);
-    score = rounded_product(capped, softcap);
+    // Here tanh is the identity to within rounding. Under a huge cap the ratio, and even the
+    // inverse, are denormal, and have lost bits that the score still has.
+    score = fabsf(ratio) < 0x1p-13f ? score : rounded_product(capped, softcap);
   });
 }
 
