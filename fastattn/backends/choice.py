@@ -38,8 +38,10 @@ def backward(
         problem = problem._replace(deterministic=True)
     chosen = _backend_for(problem, True, wanted)
     may_differ = result.tiles is not None and not problem.q.is_cpu
-    if may_differ and chosen is not _backend_for(given, True, None):
-        result = result._replace(tiles=None)  # the forward pass's scan is in another's format
+    if may_differ and (
+        verdicts.may_have_changed() or chosen is not _backend_for(given, True, None)
+    ):
+        result = result._replace(tiles=None)  # the forward pass's scan may be in another's format
     if listeners or is_profiler_enabled():
         run = functools.partial(chosen.backward, problem, result, d_out, d_lse, wanted)
         return _observed(run, problem, True, wanted)

@@ -1,5 +1,6 @@
 """Runs one kernel variant on a small input, and compares it with the formula in fp64 on the CPU."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastattn import backends
+from fastattn.backends import score_samples
 from fastattn.backends.variants import Variant, small_problem
 from fastattn.core.problem import Problem, Wanted
 
@@ -16,7 +18,11 @@ _ALLOWED_EPS = 8
 # The errors that docs/precision.md states for "int8": of the whole output on random inputs, and of
 # any row, against the weighted mean of its values' norms.
 _INT8_TYPICAL, _INT8_BOUND = 0.03, 0.15
-_TABLES = ("the gradient of bias", "the gradient of relative_bias", "the gradient of sinks")
+_ROUNDING_MARGIN = 4
+_TABLES = [f"the gradient of {name}" for name in Wanted._fields if name not in ("q", "k", "v")]
+_FROM_ROUNDED_GRADIENTS = ("the gradient of q", "the gradient of k")
+
+Results = dict[str, Tensor]
 
 
 class Declined(Exception):
@@ -29,30 +35,93 @@ def find_fault(backend: str, variant: Variant) -> str | None:
     problem = _map_tensors(small, lambda tensor: tensor.to(variant.device))
     if reason := backends.load(backend).unsupported(problem):
         raise Declined(reason)
-    shape, generator = (*small.q.shape[:3], variant.value_dim), torch.Generator("cpu")
-    d_out = torch.randn(shape, generator=generator.manual_seed(1), device="cpu").to(variant.dtype)
+    d_out = _noise((*small.q.shape[:3], variant.value_dim), seed=1).to(variant.dtype)
+    if small.score_program:
+        return _score_program_fault(backend, variant, small, problem, d_out)
     found = _results(backend, problem, d_out.to(variant.device), variant)
-    wide = _map_tensors(small, lambda x: x.double() if x.is_floating_point() else x)
+    wide = _in_dtype(small, torch.float64)
     exact = _results("reference", wide, d_out.double(), variant)
 
-    is_int8 = (
-        small.precision == "int8" and backends.load(backend).describe(problem).precision == "int8"
+    if small.precision != "int8" or backends.load(backend).describe(problem).precision != "int8":
+        return _mismatch(found, exact, _allowed(exact, d_out, _eps(variant.dtype)))
+    allowed = _allowed(exact, d_out, _eps(torch.bfloat16))
+    fault = _int8_fault(wide, found["the output"], exact.pop("the output"))
+    # Short calls of the same variant run the exact kernel.
+    settings = tuple("exact" if x == "int8" else x for x in variant.settings)
+    return (
+        fault
+        or _mismatch(found, exact, allowed)
+        or find_fault(backend, variant._replace(settings=settings))
     )
-    finest = torch.bfloat16 if is_int8 else torch.float16
-    eps = max(torch.finfo(variant.dtype).eps, torch.finfo(finest).eps)
-    # A table's gradient is a sum in which terms of this size cancel.
-    cancelled = (exact["the output"] * d_out).sum(-1).abs().max().item()
-    if is_int8 and (fault := _int8_fault(wide, found["the output"], exact.pop("the output"))):
-        return fault
+
+
+def _score_program_fault(
+    backend: str, variant: Variant, small: Problem, problem: Problem, d_out: Tensor
+) -> str | None:
+    """A user's function may have steps, poles or huge slopes, which are not the kernel's fault.
+
+    If its results differ from the formula's, they are also allowed a multiple of what rounding does
+    to the formula's own. That test is weaker, so a smooth program must then pass the strict one.
+    """
+    smooth = score_samples.smooth_program("score_floats" in variant.options)
+    try:
+        exact = _results("reference", _in_dtype(small, torch.float64), d_out.double(), variant)
+        found = _results(backend, problem, d_out.to(variant.device), variant)
+        allowed = _allowed(exact, d_out, _eps(variant.dtype))
+        fault = _mismatch(found, exact, allowed)
+        if fault is None or variant.score_program == smooth:
+            return fault
+        for name, error in _rounding_errors(variant, small, d_out, exact).items():
+            allowed[name] += _ROUNDING_MARGIN * error
+        judged = {name: x for name, x in exact.items() if allowed[name] < math.inf}
+        if fault := _mismatch(found, judged, allowed):
+            return fault
+    except IndexError:  # as when it indexes out of range, whatever its tables
+        if variant.score_program == smooth:
+            raise
+    return find_fault(backend, variant._replace(score_program=smooth))
+
+
+def _rounding_errors(
+    variant: Variant, small: Problem, d_out: Tensor, exact: Results
+) -> dict[str, float]:
+    """How far each result moves in fp32, with the program's values and the output a little off."""
+    assert small.score_program is not None
+    eps, single, half = (
+        _eps(variant.dtype),
+        _in_dtype(small, torch.float32),
+        torch.finfo(torch.half),
+    )
+    runs = []
+    for seed, sign in enumerate((1, -1), 2):
+        text = score_samples.nudged(small.score_program, sign, 2 * eps)
+        factors = 1 + eps * _noise(d_out.shape, seed)
+        nudged = single._replace(score_program=text)
+        runs.append(_results("reference", nudged, d_out.float(), variant, factors))
+    errors = {}
     for name, expected in exact.items():
-        scale = max(expected.abs().max().item(), cancelled if name in _TABLES else 0)
-        error = (found[name].cpu().double() - expected).abs().max().item()
-        if not error <= _ALLOWED_EPS * eps * scale:
-            return f"{name} is off by {error:.3g}, where its largest value is {scale:.3g}"
-    if is_int8:
-        # Short calls of the same variant run the exact kernel.
-        settings = tuple("exact" if x == "int8" else x for x in variant.settings)
-        return find_fault(backend, variant._replace(settings=settings))
+        error = sum(_largest(run[name] - expected) for run in runs)
+        # Kernels round the scores' gradients to 16 bits, where they may underflow or overflow.
+        may_overflow = name in _FROM_ROUNDED_GRADIENTS and _largest(expected) > half.max / 32
+        errors[name] = math.inf if may_overflow else error + half.tiny
+    return errors
+
+
+def _allowed(exact: Results, d_out: Tensor, eps: float) -> dict[str, float]:
+    # A table's gradient is a sum in which terms of this size cancel.
+    cancelled = _largest((exact["the output"] * d_out).sum(-1))
+    return {
+        name: _ALLOWED_EPS * eps * max(_largest(x), cancelled if name in _TABLES else 0)
+        for name, x in exact.items()
+    }
+
+
+def _mismatch(found: Results, exact: Results, allowed: dict[str, float]) -> str | None:
+    for name, expected in exact.items():
+        error = _largest(found[name].cpu().double() - expected)
+        if not error <= allowed[name] < math.inf:
+            largest = _largest(expected)
+            return f"{name} is off by {error:.3g}, where its largest value is {largest:.3g}"
     return None
 
 
@@ -65,7 +134,10 @@ def _int8_fault(wide: Problem, found: Tensor, expected: Tensor) -> str | None:
     return f"the output is off by {errors.norm() / expected.norm():.1%}, past the bound of int8"
 
 
-def _results(backend: str, problem: Problem, d_out: Tensor, variant: Variant) -> dict[str, Tensor]:
+def _results(
+    backend: str, problem: Problem, d_out: Tensor, variant: Variant, factors: Tensor | None = None
+) -> Results:
+    """With `factors`, the output is multiplied by them before the backward pass reads it."""
     module, wanted = backends.load(backend), variant.wanted
     result = module.forward(problem, variant.with_stats)
     results = {"the output": result.out}
@@ -74,11 +146,28 @@ def _results(backend: str, problem: Problem, d_out: Tensor, variant: Variant) ->
         lse = result.stats.sum(0)
         results["the log-sum-exp"] = lse.masked_fill(lse.isneginf(), 0)
     if wanted:
+        result = result if factors is None else result._replace(out=result.out * factors)
         gradients: Any = module.backward(problem, result, d_out, None, wanted)
         for name, is_wanted, gradient in zip(Wanted._fields, wanted, gradients, strict=True):
             if is_wanted and getattr(problem, name) is not None:
                 results[f"the gradient of {name}"] = gradient
     return results
+
+
+def _eps(dtype: torch.dtype) -> float:
+    return max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.abs().max().item()
+
+
+def _noise(shape: tuple[int, ...], seed: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
+
+
+def _in_dtype(problem: Problem, dtype: torch.dtype) -> Problem:
+    return _map_tensors(problem, lambda x: x.to(dtype) if x.is_floating_point() else x)
 
 
 def _map_tensors(problem: Problem, function: Callable[[Tensor], Tensor]) -> Problem:

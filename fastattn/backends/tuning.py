@@ -25,9 +25,10 @@ GPU_BACKENDS = ("triton", "cuda")
 SHIPPED = Path(__file__).with_name("tuned")
 
 # What a call asks beyond q, k and v. "masked" may have tiles to skip: a mask, a window, lengths or
-# packing. "bias" adds to every score. "unfused" is what no kernel of torch's has: softcap, sinks.
+# packing. "bias" adds to every score. "unfused" is what none of torch's attention kernels has:
+# softcap, sinks and score functions.
 Work = Literal["dense", "causal", "masked", "bias", "unfused"]
-_MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q"}
+_MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q", "mask_cells"}
 
 
 class Kind(NamedTuple):
@@ -48,7 +49,7 @@ def kind_of(work: Work, dtype: torch.dtype, head_dim: int, decoding: bool, train
 def kind_of_variant(variant: Variant) -> Kind:
     options, varies_by_head = set(variant.options), variant.bias and variant.bias[0]
     work: Work = "causal" if "right" in options else "dense"
-    if options & {"softcap", "sinks"}:
+    if variant.score_program or options & {"softcap", "sinks"}:
         work = "unfused"
     elif varies_by_head or options & {"relative_bias", "alibi_slopes"}:
         work = "bias"  # whereas an additive mask is shared by the heads

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastattn.backends import score_samples
 from fastattn.core.arguments import build_problem
-from fastattn.core.problem import UNBOUNDED, Problem, Wanted, score_dtype
+from fastattn.core.mods import cells
+from fastattn.core.problem import UNBOUNDED, Problem, Wanted, ceil_div, score_dtype
 
 FEW_QUERIES = 16  # up to this many, both GPU back ends run their decode kernels
 
@@ -18,12 +20,16 @@ FEW_QUERIES = 16  # up to this many, both GPU back ends run their decode kernels
 _TENSORS = (
     *("relative_bias", "sinks", "alibi_slopes", "seed", "q_lengths", "kv_lengths", "q_offsets"),
     *("cu_seqlens_q", "cu_seqlens_k", "page_table", "k_scales", "v_scales"),
+    *("mask_cells", "score_constants", "score_floats"),
 )
-_OPTIONS = (*_TENSORS, "grouped", "left", "right", "softcap", "nonpositive_scale", "large_scale")
+_OPTIONS = (
+    *(*_TENSORS, "grouped", "left", "right", "softcap", "nonpositive_scale", "large_scale"),
+    "cells_by_head",
+)
 _READ_BY_NAME = (
     *("q", "k", "v", "mask", "bias", *_TENSORS, "batch", "max_q", "max_k", "q_offset", "left"),
     *("right", "scale", "softcap", "dropout_p", "dropout_q_origin", "dropout_k_origin", "backend"),
-    *("mask_cells", "mask_bits", "score_constants", "score_floats", "score_integers"),
+    *("mask_bits", "score_program", "score_integers"),
 )
 # Every other field is part of the variant as it stands, so a new setting cannot be overlooked.
 SETTINGS = tuple(name for name in Problem._fields if name not in _READ_BY_NAME)
@@ -51,10 +57,13 @@ class Variant(NamedTuple):
     with_stats: bool = False
     wanted: Wanted | None = None  # None for a forward pass
     tf32: bool = False  # whether torch's setting allows it, which the kernels read themselves
+    score_program: str | None = None  # each text is compiled into kernels of its own
+    score_integers: torch.dtype | None = None
 
     def __str__(self) -> str:
         kind = "backward" if self.wanted else "decode" if self.few_queries else "forward"
-        options = [*compress(("mask", "bias"), (self.mask, self.bias)), *self.options]
+        given = self.mask, self.bias, self.score_program
+        options = [*compress(("mask", "bias", "score function"), given), *self.options]
         dtype = str(self.dtype).removeprefix("torch.")
         return ", ".join([kind, dtype, f"head dims {self.head_dim} and {self.value_dim}", *options])
 
@@ -66,6 +75,7 @@ def variant_of(p: Problem, with_stats: bool, wanted: Wanted | None = None) -> Va
     present = [tensor is not None for tensor in _read_tensors(p)]
     present += heads != kv_heads, p.left < UNBOUNDED, p.right < UNBOUNDED, p.softcap > 0
     present += p.scale <= 0, p.scale > _LARGE_SCALE
+    present.append(p.mask_cells is not None and p.mask_cells.shape[1] > 1)
     return Variant(
         q.device,
         q.dtype,
@@ -80,6 +90,8 @@ def variant_of(p: Problem, with_stats: bool, wanted: Wanted | None = None) -> Va
         with_stats,
         wanted,
         q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        p.score_program,
+        None if p.score_integers is None else p.score_integers.dtype,
     )
 
 
@@ -133,6 +145,11 @@ def small_problem(variant: Variant) -> Problem:
     fields = {name: makers[name]() for name in options if name in makers}
     if variant.mask:
         fields["mask"] = per_score(variant.mask) > -0.5
+    if "mask_cells" in options:
+        shape = _BATCH, _HEADS if "cells_by_head" in options else 1, queries, keys
+        fields["mask_cells"], fields["mask_bits"] = _block_mask(shape, generator)
+    if variant.score_program:
+        fields |= _score_fields(variant, variant.score_program, (_BATCH, _HEADS, queries, keys))
     if variant.bias:
         fields["bias"] = per_score(variant.bias).to(variant.bias_dtype)
     q = normal(q_rows[0], _HEADS, q_rows[1], variant.head_dim, dtype=variant.dtype)
@@ -151,3 +168,27 @@ def small_problem(variant: Variant) -> Problem:
         fields["scale"] = min(fields["scale"], _LARGE_SCALE)
     fields.update(zip(SETTINGS, variant.settings, strict=True))
     return build_problem(q, q, q)._replace(**fields)
+
+
+def _block_mask(shape: tuple[int, int, int, int], generator: torch.Generator) -> cells.Cells:
+    """Its first 128 keys are full and the next 128 empty. Any kind of cell follows them."""
+
+    def integers(low: int, high: int, *sizes: int) -> Tensor:
+        return torch.randint(low, high, sizes, generator=generator, device="cpu").int()
+
+    bits = integers(-(2**31), 2**31, 5, cells.SIDE, 2)
+    sides = (ceil_div(length, cells.SIDE) for length in shape[2:])
+    states = integers(min(cells.FULL, cells.EMPTY), len(bits), *shape[:2], *sides)
+    states[..., :2], states[..., 2:4] = cells.FULL, cells.EMPTY
+    return cells.Cells(states, bits)
+
+
+def _score_fields(variant: Variant, text: str, shape: tuple[int, int, int, int]) -> dict[str, Any]:
+    dtypes = score_dtype(variant.dtype), variant.score_integers or torch.int64
+    tables = score_samples.tables_for(text, shape, *dtypes)
+    return {
+        "score_program": text,
+        "score_constants": tables.constants if "score_constants" in variant.options else None,
+        "score_floats": tables.floats if "score_floats" in variant.options else None,
+        "score_integers": tables.integers if variant.score_integers else None,
+    }

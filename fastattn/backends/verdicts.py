@@ -6,20 +6,21 @@ import importlib.util
 import json
 import threading
 import warnings
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fastattn import backends, files
-from fastattn.backends import cards, selfcheck, tuning
+from fastattn.backends import cards, isolation, selfcheck, tuning
 from fastattn.backends.cards import Card
 from fastattn.backends.variants import Variant
 
 _CODE = {"triton": "fastattn.kernels", "cuda": "fastattn._cuda"}
 
-_refusals: dict[tuple[str, Variant, tuning.Tuning | None], str | None] = {}
+_Key = tuple[str, Variant, tuning.Tuning | None]
+_refusals: dict[_Key, str | None] = {}
+_postponed: dict[_Key, str] = {}  # refusals that hold only during graph capture
 _warned: set[tuple[str, Card]] = set()
 _lock = threading.Lock()
 
@@ -32,32 +33,41 @@ def refusal(backend: str, card: Card, variant: Variant) -> str | None:
     except KeyError:
         pass
     with _lock:
-        if key not in _refusals:
-            try:
-                fault = _stored_or_new_fault(backend, card, variant)
-            except selfcheck.Declined as declined:
-                _refusals[key] = str(declined)
-            except _Capturing:
+        if key in _refusals:
+            return _refusals[key]
+        if key in _postponed and _is_capturing(variant.device):
+            return _postponed[key]
+        try:
+            fault = _stored_or_new_fault(backend, card, variant)
+        except selfcheck.Declined as declined:
+            _refusals[key] = str(declined)
+        except isolation.ProcessFailed as failure:
+            _postponed[key] = (
+                f"its kernel ({variant}) is first used while a CUDA graph is being captured, and "
+                f"another process could not check it ({failure}). Make the call once before capture"
+            )
+            message = f"fastattn keeps its {backend} back end out of a graph: {_postponed[key]}"
+            warnings.warn(message, stacklevel=2)
+            return _postponed[key]
+        else:
+            _refusals[key] = fault and f"its kernel ({variant}) failed its check: {fault}"
+            if fault and (backend, card) not in _warned:
+                _warned.add((backend, card))
                 warnings.warn(
-                    f"fastattn cannot check its {backend} kernel ({variant}) while a CUDA graph "
-                    "is being captured, so it runs unchecked. Make the call once before capture",
+                    f"fastattn will not use its {backend} back end for some calls on the "
+                    f"{card.name}, since {_refusals[key]}. fastattn.explain names the others",
                     stacklevel=2,
                 )
-                return None
-            else:
-                _refusals[key] = fault and f"its kernel ({variant}) failed its check: {fault}"
-                if fault and (backend, card) not in _warned:
-                    _warned.add((backend, card))
-                    warnings.warn(
-                        f"fastattn will not use its {backend} back end for some calls on the "
-                        f"{card.name}, since {_refusals[key]}. fastattn.explain names the others",
-                        stacklevel=2,
-                    )
     return _refusals[key]
 
 
-class _Capturing(Exception):
-    """A check waits for the device, which would end a graph capture."""
+def may_have_changed() -> bool:
+    """Whether `refusal` can have given two answers for one variant in this process."""
+    return bool(_postponed)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | None:
@@ -71,9 +81,13 @@ def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | No
     path = cards.folder(card) / "verdicts" / f"{backend}-{digest[:24]}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         return json.loads(path.read_bytes())["fault"]
-    if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise _Capturing
-    fault, is_lasting = _in_new_thread(_check, backend, variant)
+    if _is_capturing(variant.device):
+        # A check allocates and waits for the device. In any thread, that could end the capture.
+        fault, is_lasting = isolation.in_new_process(
+            _set_up_and_check, backend, card, variant, tuned
+        )
+    else:
+        fault, is_lasting = isolation.in_new_thread(_check, backend, variant)
     if is_lasting:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -97,24 +111,19 @@ def _check(backend: str, variant: Variant) -> tuple[str | None, bool]:
     return fault, False  # such as a compiler that is missing, or a full disk
 
 
+def _set_up_and_check(
+    backend: str, card: Card, variant: Variant, tuned: tuning.Tuning | None
+) -> tuple[str | None, bool]:
+    """`_check` in a new process, which must first be told all that selects the caller's code."""
+    if cards.at(variant.device) not in (card, None):
+        raise RuntimeError(f"{variant.device} is another card there")
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"
+    tuning.use(card, tuned)
+    return _check(backend, variant)
+
+
 def _wait_for(device: torch.device) -> None:
     torch.ones(1, device=device).item()
-
-
-def _in_new_thread(function: Any, *args: Any) -> Any:
-    """The caller's modes, transforms, autocast, checkpoint hooks and profiler stay behind."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function(*args))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="fastattn self-check")
-    thread.start()
-    thread.join()
-    return outcome.result()
 
 
 def _subject(backend: str, card: Card, variant: Variant) -> dict[str, Any]:

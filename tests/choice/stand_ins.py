@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from fastattn.backends import cards, cuda, selfcheck, triton, tuning, verdicts
+from fastattn.backends import cards, cuda, isolation, selfcheck, triton, tuning, verdicts
 from fastattn.backends.cards import Card
 from fastattn.core.arguments import build_problem
 from tests.targets.triton import INTERPRETED, require_triton
@@ -19,6 +19,7 @@ INTERPRETER = Card("Stand-in", "sm_90")
 def forget():
     """What a new process would not know."""
     verdicts._refusals.clear()
+    verdicts._postponed.clear()
     verdicts._warned.clear()
     for card in list(tuning._in_use):
         tuning.use(card, None)
@@ -73,7 +74,7 @@ def pretended(architecture, installed=("triton", "cuda")):
         mock.patch.object(cuda, "_architecture", built_for),
         mock.patch.object(selfcheck, "find_fault", find_fault),
         mock.patch.object(verdicts, "_wait_for"),
-        mock.patch.object(verdicts, "_in_new_thread", lambda function, *args: function(*args)),
+        mock.patch.object(isolation, "in_new_thread", lambda function, *args: function(*args)),
     ):
         yield
     _forget_the_machine()

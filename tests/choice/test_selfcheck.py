@@ -152,22 +152,6 @@ def test_it_disturbs_neither_the_generator_nor_the_callers_modes(interpreted_car
     assert checks.call_count == 2
 
 
-def test_nothing_is_checked_during_graph_capture(interpreted_card, checks, monkeypatch):
-    variant = variants.Variant(torch.device("cuda:0"), torch.float16, 64, 64)
-    checks.side_effect = lambda *args: "wrong"
-    monkeypatch.setattr(verdicts, "_wait_for", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.warns(UserWarning, match="runs unchecked"):
-        assert verdicts.refusal("triton", INTERPRETER, variant) is None
-    assert not checks.called
-    for capturing in (False, True):
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda c=capturing: c)
-        with pytest.warns(UserWarning, match="wrong"):
-            assert verdicts.refusal("triton", INTERPRETER, variant)
-        forget()
-    assert checks.call_count == 1
-
-
 def variant_of_case(case, device="cpu"):
     problem = conformance.make_call(case, device).problem()
     tensors = [getattr(problem, name) for name in Wanted._fields]
