@@ -1,11 +1,32 @@
 """Calls to compile kernels for."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 
 from fastattn.core.arguments import build_problem
-from fastattn.core.problem import Problem
+from fastattn.core.mods.cells import SIDE
+from fastattn.core.problem import Problem, ceil_div
+from fastattn.flex.attention import with_score_mod
+
+
+def score_functions(queries: int, keys: int) -> dict[str, Callable[..., torch.Tensor]]:
+    slopes, table, gates = torch.rand(4), torch.randn(4, 41), torch.randn(max(queries, keys))
+    hops = torch.zeros(queries, keys, dtype=torch.uint8)
+
+    def every_instruction(x: Any, b: Any, h: Any, i: Any, j: Any) -> torch.Tensor:
+        """And an address of each kind: by head, query, key, distance and score."""
+        x = x * slopes[h].exp() + gates[i].sigmoid() * gates[j].sin().log() + table[h, j - i]
+        steps = ((i + 0.5).sqrt() / 3).floor().long().clamp(1, 9) // (b + 1)
+        is_near = ~(i == j) & (steps <= 2) | (x < 0)
+        return torch.where(is_near, x.tanh() / 2, x.abs() - table[h, hops[i, j].long()])
+
+    return {
+        "ALiBi function": lambda x, b, h, i, j: x + torch.exp2(-(h + 1.0)) * (j - i),
+        "table function": lambda x, b, h, i, j: x + table[h, (j - i).clamp(-20, 20) + 20],
+        "every instruction": every_instruction,
+    }
 
 
 def example(
@@ -15,7 +36,10 @@ def example(
     queries: int = 200,
     keys: int = 300,
 ) -> Problem:
-    """A causal call with grouped heads and the named options, or with all if one is "all"."""
+    """A causal call with grouped heads and the named options, or with all if one is "all".
+
+    A "block mask" takes the place of the mask, and a score function that of the soft cap.
+    """
 
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape).to(dtype)
@@ -38,4 +62,13 @@ def example(
     if "additive mask" in options:
         chosen["bias"] = normal(2, 1, queries, keys)
     problem = build_problem(q, k, k, causal=True, **chosen)
+    if "block mask" in options:
+        cells = torch.zeros(2, 4, ceil_div(queries, SIDE), ceil_div(keys, SIDE), dtype=torch.int32)
+        problem = problem._replace(
+            mask=None, mask_cells=cells, mask_bits=cells.new_ones(1, SIDE, 2)
+        )
+    for name, function in score_functions(queries, keys).items():
+        if name in options:
+            problem, obstacle = with_score_mod(problem._replace(softcap=0.0), function)
+            assert obstacle is None
     return problem._replace(deterministic="deterministic" in options)

@@ -115,5 +115,7 @@ class Compiler(devices.Device):
         with self.in_use():
             result = backend.forward(problem, with_stats=True)
             if with_backward:
-                backend.backward(problem, result, result.out, None, Wanted(*[True] * 6))
+                backend.backward(
+                    problem, result, result.out, None, Wanted(*[True] * len(Wanted._fields))
+                )
         return self.built[known:]

@@ -41,8 +41,6 @@ def unavailable() -> str | None:
 
 def unsupported(problem: Problem) -> str | None:
     p = problem
-    if p.score_program is not None or p.mask_cells is not None:
-        return "it takes no block mask or score function"
     refusal = unavailable() or _unsupported_inputs(p.q.device, p.q.dtype)
     if refusal is None and max(p.q.shape[3], p.v.shape[3]) > MAX_GPU_HEAD_DIM:
         return f"it takes head dims to {MAX_GPU_HEAD_DIM}, not {p.q.shape[3]} and {p.v.shape[3]}"

@@ -5,6 +5,7 @@ In deterministic mode a second kernel holds queries and gives dQ. That computes 
 for seven products, but every sum has one owner, so gradients repeat bit for bit.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ from fastattn.kernels.call import Call, planes_view, rows_view, view
 from fastattn.kernels.query_sums import new_query_sums, round_kernel
 from fastattn.kernels.scan import Scan, bits_by_key, scan
 from fastattn.kernels.softmax_gradient import SAVED_WIDTH, padded_queries, prepare_kernel
-from fastattn.kernels.structs import CELL, TileLists, Tiles, View
+from fastattn.kernels.structs import CELL, TableSums, TileLists, Tiles, View
+from fastattn.kernels.table_gradients import with_table_gradient
 from fastattn.kernels.tile_lists import list_tiles
 
 # Wider rows, and fp32, leave room for so few keys in a program that atomics would dominate.
@@ -37,7 +39,7 @@ class _Prepared(NamedTuple):
     negligible: Tensor | None
 
     def lists(self, shape: Tiles, holds_keys: bool) -> TileLists | None:
-        if self.scanned.cells is None:
+        if not self.scanned.needs_lists:
             return None
         return list_tiles(self.call, self.scanned, shape, holds_keys, self.negligible)
 
@@ -56,15 +58,22 @@ def backward(
     elif bias is not None and bias.shape[2] == 1:
         column_sums = _zeros(p, p.batch, p.heads, p.max_k, 2)
     wants_table = wanted.relative_bias and p.relative_bias is not None
-    runs_keys = wanted.k or wanted.v or column_sums is not None or wants_table
+    wants_floats = wanted.score_floats and call.plan.reads_floats
+    runs_keys = wanted.k or wanted.v or column_sums is not None or wants_table or wants_floats
     with_atomics = wanted.q and runs_keys and row_sums is None and _may_use_atomics(p)
 
-    d_q = d_k = d_v = d_bias = d_relative_bias = None
+    d_q = d_k = d_v = d_bias = d_relative_bias = d_floats = None
+    if wanted.score_floats and p.score_floats is not None and not wants_floats:
+        d_floats = torch.zeros_like(p.score_floats)
     if (wanted.q and not with_atomics) or row_sums is not None:
         d_q = _hold_queries(prepared, row_sums)
     if runs_keys:
         query_sums = view(new_query_sums(p)) if with_atomics else None
-        d_k, d_v, far_sums = _hold_keys(prepared, query_sums, column_sums, wants_table)
+        run = functools.partial(_hold_keys, prepared, query_sums, column_sums, wants_table)
+        if wants_floats:
+            (d_k, d_v, far_sums), d_floats = with_table_gradient(p, run)
+        else:
+            d_k, d_v, far_sums = run(None)
         if query_sums is not None:
             d_q = buffers.new_like(p, p.q)
             shape = call.tiles("backward")
@@ -83,7 +92,9 @@ def backward(
             )
         else:
             d_bias = sums.sum_to_size(bias.shape).to(bias.dtype).contiguous()
-    return Gradients(d_q if wanted.q else None, d_k, d_v, d_bias, d_relative_bias, d_sinks)
+    return Gradients(
+        d_q if wanted.q else None, d_k, d_v, d_bias, d_relative_bias, d_sinks, d_floats
+    )
 
 
 def _may_use_atomics(p: Problem) -> bool:
@@ -142,7 +153,11 @@ def _hold_queries(prepared: _Prepared, row_sums: Tensor | None) -> Tensor:
 
 
 def _hold_keys(
-    prepared: _Prepared, query_sums: View | None, column_sums: Tensor | None, wants_table: bool
+    prepared: _Prepared,
+    query_sums: View | None,
+    column_sums: Tensor | None,
+    wants_table: bool,
+    table_sums: TableSums | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """dK, dV, and the relative bias's gradient from beyond its radius."""
     call, bits = prepared.call, prepared.scanned.bits
@@ -168,6 +183,7 @@ def _hold_keys(
         view(d_v),
         _optional_view(column_sums),
         _optional_view(far_sums),
+        table_sums,
         call.section(p.kv_heads, streamed),
     )
     return d_k, d_v, far_sums

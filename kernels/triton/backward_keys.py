@@ -24,10 +24,10 @@ from fastattn.kernels.schedule import (
     tile_ranges,
     visible_scores,
 )
-from fastattn.kernels.scores import read_head
+from fastattn.kernels.scores import Indices, read_head
 from fastattn.kernels.sequence import read_sequence
 from fastattn.kernels.softmax_gradient import load_saved, score_gradients
-from fastattn.kernels.structs import Bits, Operands, TileLists, View
+from fastattn.kernels.structs import Bits, Operands, TableSums, TileLists, View
 
 
 @triton.jit
@@ -46,13 +46,15 @@ def keys_kernel(
     d_v: View,
     column_sums: View,
     far_sums: View,
+    table_sums: TableSums,
     section: tl.tensor,
     c: tl.constexpr,
 ) -> None:
     """Its tiles are keys by queries.
 
     It also sums the scores' gradients by key, and on either side of the relative bias's radius.
-    Full and partial tiles each have their own of those sums.
+    Full and partial tiles each have their own of those sums. And it adds to the gradient of a
+    score function's tables: its full tiles hold no padding, and hidden scores add nothing.
     """
     b, kv_head, tile = place_program(p.heads // p.group, tl.cdiv(p.max_k, c.held), section)
     first = tile * c.held
@@ -105,6 +107,9 @@ def keys_kernel(
                 v_total = add_weighted_rows(v_total, kept, d_o, c)
                 if query_sums is not None:
                     add_to_query_sums(query_sums, seq, h, query, d_products, k, c)
+                if table_sums is not None:
+                    scores, at = products * p.scale, Indices(b, h, i, j)
+                    c.hook.add_gradients(p, scores, d_scores, at, first - query, table_sums, c)
                 if column_sums is not None:
                     column_sum += tl.sum(d_scores, 1)
                 if far_sums is not None:

@@ -43,8 +43,8 @@ def _add_tile(
     band = band_of(p, seq, False)
     seen = tile_ranges(p, band, query, query + c.held, c.held)
     needed = (key >= seen.begin * c.held) & (key < seen.end * c.held)
-    if cells is not None:
-        needed &= read_levels(p, cells, None, seq.b, h, query, key, c.held, c.held)[1] > -INF
+    if cells is not None or c.block_mask:
+        needed &= read_levels(p, cells, None, seq.b, h, query, key, c.held, c.held, c)[1] > -INF
     if needed:
         queries, keys = query + tl.arange(0, c.held), key + tl.arange(0, c.held)
         i, j = queries[:, None], keys[None, :]

@@ -10,7 +10,7 @@ from fastattn.core import dropout
 from fastattn.core.problem import Problem, ceil_div
 from fastattn.kernels import devices, structs, tiles
 from fastattn.kernels.plan import LARGEST_FOLDED_SCALE, SMALLEST_FOLDED_SCALE, plan_for
-from fastattn.kernels.structs import Operands, Tiles, View
+from fastattn.kernels.structs import Operands, Table, Tiles, View
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -42,6 +42,8 @@ class Call:
             bias and bias.data.dtype,
             bias is not None and bias.data.shape[1] == 1,
             p.softcap > 0,
+            p.score_program,
+            None if p.score_integers is None else p.score_integers.dtype,
             SMALLEST_FOLDED_SCALE < p.scale <= LARGEST_FOLDED_SCALE,
             dtype is torch.float32 and _allows_tf32(p),
         )
@@ -184,6 +186,10 @@ def _operands(p: Problem, mask: View | None, bias: View | None) -> Operands:
         p.page_table,
         None if p.k_scales is None else view(p.k_scales),
         None if p.v_scales is None else view(p.v_scales),
+        None if p.mask_cells is None else broadcast_view(p.mask_cells),
+        p.score_constants,
+        None if p.score_floats is None else Table(p.score_floats, len(p.score_floats)),
+        None if p.score_integers is None else Table(p.score_integers, len(p.score_integers)),
         p.batch,
         heads,
         heads // kv_heads,

@@ -1,7 +1,8 @@
 """The forward pass for few queries, where reading the keys is all the work.
 
 The heads of a group share one tile, so each key is read once. The keys are split among programs
-until the card is full, and a second kernel merges the splits.
+until the card is full, and a second kernel merges the splits. Under a block mask, it is the
+listed tiles that are split.
 """
 
 import triton
@@ -12,7 +13,8 @@ from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import stream_keys
 from fastattn.kernels.primitives import INF
 from fastattn.kernels.rows import load_rows, padded, piece_columns, piece_count, row_products
-from fastattn.kernels.schedule import band_of, tile_ranges
+from fastattn.kernels.scan import scan
+from fastattn.kernels.schedule import band_of, count_tiles, nth_tile, tile_ranges
 from fastattn.kernels.scores import read_head
 from fastattn.kernels.sequence import read_sequence
 from fastattn.kernels.softmax import (
@@ -24,7 +26,8 @@ from fastattn.kernels.softmax import (
     store_output,
     weight_at,
 )
-from fastattn.kernels.structs import Operands, Tiles, View
+from fastattn.kernels.structs import BlockBits, Operands, TileLists, Tiles, View
+from fastattn.kernels.tile_lists import list_tiles
 
 MAX_QUERIES = 16
 PROGRAMS_PER_PROCESSOR = 2
@@ -36,7 +39,14 @@ PART_TAIL = tl.constexpr(4)
 
 @triton.jit
 def decode_kernel(
-    p: Operands, out: View, stats: View, parts: View, splits: tl.tensor, c: tl.constexpr
+    p: Operands,
+    lists: TileLists,
+    bits: BlockBits,
+    out: View,
+    stats: View,
+    parts: View,
+    splits: tl.tensor,
+    c: tl.constexpr,
 ) -> None:
     tiles, kv_heads = tl.cdiv(p.max_q * p.group, c.held), p.heads // p.group
     program = tl.program_id(0)
@@ -50,14 +60,20 @@ def decode_kernel(
     q = load_rows(p.q, seq.slot, h, seq.q_start + i, i < seq.q_length, c.head_dim)
     head, band = read_head(p, b, h), band_of(p, seq, False)
     seen = tile_ranges(p, band, first // p.group, tl.cdiv(first + c.held, p.group), c.streamed)
-    share = tl.cdiv(seen.end - seen.begin, splits)
-    begin = seen.begin + split * share
+    begin, end = seen.begin, seen.end
+    if lists is not None:
+        begin, end = 0, count_tiles(seen, lists, b, kv_head, 0, True)
+    share = tl.cdiv(end - begin, splits)
+    begin += split * share
     running = start_softmax(c.held, c)
-    for tile in range(begin, tl.minimum(begin + share, seen.end)):
-        key = tile * c.streamed
+    for tile in range(begin, tl.minimum(begin + share, end)):
+        if lists is not None:
+            key = nth_tile(tile, seen, lists, b, kv_head, 0, True, c)
+        else:
+            key = tile * c.streamed
         k, v = stream_keys(p, None, None, None, None, seq, kv_head, key, True, c)
         scores = row_products(q, k, c)
-        running = attend_tile(p, seq, head, band, None, running, scores, v, i, key, False, True, c)
+        running = attend_tile(p, seq, head, band, bits, running, scores, v, i, key, False, True, c)
     running = end_softmax(p, running, c)
 
     if splits == 1:
@@ -130,7 +146,11 @@ def decode(problem: Problem) -> Result:
         size = merged * splits * (sum(call.plan.pieces[1]) + PART_TAIL.value)
         parts = stats.new_empty(size)
     args = view(out), planes_view(stats), View(parts, 0, 0, 0, 1), splits
-    call.launch(decode_kernel, programs * splits, shape, *args)
+    lists = bits = None
+    if p.mask_cells is not None:
+        scanned = scan(call)
+        lists, bits = list_tiles(call, scanned, shape._replace(held=MAX_QUERIES)), scanned.bits
+    call.launch(decode_kernel, programs * splits, shape, lists, bits, *args)
     # Also when there is nothing to merge, so that no step waits for the compiler as a cache grows.
     call.launch(merge_kernel, merged, _MERGE_TILES, *args)
     return Result(out, stats)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import triton
 from fastattn.kernels.primitives import INTERPRETED
-from fastattn.kernels.structs import Bits, TileLists, Variant, View
+from fastattn.kernels.structs import Bits, Table, TableSums, TileLists, Variant, View
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
@@ -24,6 +24,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 _HAS_BLACKWELL_DESCRIPTORS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
 _RUNTIME = triton.knobs.runtime
 _STRIDED = (View, Bits, TileLists)  # a tensor, then four 64-bit integers
+_OF_ANY_DTYPE = frozenset((View, TableSums))
 
 
 class Device:
@@ -49,7 +50,8 @@ class Device:
     def launch(self, kernel: JITFunction, programs: int, variant: Variant, *args: Any) -> None:
         """With no programs the kernel is only compiled."""
         # The variant fixes the operands' types, but not those of the other arguments.
-        key = (kernel.fn, variant, *[x.data.dtype if type(x) is View else type(x) for x in args])
+        types = [x.data.dtype if type(x) in _OF_ANY_DTYPE else type(x) for x in args]
+        key = (kernel.fn, variant, *types)
         compiled = self.kernels.get(key)
         if compiled is None:
             compiled = self.kernels[key] = self.compile(kernel, variant, args)
@@ -120,6 +122,8 @@ def _type(arg: Any, path: tuple[int, ...], constants: dict, attributes: dict) ->
         # It counts only where offsets are known multiples too, and those tensors are aligned.
         attributes[(*path, 0)] = [["tt.divisibility", 16]]
         return type(arg)(mangle_type(arg.data), "i64", "i64", "i64", "i64")
+    if isinstance(arg, Table):
+        return Table(mangle_type(arg.data), "i64")
     if isinstance(arg, tuple):
         fields = (_type(x, (*path, n), constants, attributes) for n, x in enumerate(arg))
         return type(arg)(*fields)

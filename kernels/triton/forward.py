@@ -101,7 +101,7 @@ def forward(problem: Problem) -> Result:
         shape,
         *call.descriptors(operands.k, operands.v, shape.streamed),
         round_keys(call, shape) if is_rounded else None,
-        None if scanned.cells is None else list_tiles(call, scanned, shape),
+        list_tiles(call, scanned, shape) if scanned.needs_lists else None,
         scanned.bits,
         scanned.bounds,
         view(out),

@@ -94,7 +94,9 @@ def _round_rows(rows: tl.tuple) -> tl.tuple:
 @triton.jit
 def _has_mean(p: Operands, seq: Sequence, c: tl.constexpr) -> tl.tensor:
     """Whether a query that sees a later key always sees the whole first tile, padding aside."""
-    can_hide: tl.constexpr = c.bias or c.relative_bias or (c.mask and not c.key_mask)
+    can_hide: tl.constexpr = (
+        c.bias or c.relative_bias or c.block_mask or (c.mask and not c.key_mask)
+    )
     return (seq.offset + seq.q_length - 1 <= p.left) & (not can_hide)
 
 

@@ -9,6 +9,7 @@ import torch
 from fastattn.kernels import structs, tiles
 from fastattn.kernels.devices import Device
 from fastattn.kernels.rows import pieces_of
+from fastattn.kernels.score_hooks import SOFT_CAP, hook_for
 from fastattn.kernels.structs import Operands, Tiles, Variant
 
 # Between these, scale * log2(e) is not flushed to zero, and is at most 1 as `softmax` needs.
@@ -30,6 +31,8 @@ class Kind(NamedTuple):
     bias_dtype: torch.dtype | None
     heads_share_bias: bool
     softcap: bool
+    score_program: str | None
+    integers_dtype: torch.dtype | None
     can_fold_scale: bool
     allows_tf32: bool
 
@@ -39,9 +42,17 @@ class Plan:
         self.device = device = kind.device
         fields = zip(Operands._fields, kind.tensors, strict=False)
         given = {name for name, is_given in fields if is_given}
+        self.few_queries = kind.few_queries
+        hook = SOFT_CAP if kind.softcap else None
+        if kind.score_program is not None:
+            hook = hook_for(kind.score_program)
+        self.reads_floats = hook is not None and hook.add_gradients is not None
         self.mask_is_scanned = "mask" in given and not kind.few_queries
-        # A bias that serves as a mask is shared by the heads, so its scan is cheap.
-        self.bias_is_scanned = kind.heads_share_bias and not kind.few_queries
+        # A bias that serves as a mask is shared by the heads, so its scan is cheap. But the scan's
+        # bound on the scores would not hold after a score function.
+        self.bias_is_scanned = kind.heads_share_bias and not (
+            kind.few_queries or kind.score_program
+        )
         size = kind.dtype.itemsize
         self.row_bytes = (kind.head_dim + kind.value_dim) * size
         self.pieces = pieces_of(kind.head_dim), pieces_of(kind.value_dim)
@@ -54,7 +65,7 @@ class Plan:
         width = next(w for w in tiles.WIDTHS if w >= max(kind.head_dim, kind.value_dim))
         self.copy_rows = min(structs.CELL.value, _COPY_ELEMENTS // width)
 
-        is_changed = kind.softcap or bool(given & {"bias", "relative_bias", "alibi_slopes"})
+        is_changed = hook is not None or bool(given & {"bias", "relative_bias", "alibi_slopes"})
         with_options = is_changed or "seed" in given or kind.mask_form == structs.STRIDED.value
         self.slots = {
             kernel: tiles.Slot(device.name, size, width, kernel, with_options)
@@ -63,19 +74,21 @@ class Plan:
         self.uses_tf32 = kind.allows_tf32 and device.ptx
         fixed = functools.partial(
             Variant,
-            dtypes=f"{kind.dtype}_{kind.bias_dtype}".replace("torch.", ""),
+            dtypes=f"{kind.dtype}_{kind.bias_dtype}_{kind.integers_dtype}".replace("torch.", ""),
             tensors="_".join(sorted(given)),
             head_dim=kind.head_dim,
             value_dim=kind.value_dim,
+            few_queries=kind.few_queries,
             mask=kind.mask_form,
             bias=kind.bias_form,
             mask_is_scanned=self.mask_is_scanned,
             bias_is_scanned=self.bias_is_scanned,
+            block_mask="mask_cells" in given,
             key_mask=kind.key_mask,
             padded_queries=bool(given & {"cu_seqlens_q", "q_lengths"}),
             padded_keys=bool(given & {"cu_seqlens_k", "kv_lengths"}) or kind.key_mask,
             relative_bias="relative_bias" in given,
-            softcap=kind.softcap,
+            hook=hook,
             only_scaled=not is_changed and kind.can_fold_scale and size == 2,
             precision="tf32" if self.uses_tf32 else "ieee",
             ptx=device.ptx,

@@ -50,14 +50,23 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, c: tl.constexpr) -> tl.ten
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the usual formula cancels, and a large soft cap would magnify the loss."""
+    return scaled_tanh(x, x, 1.0)
+
+
+@triton.jit
+def scaled_tanh(x: tl.tensor, scaled_x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """factor * tanh(x), given factor * x.
+
+    Near zero the usual formula cancels, and x may have underflowed. A large factor would magnify
+    either loss, so there a series starts from `scaled_x`.
+    """
     square = x * x
     series = tl.fma(square, 62 / 2835, -17 / 315)
     series = tl.fma(square, series, 2 / 15)
     series = tl.fma(square, series, -1 / 3)
-    series = tl.fma(square * x, series, x)
+    series = tl.fma(square * scaled_x, series, scaled_x)
     decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-    size = (1 - decay) / (1 + decay)
+    size = (1 - decay) / (1 + decay) * factor
     return tl.where(square < 0.09, series, tl.where(x < 0, -size, size))
 
 

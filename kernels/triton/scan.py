@@ -1,7 +1,7 @@
 """Reads a dense mask or bias once, for every tile shape, forward and backward.
 
 The scan gives each cell a level, from which `tile_lists` sorts the tiles, and packs the mask into
-bits, which are all that partial tiles read of it.
+bits, which are all that partial tiles read of it. A block mask has its cells and bits already.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fastattn.core.problem import ceil_div
-from fastattn.kernels.call import Call
+from fastattn.kernels.call import Call, broadcast_view
 from fastattn.kernels.memory import load_per_score
 from fastattn.kernels.primitives import INF
 from fastattn.kernels.rows import row_starts
@@ -25,6 +25,7 @@ from fastattn.kernels.structs import (
     PARTIAL,
     SUPPRESSED,
     Bits,
+    BlockBits,
     Operands,
     Tiles,
     View,
@@ -33,6 +34,7 @@ from fastattn.kernels.structs import (
 _MASK_STRIP = Tiles(CELL.value, 512, 4, 1)
 _BIAS_STRIP = Tiles(CELL.value, 128, 4, 1)
 _TRANSPOSED_SQUARE = Tiles(128, 128, 4, 1)
+_TRANSPOSED_CELL = Tiles(CELL.value, CELL.value, 2, 1)
 _BOUND_SPAN = 512
 
 
@@ -41,9 +43,13 @@ class Scan(NamedTuple):
 
     storage: Tensor | None = None  # holds the rest, for the backward pass
     cells: View | None = None
-    bits: Bits | None = None  # with a mask: a row for each query
+    bits: Bits | BlockBits | None = None  # with a mask: a row for each query
     bounds: Tensor | None = None  # with a bias: see `score_bounds`
     heads: int = 1  # that the cells tell apart
+
+    @property
+    def needs_lists(self) -> bool:
+        return self.cells is not None or self.bits is not None
 
 
 NOTHING = Scan()
@@ -116,31 +122,53 @@ def _sum_runs(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def transpose_kernel(
-    p: Operands, by_query: Bits, by_key: Bits, heads: tl.tensor, c: tl.constexpr
+    p: Operands,
+    by_query: Bits,
+    by_key: Bits,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    c: tl.constexpr,
 ) -> None:
     """A program turns over a square of `c.held` bits a side."""
     side: tl.constexpr = c.held // 32
-    across, down = tl.cdiv(p.max_k, c.held), tl.cdiv(by_key.words.to(tl.int32), side)
+    across, down = tl.cdiv(keys, c.held), tl.cdiv(by_key.words.to(tl.int32), side)
     program = tl.program_id(0)
     key, program = program % across * c.held, program // across
     query, head = program % down * c.held, program // down
     b, h = head // heads, head % heads
     i = query + tl.arange(0, c.held)[None, :]
     index = key // 32 + tl.arange(0, side)[:, None]
-    inside = (i < p.max_q) & (index < by_query.words)
+    inside = (i < queries) & (index < by_query.words)
     words = tl.load(row_starts(by_query, b, h, i, 1) + index, inside, 0)
     square = (words[:, None, :] >> tl.arange(0, 32)[None, :, None]) & 1
     turned = _sum_runs(square.reshape(c.held, c.held) << (i & 31), 32)
     j, index = key + tl.arange(0, c.held)[:, None], query // 32 + tl.arange(0, side)[None, :]
-    inside = (j < p.max_k) & (index < by_key.words)
+    inside = (j < keys) & (index < by_key.words)
     tl.store(row_starts(by_key, b, h, j, 1) + index, turned, inside)
 
 
 def scan(call: Call, earlier: Tensor | None = None) -> Scan:
     """`earlier`, the storage of the forward pass's scan, saves the work if it fits."""
+    plan, p = call.plan, call.problem
+    scanned = (
+        _scan_dense(call, earlier) if plan.mask_is_scanned or plan.bias_is_scanned else NOTHING
+    )
+    if p.mask_cells is None or p.mask_bits is None:
+        return scanned
+    heads = p.mask_cells.shape[1]
+    if plan.few_queries:
+        heads = min(heads, p.kv_heads)  # a group's heads share their tiles
+    bits = _block_bits(p.mask_cells, p.mask_bits)
+    return scanned._replace(bits=bits, heads=heads)
+
+
+def _block_bits(cells: Tensor, bits: Tensor) -> BlockBits:
+    return BlockBits(broadcast_view(cells), cells.shape[3], bits, len(bits))
+
+
+def _scan_dense(call: Call, earlier: Tensor | None) -> Scan:
     plan = call.plan
-    if not (plan.mask_is_scanned or plan.bias_is_scanned):
-        return NOTHING
     p, mask, bias = call.problem, call.operands.mask, call.operands.bias
     scanned = [x.data.shape for x in (mask, bias if plan.bias_is_scanned else None) if x]
     batch, heads, queries, _ = map(max, scanned[0], scanned[-1])
@@ -171,14 +199,22 @@ def scan(call: Call, earlier: Tensor | None = None) -> Scan:
     return Scan(storage, cells, bits, bounds, heads)
 
 
-def bits_by_key(call: Call, by_query: Bits) -> Bits:
+def bits_by_key(call: Call, by_query: Bits | BlockBits) -> Bits | BlockBits:
     """The mask's bits with a row for each key, for programs that hold keys."""
     p, side = call.problem, _TRANSPOSED_SQUARE.held
+    if isinstance(by_query, BlockBits):
+        # Each cell is turned over as a mask of its own.
+        turned, cell = torch.empty_like(by_query.data), CELL.value
+        masks = (Bits(data, 2 * cell, 0, 2, 2) for data in (by_query.data, turned))
+        call.launch(transpose_kernel, by_query.count, _TRANSPOSED_CELL, *masks, 1, cell, cell)
+        return _block_bits(by_query.cells.data.mT.contiguous(), turned)
     batch, heads, queries, _ = call.operands.mask.data.shape
     shape = batch, heads, p.max_k, ceil_div(queries, 32)
     by_key = Bits(by_query.data.new_empty(shape), *_broadcast_strides(shape), shape[3])
     programs = batch * heads * ceil_div(p.max_k, side) * ceil_div(queries, side)
-    call.launch(transpose_kernel, programs, _TRANSPOSED_SQUARE, by_query, by_key, heads)
+    call.launch(
+        transpose_kernel, programs, _TRANSPOSED_SQUARE, by_query, by_key, heads, p.max_q, p.max_k
+    )
     return by_key
 
 

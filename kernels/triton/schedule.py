@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from fastattn.kernels.primitives import look_up
+from fastattn.kernels.rows import row_starts
 from fastattn.kernels.sequence import Sequence
-from fastattn.kernels.structs import Bits, Operands, TileLists
+from fastattn.kernels.structs import CELL, VISIBLE_CELL, Bits, BlockBits, Operands, TileLists
 
 # A tile list starts with these four entries, and the full tiles follow. From its middle, the
 # partial tiles run backward and the suppressed tiles forward.
@@ -86,18 +87,42 @@ def visible_scores(
     begin = tl.maximum(held + band.centre - band.before, 0)
     end = tl.where(real, tl.minimum(held + band.centre + band.after + 1, band.streamed_length), 0)
     columns, words = tl.arange(0, size)[None, :], 0
-    if bits is not None:
+    if c.block_mask:
+        cells = row_starts(bits.cells, b, h, tl.where(real, held, 0) // CELL, 1)
+    elif bits is not None:
         rows = tl.where(real, held, 0).to(tl.int64) * bits.row
         rows += b.to(tl.int64) * bits.batch + h.to(tl.int64) * bits.head
     for start in tl.static_range(0, size, 32):
         word = _bits_from(begin - (first + start), c) & ~_bits_from(end - (first + start), c)
         if bits is not None:
-            mask = look_up(bits.data + rows, (first + start) >> 5, bits.words.to(tl.int32), c)
+            if c.block_mask:
+                mask = _block_word(bits, cells, held, first, start, size, c)
+            else:
+                mask = look_up(bits.data + rows, (first + start) >> 5, bits.words.to(tl.int32), c)
             word &= mask >> (first & 31) if size < 32 else mask
         # Only these two bits of a column differ among the threads of a tensor-core product.
         word >>= columns & 6
         words = tl.where((columns & -32) == start, word, words) if start else word
     return words & (1 << (columns & 25))
+
+
+@triton.jit
+def _block_word(
+    bits: BlockBits,
+    cells: tl.tensor,
+    held: tl.tensor,
+    first: tl.tensor,
+    start: tl.constexpr,
+    size: tl.constexpr,
+    c: tl.constexpr,
+) -> tl.tensor:
+    """Each held row's word for the streamed row `first + start`. `cells` is that row's cells."""
+    # A tile starts on a multiple of its size. In this form, a cell's two words share its look-up.
+    cell = look_up(cells, (first >> 6) + start // CELL, bits.across, c)
+    half = (first >> 5) & 1 if size < CELL else start // 32 % 2
+    place = tl.minimum(tl.maximum(cell, 0), bits.count - 1).to(tl.int64)
+    word = look_up(bits.data + (place * CELL + (held & (CELL - 1))) * 2, half, 2, c)
+    return tl.where(cell >= 0, word, tl.where(cell == VISIBLE_CELL, -1, 0))
 
 
 @triton.jit

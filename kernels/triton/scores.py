@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from fastattn.kernels.dropout import head_keys
 from fastattn.kernels.memory import load_per_score
-from fastattn.kernels.primitives import INF, look_up, tanh
+from fastattn.kernels.primitives import INF, look_up
 from fastattn.kernels.sequence import Sequence
 from fastattn.kernels.structs import Operands
 
@@ -23,6 +23,15 @@ class Head(NamedTuple):
     bias_after: Any
     first_key: Any  # of dropout
     second_key: Any
+
+
+class Indices(NamedTuple):
+    """Of a tile's scores, as a score hook takes them."""
+
+    b: Any
+    h: Any
+    i: Any
+    j: Any
 
 
 @triton.jit
@@ -49,16 +58,15 @@ def change_scores(
     keys_come_first: tl.tensor,
     partial: tl.constexpr,
     c: tl.constexpr,
-) -> tl.tuple:
-    """The scaled, capped and biased scores, and the slope of the cap.
+) -> tl.tensor:
+    """The scores, scaled, changed by the hook, and biased.
 
     A full tile lies wholly beyond the relative bias's radius, and `keys_come_first` says on which
     side. Every kernel must round alike here, or a huge score would differ from its saved maximum.
     """
-    scores, cap_slope = products * p.scale, 1.0
-    if c.softcap:
-        capped = tanh(scores * (1 / p.softcap))
-        scores, cap_slope = capped * p.softcap, tl.fma(-capped, capped, 1.0)
+    scores = products * p.scale
+    if c.hook is not None:
+        scores = c.hook.forward(p, scores, Indices(seq.b, head.h, i, j), c)
     if c.bias and (partial or not c.bias_is_scanned):
         scores += load_per_score(p, p.bias, c.bias, seq.b, head.h, i, j).to(tl.float32)
     if p.alibi_slopes is not None:
@@ -70,7 +78,7 @@ def change_scores(
             scores += bits.to(tl.float32, bitcast=True)
         else:
             scores += tl.where(keys_come_first, head.bias_before, head.bias_after)
-    return scores, cap_slope
+    return scores
 
 
 @triton.jit
@@ -84,7 +92,7 @@ def hide_scores(
     visible: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """-inf where `visible` is 0. It already holds a mask that was scanned."""
+    """-inf where `visible` is 0. It already holds a block mask, or one that was scanned."""
     if c.mask and not c.mask_is_scanned:
         h = seq.b * 0 if c.key_mask else head.h
         visible = tl.where(load_per_score(p, p.mask, c.mask, seq.b, h, i, j) != 0, visible, 0)

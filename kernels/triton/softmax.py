@@ -88,7 +88,7 @@ def attend_tile(
     """`scores` come in as the bare products of the queries i with a tile of keys."""
     j = first_key + tl.arange(0, c.streamed)[None, :]
     if not c.only_scaled:
-        scores, _ = change_scores(p, seq, head, scores, i, j, keys_come_first, partial, c)
+        scores = change_scores(p, seq, head, scores, i, j, keys_come_first, partial, c)
     if partial:
         real = i < seq.q_length
         visible = visible_scores(band, bits, seq.b, head.h, i, real, first_key, c.streamed, c)

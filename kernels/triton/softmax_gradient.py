@@ -14,7 +14,7 @@ from fastattn.kernels.dropout import keeps
 from fastattn.kernels.primitives import LOG2_E, nan_unless
 from fastattn.kernels.rows import keep_rows, load_rows, row_starts, scale_rows, store_rows
 from fastattn.kernels.score_bounds import negligible_level
-from fastattn.kernels.scores import Head, change_scores, hide_scores
+from fastattn.kernels.scores import Head, Indices, change_scores, hide_scores
 from fastattn.kernels.sequence import Sequence, read_sequence
 from fastattn.kernels.softmax import finite_or_zero
 from fastattn.kernels.structs import CELL, Operands, View
@@ -142,11 +142,11 @@ def score_gradients(
     partial: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tuple:
-    """The weights that dropout keeps, and the gradients of the scores after and before the cap.
+    """The weights that dropout keeps, and the gradients of the scores after and before the hook.
 
     The first still lacks `keep_scale`, and the last `scale`.
     """
-    scores, cap_slope = change_scores(p, seq, head, products, i, j, keys_come_first, partial, c)
+    scores = change_scores(p, seq, head, products, i, j, keys_come_first, partial, c)
     if partial:
         scores = hide_scores(p, seq, head, scores, i, j, visible, c)
     weights = weights_of(scores, saved)
@@ -156,7 +156,11 @@ def score_gradients(
         kept = tl.where(keep, weights, 0.0)
         d_weights = tl.where(keep, d_weights * p.keep_scale, 0.0)
     d_scores = weights * (d_weights - saved.delta)
-    return kept, d_scores, d_scores * cap_slope if c.softcap else d_scores
+    d_products = d_scores
+    if c.hook is not None:
+        at = Indices(seq.b, head.h, i, j)
+        d_products = c.hook.backward(p, products * p.scale, d_scores, at, c)
+    return kept, d_scores, d_products
 
 
 @triton.jit

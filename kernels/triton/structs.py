@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from fastattn.core.mods import cells
 
 # How a mask or bias is read. ABSENT is falsy.
 ABSENT = tl.constexpr(0)
@@ -13,12 +14,14 @@ ALIGNED = tl.constexpr(3)  # rows of whole 16-byte vectors
 STRIDED = tl.constexpr(4)  # element by element, for the few rows of a decode step
 
 # The scan of a mask and bias sums up each cell, a square of this side, in one float: its level.
-CELL = tl.constexpr(64)
+CELL = tl.constexpr(cells.SIDE)
 FULL = tl.constexpr(1.0)  # every score is visible and has no bias
 PARTIAL = tl.constexpr(0.0)
 # A cell with no bias above this has its largest bias for a level, so a hidden cell has -inf. Such
 # a bias is probably meant as a mask. Only speed depends on the value.
 SUPPRESSED = tl.constexpr(-5000.0)
+# A block mask has cells of the same side, but they hold integers: this, or a place in its bits.
+VISIBLE_CELL = tl.constexpr(cells.FULL)
 
 
 class View(NamedTuple):
@@ -39,6 +42,30 @@ class Bits(NamedTuple):
     head: Any
     row: Any
     words: Any  # in a row
+
+
+class BlockBits(NamedTuple):
+    """A block mask, in the place of `Bits`: only its partial cells have any. See `Problem`."""
+
+    cells: View
+    across: Any  # cells in a row
+    data: Any
+    count: Any  # of the cells that have bits
+
+
+class Table(NamedTuple):
+    """Captured tensors of a score function, end to end. The size is 64-bit in the kernels."""
+
+    data: Any
+    size: Any
+
+
+class TableSums(NamedTuple):
+    """Where a table's gradient is added up. The dtype says how: see `table_gradients`."""
+
+    data: Any
+    copies: Any
+    factors: Any
 
 
 class TileLists(NamedTuple):
@@ -71,6 +98,10 @@ class Operands(NamedTuple):
     page_table: Any
     k_scales: Any
     v_scales: Any
+    mask_cells: Any
+    score_constants: Any
+    score_floats: Any
+    score_integers: Any
     batch: Any
     heads: Any
     group: Any  # query heads a key head
@@ -104,6 +135,22 @@ class Tiles(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class ScoreHook:
+    """Device functions of the scaled products, `score`, and their indices, `at`."""
+
+    forward: Any  # (p, score, at, c) gives the changed scores
+    backward: Any  # (p, score, d_result, at, c) gives the gradient of `score`
+    # (p, score, d_result, at, corner, sums, c) adds to the tables' gradient, or is None. It takes a
+    # tile of keys by queries, whose first score has the distance `corner`.
+    add_gradients: Any
+
+    def __repr__(self) -> str:
+        """Triton's cache knows a constant by this text, so it must change with the source."""
+        functions = self.forward, self.backward, self.add_gradients
+        return "hook_" + "_".join(getattr(f, "cache_key", "")[:16] for f in functions)
+
+
+@dataclass(frozen=True, eq=False)
 class Variant:
     """What is fixed at compile time. Each is made once, so a launch hashes only its identity."""
 
@@ -111,19 +158,21 @@ class Variant:
     streamed: int
     warps: int
     stages: int
-    dtypes: str  # of q and the bias
+    dtypes: str  # of q, the bias and a score function's integers
     tensors: str  # which of the `Operands` are not None
     head_dim: int
     value_dim: int
+    few_queries: bool
     mask: int
     bias: int
     mask_is_scanned: bool  # then it is read as `Bits`
     bias_is_scanned: bool  # then it is zero on full tiles
+    block_mask: bool  # which is read as `BlockBits`
     key_mask: bool  # whether the keys that the mask hides may hold NaN
     padded_queries: bool  # whether q has rows past a sequence's end, which may hold NaN
     padded_keys: bool
     relative_bias: bool
-    softcap: bool
+    hook: ScoreHook | None
     only_scaled: bool  # whether `softmax` may fold the scale into its exponent
     precision: str
     ptx: bool

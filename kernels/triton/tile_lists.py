@@ -1,4 +1,4 @@
-"""Turns the scan's cells into a list of tiles for each program: a block mask."""
+"""Turns the cells of a scan and of a block mask into a list of tiles for each program."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,17 @@ from fastattn.kernels.schedule import (
     tile_ranges,
 )
 from fastattn.kernels.sequence import read_sequence
-from fastattn.kernels.structs import CELL, FULL, SUPPRESSED, Operands, TileLists, Tiles, View
+from fastattn.kernels.structs import (
+    CELL,
+    FULL,
+    PARTIAL,
+    SUPPRESSED,
+    VISIBLE_CELL,
+    Operands,
+    TileLists,
+    Tiles,
+    View,
+)
 
 CHUNK = tl.constexpr(128)
 
@@ -37,6 +47,7 @@ def read_levels(
     j: tl.tensor,
     queries: tl.constexpr,
     keys: tl.constexpr,
+    c: tl.constexpr,
 ) -> tl.tuple:
     """The lowest and highest level in each tile of `queries` by `keys` that starts at (i, j).
 
@@ -48,13 +59,41 @@ def read_levels(
     for down in tl.static_range(0, queries, CELL):
         for across in tl.static_range(0, keys, CELL):
             row, inside = (i + down) // CELL, (i + down < p.max_q) & (j + across < p.max_k)
-            level = tl.load(row_starts(cells, b, h, row, 1) + (j + across) // CELL, inside, -INF)
+            column = (j + across) // CELL
+            if cells is not None:
+                level = tl.load(row_starts(cells, b, h, row, 1) + column, inside, -INF)
+            if c.block_mask:
+                shown = _block_level(p, b, h, row, column, inside, c)
+                level = shown if cells is None else tl.minimum(level, shown)
             if negligible is not None:
                 limit = tl.load(negligible + b * tl.cdiv(p.max_q, CELL) + row, inside, -INF)
                 level = tl.where((level <= SUPPRESSED) & (level < limit), -INF, level)
             lowest = tl.where(inside, tl.minimum(lowest, level), lowest)
             highest = tl.maximum(highest, level)
     return lowest, highest
+
+
+@triton.jit
+def _block_level(
+    p: Operands,
+    b: tl.tensor,
+    h: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    c: tl.constexpr,
+) -> tl.tensor:
+    """In decode, `h` is a key head, whose tiles are partial if any head of its group sees them."""
+    if c.few_queries:
+        level = column * 0 - INF
+        for member in range(p.group):
+            head = h * p.group + member
+            cell = tl.load(row_starts(p.mask_cells, b, head, row, 1) + column, inside, -1)
+            level = tl.where((cell == VISIBLE_CELL) | (cell >= 0), PARTIAL, level)
+    else:
+        cell = tl.load(row_starts(p.mask_cells, b, h, row, 1) + column, inside, -1)
+        level = tl.where(cell == VISIBLE_CELL, FULL, tl.where(cell >= 0, PARTIAL, -INF))
+    return level
 
 
 @triton.jit
@@ -80,14 +119,14 @@ def _list_tiles(
         seen = tile < r.end
         full = (tile >= r.full_begin) & (tile < r.full_end)
         full &= (tile < r.near_begin) | (tile >= r.near_end)
-        if cells is not None:
+        if cells is not None or c.block_mask:
             if holds_keys:
                 lowest, highest = read_levels(
-                    p, cells, negligible, b, h, tile * c.streamed, first, c.streamed, c.held
+                    p, cells, negligible, b, h, tile * c.streamed, first, c.streamed, c.held, c
                 )
             else:
                 lowest, highest = read_levels(
-                    p, cells, negligible, b, h, first, tile * c.streamed, c.held, c.streamed
+                    p, cells, negligible, b, h, first, tile * c.streamed, c.held, c.streamed, c
                 )
             seen &= highest > -INF
             full &= lowest == FULL

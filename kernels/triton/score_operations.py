@@ -1,0 +1,68 @@
+"""The instructions of a score program that take more than one of Triton's operations.
+
+`fastattn.core.mods.program` gives their meaning. A kernel cannot raise, so a fault only takes the
+value that it counts as.
+"""
+
+import triton
+import triton.language as tl
+from fastattn.kernels.structs import Table
+
+_INTEGER_LIMIT = tl.constexpr(2.0**63)
+
+
+@triton.jit
+def floor_divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    # The most negative integer over -1 would be undefined, like any over 0.
+    safe = tl.where((divisor == 0) | (divisor == -1), 1, divisor)
+    truncated = x // safe
+    rest = x - truncated * safe
+    floored = truncated - ((rest != 0) & ((rest < 0) != (safe < 0))).to(tl.int64)
+    return tl.where(divisor == -1, -x, floored)
+
+
+@triton.jit
+def to_integer(x: tl.tensor) -> tl.tensor:
+    """Converting a float that does not fit would be undefined, and so would an address from it."""
+    return tl.where(tl.abs(x) < _INTEGER_LIMIT, x, -_INTEGER_LIMIT).to(tl.int64)
+
+
+@triton.jit
+def index(start: tl.tensor, place: tl.tensor, size: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    place = tl.where(place < 0, place + size, place)
+    return start + tl.where(place.to(tl.uint64) < size.to(tl.uint64), place, 0) * stride
+
+
+@triton.jit
+def clamped(table: Table, address: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(address, 0), table.size - 1)
+
+
+@triton.jit
+def load(table: Table, address: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    return fetch(table.data + clamped(table, address), c)
+
+
+@triton.jit
+def fetch(pointer: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """A load that the compiler treats as arithmetic, like `primitives.look_up`.
+
+    So it keeps the layout of the scores, and leaves a loop in which its address does not change.
+    """
+    dtype: tl.constexpr = pointer.dtype.element_ty
+    address = [pointer.to(tl.int64)]
+    if not c.ptx:
+        value = tl.load(pointer)
+    elif dtype == tl.int64:
+        value = tl.inline_asm_elementwise(
+            "ld.global.nc.b64 $0, [$1];", "=l,l", address, tl.int64, True, 1
+        )
+    elif dtype == tl.uint8:
+        value = tl.inline_asm_elementwise(
+            "ld.global.nc.u8 $0, [$1];", "=r,l", address, tl.uint32, True, 1
+        )
+    else:
+        value = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", address, tl.int32, True, 1
+        ).to(dtype, bitcast=True)
+    return value
