@@ -48,14 +48,15 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Fused scaled dot-product attention, in memory linear in the lengths.
 
-    The steps are: scale, softcap, the three biases, visibility, softmax, dropout, times v.
+    Scores are scaled and soft-capped, the biases are added, and hidden keys are removed. The
+    softmax and dropout then give the weights that multiply v.
     Query i stands at position p = i + q_offset. A query that sees no key gives zeros.
 
     Args:
         q: (B,H,L,D), with any strides.
         k: (B,Hk,S,D), where Hk divides H.
         v: (B,Hk,S,Dv).
-        mask: bool or integer, rank 4, broadcast to (B,H,L,S). Nonzero attends.
+        mask: bool or integer, rank 4, broadcast to (B,H,L,S). Nonzero attends. Or a `BlockMask`.
         bias: floats added to the scores, rank 4, broadcast likewise. Has a gradient.
         causal: key j is visible when j <= p.
         window: (left, right): key j is visible when p-left <= j <= p+right. None is unbounded.
@@ -66,12 +67,13 @@ def attention(
         scale: by default 1/sqrt(D).
         softcap: scores become softcap * tanh(score / softcap).
         alibi_slopes: (H,) or (B,H). Subtracts slope * |j - p|.
-        relative_bias: (H,2R+1). Adds table[h, clamp(j - p, -R, R) + R]. Has a gradient.
+        relative_bias: (H,2R+1). Adds `table[h, clamp(j - p, -R, R) + R]`. Has a gradient.
         sinks: (H,) logits that join only the denominator. Has a gradient.
         dropout_p: the share of weights to drop.
         return_lse: also return each row's natural log-sum-exp, (B,H,L). Has a gradient.
         backend: "cpu", "triton", "cuda" or "reference". None chooses.
-        k_scales, v_scales: (B,Hk,S,1) in fp32, for k and v of dtype int8: see `cache.quantize`.
+        k_scales: (B,Hk,S,1) in fp32, for k of dtype int8: see `cache.quantize`.
+        v_scales: the same for v. Give both or neither.
         deterministic: repeat gradients bit for bit on a GPU too, whatever torch's own setting.
         precision: "exact", or a permission to round the products to "high" (16-bit integers or
             TF32) or "int8" (no gradients). None is "high" for bf16, and for fp32 if torch's matmul
@@ -97,12 +99,22 @@ def varlen_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each sequence of a packed batch.
 
-    q is (Tq,H,D), k (Tk,Hk,D) and v (Tk,Hk,Dv). Sequence b owns the tokens from cu_seqlens[b] up
-    to cu_seqlens[b+1]. The options are those of `attention`, with indices that count from the
-    start of each sequence, and the last query at the last key unless `q_offset` says otherwise.
-    On a GPU, `max_seqlen_q` and `max_seqlen_k` make the launch smaller.
+    The sequences lie end to end, with no padding. Indices and positions count from the start of
+    each sequence, and its last query stands at its last key unless `q_offset` says otherwise.
 
-    Returns the (Tq,H,Dv) output, with the (H,Tq) log-sum-exp if it was asked for.
+    Args:
+        q: (Tq,H,D), the queries of all sequences.
+        k: (Tk,Hk,D).
+        v: (Tk,Hk,Dv).
+        cu_seqlens_q: B+1 offsets into q. Sequence b owns the tokens from entry b up to entry b+1.
+        cu_seqlens_k: the same for k and v.
+        max_seqlen_q: a bound on the queries of a sequence. On a GPU it makes the launch smaller.
+        max_seqlen_k: the same for keys.
+        return_lse: also return each row's natural log-sum-exp, (H,Tq).
+        **options: those of `attention`, except `k_scales` and `v_scales`.
+
+    Returns:
+        The (Tq,H,Dv) output, with the log-sum-exp if it was asked for.
     """
     for name, value in (("q", q), ("k", k), ("v", v)):
         if not isinstance(value, Tensor) or value.is_nested or value.dim() != 3:
@@ -127,9 +139,29 @@ def paged_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over keys and values that lie in pages, read in place. It has no backward.
 
-    The pools are (pages,Hk,page size,D), and key j of sequence b lies in page
-    page_table[b, j // page size]. The options are those of `attention`; give `kv_lengths` unless
-    every page is full. The last query stands at the last key unless `q_offset` says otherwise.
+    Use it when your own server manages the pages; otherwise `PagedKVCache` does that for you. The
+    last query stands at the last key unless `q_offset` says otherwise.
+
+    Args:
+        q: (B,H,L,D).
+        k_pages: the pool of keys, (pages,Hk,page size,D). The page size is a power of two from 16.
+        v_pages: the pool of values, (pages,Hk,page size,Dv).
+        page_table: (B,N) integers. Key j of sequence b lies in page `page_table[b, j // size]`, at
+            row `j % size`. Sequences may share pages, and entries past a length are not read.
+        return_lse: also return each row's natural log-sum-exp, (B,H,L).
+        **options: those of `attention`. Give `kv_lengths` unless all N pages of each sequence are
+            full. For int8 pools, `k_scales` and `v_scales` are (pages,Hk,page size,1).
+
+    Returns:
+        The (B,H,L,Dv) output, with the log-sum-exp if it was asked for.
+
+    Examples:
+        Two sequences of 40 and 17 keys share their first page:
+
+        >>> k_pages, v_pages = torch.randn(2, 4, 2, 16, 64)
+        >>> table, q = torch.tensor([[0, 1, 2], [0, 3, 0]]), torch.randn(2, 8, 1, 64)
+        >>> paged_attention(q, k_pages, v_pages, table, kv_lengths=[40, 17]).shape
+        torch.Size([2, 8, 1, 64])
     """
     return _PAGED.call((q, k_pages, v_pages, page_table, return_lse), options)
 

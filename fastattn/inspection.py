@@ -20,11 +20,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Explanation:
+    """How a call would run. Printing it gives one sentence.
+
+    Attributes:
+        backend: "cpu", "triton", "cuda" or "reference".
+        kernel: the back end's name for the kernel, such as "avx2".
+        skipped: the share of tiles that are never computed.
+        why: the reason for the choice, and the path that the kernel takes.
+        precision: the one that runs, which may be higher than the one allowed.
+    """
+
     backend: str
     kernel: str
-    skipped: float  # the share of tiles that are never computed
+    skipped: float
     why: str
-    precision: str = "exact"  # the one that runs, which may be higher than the one allowed
+    precision: str = "exact"
 
     def __str__(self) -> str:
         rounding = "" if self.precision == "exact" else f" at {self.precision} precision"
@@ -43,7 +53,7 @@ def explain(
     score_mod: ScoreMod | None = None,
     **options: "Unpack[Options]",
 ) -> Explanation:
-    """Say how `attention` would run with these arguments, and leave the generator as it was.
+    """Say how `attention` would run with these arguments. It draws no random numbers.
 
     For a call of `flex_attention`, give its `block_mask` as `mask`, and its `score_mod`.
     """
@@ -64,7 +74,16 @@ def explain(
 
 
 def attention_weights(q: Tensor, k: Tensor, **options: "Unpack[Options]") -> Tensor:
-    """The (B,H,L,S) probabilities that `attention` applies to v. They take quadratic memory."""
+    """The probabilities that `attention` applies to v, after dropout. They take quadratic memory.
+
+    Args:
+        q: (B,H,L,D).
+        k: (B,Hk,S,D).
+        **options: those of `attention`.
+
+    Returns:
+        The (B,H,L,S) weights, with gradients. A query that sees no key has a row of zeros.
+    """
     return _WEIGHTS.call((q, k, k, False, False), options)[1]
 
 
