@@ -65,7 +65,7 @@ class TableSums(NamedTuple):
 
     data: Any
     copies: Any
-    factors: Any
+    factors: Any  # read only where the sums are int64
 
 
 class TileLists(NamedTuple):

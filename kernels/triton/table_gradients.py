@@ -33,7 +33,7 @@ def add_terms(p: Operands, sums: TableSums, address: tl.tensor, terms: tl.tensor
     if sums.data.dtype.element_ty == tl.int32:
         # Sizes are in the order of their bits, with NaN last.
         tl.atomic_max(pointers, terms.to(tl.int32, bitcast=True) & 0x7FFFFFFF, counts, "relaxed")
-    elif sums.factors is not None:
+    elif sums.data.dtype.element_ty == tl.int64:
         factors = tl.load(sums.factors + address, counts, 0.0)
         steps = tl.where(factors > 0, tl.floor(terms.to(tl.float64) * factors + 0.5), 0.0)
         tl.atomic_add(pointers, steps.to(tl.int64), counts, "relaxed")
@@ -65,7 +65,8 @@ def with_table_gradient(p: Problem, run: Callable[[TableSums], _T]) -> tuple[_T,
 
     def add_up(dtype: torch.dtype, factors: Tensor | None = None) -> tuple[_T, Tensor]:
         sums = table.new_zeros((copies, len(table)), dtype=dtype)
-        return run(TableSums(sums, copies, factors)), sums
+        # Triton 3.6 cannot compare a tuple that holds None with None.
+        return run(TableSums(sums, copies, sums if factors is None else factors)), sums
 
     if not p.deterministic:
         result, sums = add_up(torch.float64)
