@@ -77,8 +77,10 @@ struct GroupPlace {
 
   // The caller's block mask for row slot r, from the first key of a tile on.
   FASTATTN_DEVICE uint32_t block_mask_bits(const Problem& p, int r, int tile_key) const {
-    const int i = lesser(queries[r], p.max_q - 1);
-    return p.mask_word(heads[r].b, heads[r].h, i, tile_key & ~31) >> (tile_key & 31);
+    // Hoisted out of the main loop, the addresses would take registers that it cannot spare.
+    const int b = opaque(heads[r].b), h = opaque(heads[r].h);
+    const int i = lesser(opaque(queries[r]), p.max_q - 1);
+    return p.mask_word(b, h, i, tile_key & ~31) >> (tile_key & 31);
   }
 
   // Whether the block mask hides a tile from all the rows. A whole warp calls this.
