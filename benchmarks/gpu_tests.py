@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 
 OUT_OF_TIME = "gpu-check had no time left for it"
-_HOLDS_GPU_TESTS = re.compile(r"mark\.gpu|every_target")
+# A file marks them itself, or its tests take the `target` fixture, some of whose values are marked.
+_HOLDS_GPU_TESTS = re.compile(r"mark\.gpu|def test\w*\([^)]*\btarget\b")
 # Their GPU tests need packages from our extras, which a bare machine may lack.
 _OPTIONAL_FOLDERS = ("tests/hf", "tests/models")
 
@@ -26,7 +27,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_ignore_collect(collection_path: Path) -> bool | None:
-    """A file is imported only if it has GPU tests."""
+    """A file is imported only if it may have GPU tests."""
     paths = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
     texts = (path.read_text("utf-8") for path in paths if path.suffix == ".py")
     return None if any(map(_HOLDS_GPU_TESTS.search, texts)) else True

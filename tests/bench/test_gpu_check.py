@@ -107,14 +107,22 @@ def test_it_refuses_to_pass_without_a_gpu(monkeypatch, capsys):
 
 def test_the_small_set_launches_kernels_or_fails(capsys):
     assert small_set.main(["cpu", "cpu"]) == 0
-    assert "cpu ran 10 of 10 calls" in capsys.readouterr().out
+    assert "cpu ran 14 of 14 calls" in capsys.readouterr().out
     assert small_set.main(["cpu", "cuda", "--part", "1", "5"]) == 1
-    assert "cuda ran 0 of 2 calls" in capsys.readouterr().out
+    assert "cuda ran 0 of 3 calls" in capsys.readouterr().out
 
 
-def run_pytest(folder, *arguments, prelude=""):
+def run_pytest(folder, *arguments, prelude="", plugin=True):
     script = f"{prelude}\nimport pytest, sys; sys.exit(pytest.main(sys.argv[1:]))"
-    command = [sys.executable, "-c", script, "-q", "-rs", "-p", "benchmarks.gpu_tests", *arguments]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "-q",
+        "-rs",
+        *["-p", "benchmarks.gpu_tests"] * plugin,
+        *arguments,
+    ]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     return done.returncode, done.stdout
@@ -155,6 +163,17 @@ def test_the_gpu_tests_are_collected_without_any_extra():
 
 
 @pytest.mark.full
+def test_the_plugin_overlooks_no_gpu_test():
+    def collected(plugin):
+        _, output = run_pytest(ROOT, "--collect-only", "--full", "-m", "gpu", plugin=plugin)
+        return {line for line in output.splitlines() if "::" in line}
+
+    found = collected(plugin=True)
+    assert any(name.startswith("tests/flex/") for name in found)
+    assert found == collected(plugin=False)
+
+
+@pytest.mark.full
 def test_the_real_commands_on_the_interpreter(tmp_path, monkeypatch):
     stand_in = tmp_path / "compute-sanitizer"
     stand_in.write_text(
@@ -168,7 +187,7 @@ def test_the_real_commands_on_the_interpreter(tmp_path, monkeypatch):
     options = ["--device", "cpu", "--backend", "cpu", "--rows", "decode-short", "--out", str(out)]
     stages = ["sanitizer", "tune", "bench"]
     subprocess.run([sys.executable, gpu_check.__file__, *stages, *options], check=True)
-    assert "cpu ran 10 of 10" in (out / "sanitizer.log").read_text()
+    assert "cpu ran 14 of 14" in (out / "sanitizer.log").read_text()
     assert Tuning.load(out / "tuning.json").timings
     assert Report.load(out / "gpu.json").rows[0].ours == "cpu"
     assert len({path.name for path in out.iterdir()} | {"tests.log"}) == 8
