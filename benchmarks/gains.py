@@ -74,7 +74,7 @@ def draw(runs: Runs, path: Path) -> bool:
         axes.use_sticky_edges = False
         axes.margins(x=0.16, y=0.02)
         axes.axvline(1, color="black", linewidth=0.8)
-        names = [textwrap.fill(name, 34) for name in found]
+        names = [textwrap.fill(name.replace(" x ", "x"), 38) for name in found]
         axes.set_yticks(range(len(found)), names, fontsize=9, parse_math=False)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)

@@ -102,8 +102,8 @@ def _summary_page(
 def _models(runs: Runs) -> Iterator[str]:
     yield (
         "The other side is the same model on transformers' `sdpa` attention and default cache.\n"
-        "Reranking, embedding and fine-tuning use [`unpad=True`](unpadding.md). A model without\n"
-        "padding can gain only on the share of its time that is attention.\n"
+        "Rows marked unpad use [`unpad=True`](unpadding.md). The others can gain only on the time\n"
+        "that goes to attention and its cache.\n"
     )
     lines = [[_as_text(title), _times(gain)] for title, gain in gains.of_models(runs).items()]
     yield _table(["work", "gain"], lines)
@@ -149,7 +149,7 @@ def _ranges(rows: list[Row], group_of: Callable[[Row], str]) -> str:
     for row in rows:
         groups.setdefault(group_of(row), []).append(gains.over_peer(row))
     lines = [[name, str(len(x)), _times(min(x)), _times(max(x))] for name, x in groups.items()]
-    return _table(["work", "cases", "worst", "best"], lines)
+    return _table(["work", "cases", "worst", "best"], lines) if lines else ""
 
 
 def _losses(report: Report) -> list[str]:

@@ -78,16 +78,16 @@ def rerank(text: str) -> Iterator[Contest]:
     stock, ours = twins(CrossEncoder(RERANKER, device="cpu"))
     pairs = [(QUERY, passage) for passage in search_results(text, stock.tokenizer, 64)]
     batch = stock.tokenizer(pairs, padding=True, return_tensors="pt")
-    title = f"rerank 64 pairs, one call, {padding_share(batch)}"
+    title = f"rerank 64 pairs, one call, {padding_share(batch)}, unpad"
     yield contest(title, stock.model, ours.model, torch.no_grad()(lambda m: m(**batch).logits))
-    title = "rerank 64 pairs, CrossEncoder.predict"
+    title = "rerank 64 pairs, CrossEncoder.predict, unpad"
     yield contest(title, stock, ours, lambda m: m.predict(pairs, convert_to_tensor=True))
 
 
 def embed(text: str) -> Iterator[Contest]:
     stock, ours = twins(SentenceTransformer(EMBEDDER, device="cpu"))
     texts = search_results(text, stock.tokenizer, 128)
-    title = "embed 128 passages, SentenceTransformer.encode"
+    title = "embed 128 passages, SentenceTransformer.encode, unpad"
     yield contest(title, stock, ours, lambda m: m.encode(texts, convert_to_tensor=True))
 
 
@@ -102,7 +102,7 @@ def finetune(text: str) -> Iterator[Contest]:
         model(**batch).loss.backward()
         return model.bert.embeddings.position_embeddings.weight.grad
 
-    title = f"fine-tune BERT, 16 x 128, {padding_share(batch)}"
+    title = f"fine-tune BERT, 16 x 128, {padding_share(batch)}, unpad"
     check(title, *map(gradient, reversed(models)))  # while dropout is off
 
     def trainer(model: Any) -> Callable[[], None]:

@@ -44,7 +44,10 @@ _NEAREST_OF_OURS = TRANSFORMERS_NAMES | {
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
-    """The defaults are the base model of "Attention Is All You Need"."""
+    """The shape of a `Transformer`. The manual's encoder-decoder page explains each field.
+
+    The defaults are the base model of "Attention Is All You Need".
+    """
 
     vocab_size: int = 37000  # source and target share one vocabulary
     target_vocab_size: int | None = None  # only the first so many tokens can be produced
@@ -122,7 +125,10 @@ class TransformerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig:
-    """Greedy search, unless there are `beams` or `sample` is set."""
+    """How to generate. The manual's encoder-decoder page explains each field.
+
+    The search is greedy, unless `beams` is over 1 or `sample` is set.
+    """
 
     max_new_tokens: int | None = None  # None: twice the source's tokens, plus 64
     min_new_tokens: int = 0  # the end token is held back until there are so many

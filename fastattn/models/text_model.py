@@ -29,7 +29,11 @@ _UNSETTLED_END = re.compile(r"(\ufffd+|[ '][ n'vr]*)$")
 
 @dataclass(frozen=True)
 class TextModel:
-    """Messages call the input `name`, and number its lines from `first_line`."""
+    """A `Transformer` with its vocabulary, which takes and gives text.
+
+    In each method, `name` is what errors and warnings call the input, and `first_line` is the
+    number that they give its first line.
+    """
 
     model: Transformer
     vocabulary: "Vocabulary"
@@ -43,7 +47,7 @@ class TextModel:
         dtype: torch.dtype = torch.float32,
         int8: bool = False,
     ) -> "TextModel":
-        """As `Transformer.from_pretrained`."""
+        """Load a model and its vocabulary. The arguments are those of `Transformer`'s method."""
         from fastattn.models.io import pretrained
 
         return cls.from_stored(pretrained.read(name), device, dtype, int8)
@@ -62,6 +66,7 @@ class TextModel:
         return cls(Transformer.from_stored(stored, device, dtype, int8), subwords)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a checkpoint with its vocabulary. Only `overwrite` lets it replace a model."""
         from fastattn.models.io import checkpoint
 
         checkpoint.save(folder, self.to_stored(), overwrite)
@@ -79,7 +84,7 @@ class TextModel:
         progress: Callable[[int], object] | None = None,
         **options: Any,
     ) -> list[str]:
-        """A line for each line, and an empty one for a blank one.
+        """The output text for each of `lines`, in order. A blank line gives an empty one.
 
         The other arguments are those of `Transformer.generate`. Warns of characters that the
         vocabulary lacks, and of outputs that the limit on new tokens cut short.

@@ -79,7 +79,7 @@ class Stack(nn.Module):
 
 
 class Encoder(Stack):
-    """Usable alone: `Encoder(config)`, or the `encoder` of a `Transformer`."""
+    """The encoder of a `Transformer`. `Encoder(config)` builds one by itself."""
 
     causal = False
 
