@@ -73,7 +73,7 @@ def _fused(
     mask, mask_kind = None, None
     if is_masked:
         batch, length, _ = src.shape
-        if not (_is_plain_mask(blocked, length, length) and _is_plain_mask(padding, batch, length)):
+        if not (_reads_as_bool(blocked, length, length) and _reads_as_bool(padding, batch, length)):
             return None
         blocked, padding = (None if x is None else x.bool() for x in (blocked, padding))
         mask, mask_kind = attention.merge_masks(blocked, padding, src)
@@ -178,7 +178,7 @@ def _are_for_inference(src: Tensor, parameters: tuple[Tensor, ...]) -> bool:
     )
 
 
-def _is_plain_mask(mask: Tensor | None, *shape: int) -> bool:
+def _reads_as_bool(mask: Tensor | None, *shape: int) -> bool:
     """The operator reads any mask as bool, so a float one must hold only 0 and -inf."""
     if mask is None:
         return True

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from fastattn.hf.registration import NAME, register
+from fastattn.hf.names import NAME
+from fastattn.hf.registration import register
 
 if TYPE_CHECKING:
     from fastattn.hf.cache import Cache

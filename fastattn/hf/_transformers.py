@@ -55,7 +55,7 @@ def reads_hints(model_class: Any) -> bool:
 
 
 def layers_update_the_paged_cache() -> bool:
-    """Older releases leave that to the attention function, and must go on refusing ours."""
+    """Older releases leave that to attention functions of their own, and take no other."""
     return "kwargs" in inspect.signature(_UPDATE_PAGED_CACHE).parameters
 
 

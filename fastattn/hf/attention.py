@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from fastattn.autograd import function
 from fastattn.backends import handover
+from fastattn.core import checks
 from fastattn.core.arguments import build_problem, precision_of
+from fastattn.core.mods import validation
+from fastattn.core.mods.cells import Cells
 from fastattn.functional import attention
-from fastattn.hf import masks, packing
+from fastattn.hf import masks, packing, selection
 from fastattn.hf.masks import Options
 from fastattn.hf.quantized import QuantizedStates, as_floats
 from fastattn.hf.weights import are_wanted
@@ -35,15 +39,21 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (B,H,L,D). Gives (B,L,H,Dv), and the weights where the caller asked for them."""
     q, k, v = _with_one_batch_size(query, key, value)
-    options = _options(module, q, k, attention_mask, kwargs)
     row_sinks, indices = kwargs.get("sinks"), kwargs.get("indices")
+    block_indices = kwargs.get("block_indices")
+    if block_indices is not None and attention_mask is None:
+        attention_mask = selection.withheld_mask(module, q, k, kwargs)
+    options = _options(module, q, k, attention_mask, kwargs)
+    if block_indices is not None:
+        selection.keep_blocks(options, module, block_indices, q, k)
     wants_weights = are_wanted(module, kwargs)
     is_simple = row_sinks is None and indices is None and not wants_weights
     dropout = dropout if getattr(module, "training", True) else 0.0  # some layers leave this to us
     rates = {"scale": scaling, "dropout_p": dropout, "precision": precision_of(module)}
 
     if "write_index" in kwargs:  # only `generate_batch` passes it
-        if not is_simple or "bias" in options or (q.shape[2] > 1 and "window" not in options):
+        has_no_window = q.shape[2] > 1 and "window" not in options
+        if not is_simple or "bias" in options or block_indices is not None or has_no_window:
             raise NotImplementedError(f"generate_batch cannot run {type(module).__name__}")
         options |= {**rates, "backend": backend}
         offsets = packing.given_offsets(kwargs)
@@ -57,30 +67,46 @@ def attention_forward(
         if sequences.offsets and is_simple and not ("mask" in options or "bias" in options):
             options |= {**rates, "backend": backend}
             return packing.attend_packed(q, k, v, sequences.offsets, options), None
-        packing.hide_other_sequences(options, attention_mask, sequences)
+        shared = attention_mask if block_indices is None else None
+        packing.hide_other_sequences(options, shared, sequences, q, k)
     if indices is not None:
-        masks.hide(options, _selected_keys(indices, k.shape[2]))
+        selection.keep_keys(options, indices, q, k)
 
     if backend is None and is_simple and (call := _call_for_torch(q, k, v, options, dropout)):
         return sdpa_attention_forward(module, q, k, v, dropout=dropout, scaling=scaling, **call)
     options |= rates
     if backend is None and is_simple and handover.is_for_another_runtime():
-        problem = build_problem(q, k, v, **options)  # torch's function has no soft cap or sinks
+        # torch's function has no soft cap or sinks.
+        problem = build_problem(q, k, v, **masks.with_bool_mask(options, q, k))
         out, _ = formula.attend(problem, problem.score_dtype)
         return out.to(q.dtype).transpose(1, 2).contiguous(), None
     if wants_weights and type(module).__name__ in _WEIGHTS_COME_BEFORE_SINKS:
         sinks = options.pop("sinks")[:, None, None]
         out, weights = _attend_through_weights(q, k, v, None, options, backend)
-        _, lse = attention(q, k, v, backend=backend, return_lse=True, **options)
+        _, lse = _attend(q, k, v, options, backend, with_lse=True)
         return out * _share_beside(sinks, lse).transpose(1, 2).to(out.dtype), weights
     if wants_weights:
         return _attend_through_weights(q, k, v, row_sinks, options, backend)
     if row_sinks is None:
-        out = attention(q, k, v, backend=backend, **options)
+        out = _attend(q, k, v, options, backend)
     else:
-        out, lse = attention(q, k, v, backend=backend, return_lse=True, **options)
+        out, lse = _attend(q, k, v, options, backend, with_lse=True)
         out = out * _share_beside(row_sinks, lse).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, backend: str | None, with_lse: Any = False
+) -> Any:
+    """`attention`, whose mask may also be a block mask that is already prepared."""
+    mask = options.get("mask")
+    if not isinstance(mask, Cells):
+        return attention(q, k, v, backend=backend, return_lse=with_lse, **options)
+    checks.tensor_beside("attention_mask", mask.cells, q)
+    problem = build_problem(q, k, v, backend=backend, **(options | {"mask": None}))
+    problem = problem._replace(mask_cells=mask.cells, mask_bits=mask.bits)
+    validation.check(problem)
+    return function.run(problem, with_lse=with_lse)
 
 
 def _options(
@@ -88,7 +114,7 @@ def _options(
 ) -> Options:
     if mask is not None:
         # As in `eager`, a mask is the whole rule: it holds causality and the sliding window.
-        options = masks.options_of_mask(mask, q.shape[2], k.shape[2])
+        options = masks.options_of_mask(mask, q, k)
     else:
         options = masks.options_of_hints(module, q.shape[2], kwargs)
     if (position_bias := kwargs.get("position_bias")) is not None:
@@ -98,11 +124,6 @@ def _options(
         options["softcap"] = kwargs["softcap"]
     if kwargs.get("s_aux") is not None:
         options["sinks"] = kwargs["s_aux"].flatten()
-    if kwargs.get("block_indices") is not None:
-        raise NotImplementedError(
-            f"fastattn does not take the block_indices of {type(module).__name__}: "
-            "load this model with attn_implementation='sdpa'"
-        )
     return options
 
 
@@ -115,14 +136,6 @@ def _with_one_batch_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
         return q, k, v
     shape = (max(of_q[0], of_k[0]), -1, -1, -1)
     return q.expand(shape), k.expand(shape), v.expand(shape)
-
-
-def _selected_keys(indices: Tensor, keys: int) -> Tensor:
-    """Sparse models list each query's keys, as (B,L,n). Entries out of range are filler."""
-    listed = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    selected = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
-    selected = selected.scatter(-1, listed, True)[..., :keys]
-    return selected[:, None] if selected.dim() == 3 else selected
 
 
 def _call_for_torch(
@@ -147,6 +160,7 @@ def _call_for_torch(
         return None
     if work in ("dense", "causal"):
         return {"attention_mask": None, "is_causal": work == "causal"}
+    options = masks.with_bool_mask(options, q, k)
     first = offset[:, None, None, None] if is_per_sequence else offset
     i, j = (torch.arange(length, device=q.device) for length in (queries, keys))
     distance = masks.as_rank_4(j - i[:, None] - first)
@@ -158,15 +172,14 @@ def _call_for_torch(
 
 def _attend_quantized(q: Tensor, k: Any, v: Any, options: Options, backend: str | None) -> Tensor:
     scales: Options = {"k_scales": k.scales, "v_scales": v.scales}
-    out = attention(q, k.codes, v.codes, backend=backend, **options, **scales)
-    assert isinstance(out, Tensor)
-    return out.transpose(1, 2).contiguous()
+    return _attend(q, k.codes, v.codes, options | scales, backend).transpose(1, 2).contiguous()
 
 
 def _attend_through_weights(
     q: Tensor, k: Tensor, v: Tensor, row_sinks: Tensor | None, options: Options, backend: str | None
 ) -> tuple[Tensor, Tensor]:
     """Where gradients are recorded, they pass through the weights, as attribution needs."""
+    options = masks.with_bool_mask(options, q, k)
     if row_sinks is None:
         out, weights = attention_with_weights(q, k, v, **options)
     else:

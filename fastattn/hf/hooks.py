@@ -6,29 +6,24 @@ Each wrapper passes a model on any other implementation straight through.
 import functools
 import inspect
 import sys
-from collections.abc import Container
 from typing import Any
 
 import transformers
 from transformers import GenerationMixin, PreTrainedModel
 
 from fastattn._private import Missing
-from fastattn.hf import _transformers
+from fastattn.hf import _transformers, layer_arguments
 from fastattn.hf.cache import use_for_generation
+from fastattn.hf.names import backend_of
 from fastattn.hf.weights import are_collected
 
-# Under any name but `eager` and `sdpa`, these hand their masks to a kernel of their own.
-_NEED_THEIR_OWN_KERNEL = ("transformers.models.minimax_m3_vl.modeling_minimax_m3_vl",)
 
-
-def install(ours: Container[str | None]) -> None:
-    """`ours` holds the registered names, those registered later included."""
-
+def install() -> None:
     def is_ours(model: Any) -> bool:
-        return _transformers.implementation(model.config) in ours
+        return _transformers.implementation(model.config) in backend_of
 
     def choose_implementation(model: Any, requested_attention: Any, *args: Any, **more: Any) -> Any:
-        if requested_attention in ours:
+        if requested_attention in backend_of:
             requested_attention = _implementation_for(model, requested_attention)
         return _transformers.choose_implementation(model, requested_attention, *args, **more)
 
@@ -41,8 +36,13 @@ def install(ours: Container[str | None]) -> None:
         return result
 
     def switch_for_batching(manager: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if not (is_ours(model) and _transformers.layers_update_the_paged_cache()):
+        if not is_ours(model):
             _transformers.switch_for_batching(manager, model, *args, **kwargs)
+        elif not _transformers.layers_update_the_paged_cache():
+            raise ValueError(
+                f"generate_batch cannot use fastattn in transformers {transformers.__version__}: "
+                "upgrade transformers (5.27 can), or call generate"
+            )
 
     # Where a method is missing, transformers goes its own way, which gives no wrong result.
     if not isinstance(_transformers.choose_implementation, Missing):
@@ -56,9 +56,8 @@ def install(ours: Container[str | None]) -> None:
 
 def _implementation_for(model: Any, name: str) -> str | None:
     """What a model that is asked to use `name` gets."""
-    if type(model).__module__ in _NEED_THEIR_OWN_KERNEL:
-        current = _transformers.implementation(model.config)
-        return "eager" if current == name else current
+    for cls in type(model).__mro__:
+        layer_arguments.wrap_layers_of(cls.__module__)
     tables = [
         table
         for cls in type(model).__mro__

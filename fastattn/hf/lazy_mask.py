@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from fastattn import _torch
+from fastattn.core.mods.cells import Cells
+from fastattn.hf import block_masks
 
 T = TypeVar("T")
+_TENSORS = ("visible", "offset", "cells", "bits")  # in the order of `LazyMask`'s arguments
 
 
 class Pattern(NamedTuple):
@@ -29,6 +32,9 @@ class LazyMask(Tensor):
     # Making even a small tensor shows in a small model's time, so these two wait for `tensors_of`.
     visible: Any  # bool, expanded to (B,1,L,S), or None for all true
     offset: Any  # the position of the first query among the keys: (B,), or an int
+    # A block mask, or None twice. It is the whole rule, and `visible` then shows only the padding.
+    cells: Any
+    bits: Any
     pattern: Pattern
     built: Tensor | None
     findings: dict[str, tuple[Any, Any]]  # see `once`
@@ -36,13 +42,16 @@ class LazyMask(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @staticmethod
-    def __new__(cls, like: Any, visible: Any, offset: Any, *pattern: Any) -> Any:
+    def __new__(cls, like: Any, *parts: Any) -> Any:
         shape, dtype, device = like
         return _torch.make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
-    def __init__(self, like: Any, visible: Any, offset: Any, *pattern: Any) -> None:
+    def __init__(
+        self, like: Any, visible: Any, offset: Any, cells: Any, bits: Any, *pattern: Any
+    ) -> None:
         """`like` is the shape, dtype and device."""
         self.visible, self.offset, self.pattern = visible, offset, Pattern(*pattern)
+        self.cells, self.bits = cells, bits
         self.built, self.findings = None, {}
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -54,6 +63,8 @@ class LazyMask(Tensor):
         _, left, right, first_query_at, _ = self.pattern
         queries, keys = self.shape[2:]
         visible, offset = tensors_of(self)
+        if self.cells is not None:
+            visible = block_masks.as_bool(Cells(self.cells, self.bits), queries, keys)
         offset = offset[:, None, None, None]
         first: dict[str, Any] = {"start": 0, "end": keys - queries, "offset": offset}
         positions = torch.arange(queries, device=self.device)[:, None] + first[first_query_at]
@@ -73,9 +84,8 @@ class LazyMask(Tensor):
         first = args[0] if args else None
         if isinstance(first, cls) and first.built is None:
             if func is torch.ops.aten.detach.default:  # as gradient checkpointing does
-                return cls(
-                    (first.shape, first.dtype, first.device), *tensors_of(first), *first.pattern
-                )
+                like = first.shape, first.dtype, first.device
+                return cls(like, *tensors_of(first), first.cells, first.bits, *first.pattern)
             if _torch.is_fake_tensor(first.visible) and writes_in_place(func):
                 raise RuntimeError("a compiled model cannot change its mask in place: clone it")
         args, kwargs = _torch.map_tensors(cls, cls.dense, (args, kwargs or {}))
@@ -83,13 +93,13 @@ class LazyMask(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         self.visible, self.offset = tensors_of(self)
-        inner = ["visible", "offset"] + ([] if self.built is None else ["built"])
+        inner = [name for name in (*_TENSORS, "built") if getattr(self, name) is not None]
         return inner, (self.dtype, *self.pattern)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> Any:
         visible, (dtype, *pattern) = inner["visible"], context
-        mask = LazyMask((visible.shape, dtype, visible.device), visible, inner["offset"], *pattern)
+        mask = LazyMask((visible.shape, dtype, visible.device), *map(inner.get, _TENSORS), *pattern)
         mask.built = inner.get("built")
         return mask
 

@@ -11,6 +11,9 @@ from transformers import PreTrainedModel, masking_utils
 
 from fastattn import _torch
 from fastattn.core.arguments import Window
+from fastattn.core.mods.block_masks import is_block_mask
+from fastattn.core.mods.cells import Cells
+from fastattn.hf import block_masks
 from fastattn.hf._transformers import is_tracing, reads_hints
 from fastattn.hf.lazy_mask import LazyMask, as_tensors, may_have_changed
 
@@ -39,7 +42,13 @@ def build_mask(
     is_compiling = torch.compiler.is_compiling()
     is_exported = (is_compiling and torch.compiler.is_exporting()) or torch.jit.is_tracing()
     shape, offset = (batch_size, 1, q_length, kv_length), q_offset - kv_offset
-    if window is None or is_static_step or is_exported:
+    blocks = None
+    if window is None and not is_exported:
+        blocks = _block_mask(mask_function, attention_mask, shape, q_offset, kv_offset, device)
+    if blocks is not None:
+        visible = _visible_keys(attention_mask, kv_length, kv_offset)
+        varies_by, window, first_query_at = "both", (None, None), "start"
+    elif window is None or is_static_step or is_exported:
         sizes: Any = batch_size, q_length, kv_length, q_offset, kv_offset
         sizes += (mask_function, attention_mask)
         hints |= {"dtype": dtype, "device": device}
@@ -49,7 +58,7 @@ def build_mask(
         visible = masking_utils.sdpa_mask(*sizes, **hints)
         assert visible is not None
         if window is not None:
-            # One row is small, and a plain tensor suits the CUDA graph that `generate` captures.
+            # One row is small, and a real tensor suits the CUDA graph that `generate` captures.
             return torch.zeros(shape, dtype=dtype, device=device).masked_fill(~visible, -math.inf)
         varies_by, window, first_query_at = "both", (None, None), "start"
     else:
@@ -63,7 +72,28 @@ def build_mask(
     if is_compiling or first_query_at == "offset":
         visible, offset = as_tensors(shape, device, visible, offset)
     pattern = varies_by, *window, first_query_at, is_causal
-    return LazyMask((shape, dtype, device), visible, offset, *pattern)
+    return LazyMask((shape, dtype, device), visible, offset, *(blocks or (None, None)), *pattern)
+
+
+def _block_mask(
+    function: Callable[..., Any],
+    attention_mask: Tensor | None,
+    shape: tuple[int, int, int, int],
+    q_offset: int | Tensor,
+    kv_offset: int,
+    device: torch.device | str,
+) -> Cells | None:
+    """The function with its padding and offsets, or None where a bool mask serves better."""
+    batch, _, queries, keys = shape
+    if not block_masks.pays_off(queries, keys, torch.device(device)):
+        return None
+    padding = masking_utils.prepare_padding_mask(attention_mask, keys, kv_offset)
+
+    def is_visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        visible = function(b, h, i + q_offset, j + kv_offset)
+        return visible if padding is None else visible & padding[b, j + kv_offset]
+
+    return block_masks.from_function(is_visible, batch, queries, keys, torch.device(device))
 
 
 def _window_of(mask_function: Callable[..., Any], hints: dict[str, Any]) -> Window | None:
@@ -92,9 +122,14 @@ def _visible_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int)
     return None if not is_tracing(keys) and keys.all() else keys[:, None, None].bool()
 
 
-def options_of_mask(mask: Tensor, queries: int, keys: int) -> Options:
+def options_of_mask(mask: Any, q: Tensor, k: Tensor) -> Options:
+    """Their `mask` is a tensor or `Cells`."""
+    queries, keys = q.shape[2], k.shape[2]
     if not isinstance(mask, Tensor):
-        raise TypeError(f"the attention mask must be a tensor, not {type(mask).__name__}")
+        if is_block_mask(mask):
+            return {"mask": block_masks.from_block_mask(mask, q, queries, keys)}
+        kind = type(mask).__name__
+        raise TypeError(f"the attention mask must be a tensor or a BlockMask, not {kind}")
     if not isinstance(mask, LazyMask):
         return {"bias" if mask.is_floating_point() else "mask": as_rank_4(mask)}
     varies_by, left, right, first_query_at, _ = mask.pattern
@@ -102,6 +137,8 @@ def options_of_mask(mask: Tensor, queries: int, keys: int) -> Options:
     hides = varies_by != "nothing" or left is not None or right is not None
     if may_have_changed(mask) or (hides and mask.shape[2:] != (queries, keys)):
         return {"bias": mask.view(mask.shape)}  # any operation gives the real tensor
+    if mask.cells is not None:
+        return {"mask": Cells(mask.cells, mask.bits)}
     options: Options = {}
     if varies_by != "nothing":
         options["mask"] = mask.visible[:, :, :1] if varies_by == "key" else mask.visible
@@ -140,8 +177,16 @@ def _has_tested_hints(source_file: str) -> bool:
     return _TESTED[source_file]
 
 
-def hide(options: Options, visible: Tensor) -> None:
+def with_bool_mask(options: Options, q: Tensor, k: Tensor) -> Options:
+    """For the ways of attending that take no block mask."""
+    if not isinstance(options.get("mask"), Cells):
+        return options
+    return options | {"mask": block_masks.as_bool(options["mask"], q.shape[2], k.shape[2])}
+
+
+def hide(options: Options, visible: Tensor, q: Tensor, k: Tensor) -> None:
     """Also hide whatever is not `visible`."""
+    options |= with_bool_mask(options, q, k)
     options["mask"] = visible & options["mask"].bool() if "mask" in options else visible
 
 

@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.core.mods.cells import Cells
 from fastattn.functional import varlen_attention
+from fastattn.hf import block_masks
 from fastattn.hf._transformers import is_tracing
 from fastattn.hf.lazy_mask import LazyMask, once, tensors_of
 from fastattn.hf.masks import Options, hide
@@ -165,12 +167,16 @@ def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) 
     return of_queries.gather(1, query_index.clamp(0, of_queries.shape[1] - 1))
 
 
-def hide_other_sequences(options: Options, mask: Tensor | None, sequences: Sequences) -> None:
-    """For calls whose other masks and biases span whole rows."""
+def hide_other_sequences(
+    options: Options, mask: Tensor | None, sequences: Sequences, q: Tensor, k: Tensor
+) -> None:
+    """For calls whose other masks and biases span whole rows. The layers share `mask`'s result."""
 
-    def combined() -> Tensor:
+    def combined() -> Tensor | Cells:
         of_queries, of_keys, _ = sequences
-        hide(options, of_queries[:, None, :, None] == of_keys[:, None, None, :])
+        if isinstance(options.get("mask"), Cells):
+            return block_masks.within_sequences(options["mask"], of_queries, of_keys)
+        hide(options, of_queries[:, None, :, None] == of_keys[:, None, None, :], q, k)
         return options["mask"]
 
     options["mask"] = once(mask, "visible", sequences, combined)

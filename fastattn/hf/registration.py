@@ -1,14 +1,13 @@
 """Makes fastattn known to transformers."""
 
+import contextlib
 import functools
+import importlib
 from typing import Any
 
 from fastattn.core import checks
 from fastattn.core.problem import BACKENDS
-
-NAME = "fastattn"
-
-backend_of: dict[str | None, str | None] = {}  # for each registered name
+from fastattn.hf.names import NAME, backend_of
 
 
 def register(name: str = NAME, *, backend: str | None = None) -> None:
@@ -32,7 +31,7 @@ def register(name: str = NAME, *, backend: str | None = None) -> None:
     # Without a mask function of the same name, transformers would pass no padding at all.
     AttentionMaskInterface.register(name, build_mask)
     if not backend_of:
-        hooks.install(backend_of)
+        hooks.install()
         PreTrainedConfig.__reduce_ex__ = _reduce_config  # type: ignore[method-assign, assignment]
     backend_of[name] = backend
 
@@ -52,4 +51,9 @@ def new_config(cls: type, name: str, backend: str | None) -> Any:
     """Pickled models refer to this function, so it must keep its name and place."""
     if name not in backend_of:
         register(name, backend=backend)
+    from fastattn.hf.layer_arguments import wrap_layers_of
+
+    with contextlib.suppress(ImportError):  # the config of a model that is defined elsewhere
+        layers = importlib.import_module(cls.__module__.replace(".configuration_", ".modeling_"))
+        wrap_layers_of(layers.__name__)
     return object.__new__(cls)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from fastattn.hf.registration import NAME, register
+from fastattn.hf.names import NAME
+from fastattn.hf.registration import register
 
 _BEFORE = "_implementations_before_fastattn"
 

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from fastattn.hf import layer_arguments
 from fastattn.hf._transformers import active_collector
 
 
 def are_wanted(module: Any, kwargs: dict[str, Any]) -> bool:
-    return bool(kwargs.get("output_attentions")) or are_collected() or _was_asked(module)
+    asked = kwargs.get("output_attentions") or layer_arguments.find(kwargs, "output_attentions")
+    return bool(asked) or are_collected() or _was_asked(module)
 
 
 def are_collected() -> bool:
@@ -23,7 +25,7 @@ def are_collected() -> bool:
 
 
 def _was_asked(module: Any) -> bool:
-    """Some layers, as Falcon's, take `output_attentions` and do not pass it on."""
+    """For a layer that takes `output_attentions`, and passes on neither it nor other keywords."""
     if is_dynamo_compiling() or not _takes_the_argument(module.__class__):
         return False
     frame = inspect.currentframe()

@@ -24,7 +24,7 @@ def qkv(batch=2, heads=4, kv_heads=2, queries=7, keys=9, dim=8, value_dim=6, gra
 
 
 def naive(q, k, v, return_lse=False, **options):
-    """The formula as plain tensor operations, which torch differentiates and maps by itself."""
+    """The formula as ordinary tensor operations, which torch differentiates and maps by itself."""
     problem = build_problem(q, k, v, **options)
     out, stats = chunked.attend(problem, q.dtype)
     return (out, stats.sum(0)) if return_lse else out

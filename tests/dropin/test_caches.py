@@ -30,7 +30,7 @@ def recorded(cache):
 
 
 class Mirrored:
-    """A cache beside plain lists of what it should hold."""
+    """A cache beside lists of what it should hold."""
 
     def __init__(self, kind, batch=2, capacity=70, **options):
         self.cache = KINDS[kind](batch, 2, capacity, 4, 3, dtype=torch.float64, **options)

@@ -118,7 +118,7 @@ def rotated(x, angles, interleaved):
 @settings(max_examples=80)
 @given(
     options=OPTIONS,
-    layout=st.sampled_from(["plain", "indexed", "paged"]),
+    layout=st.sampled_from(["contiguous", "indexed", "paged"]),
     interleaved=st.sampled_from([None, False, True]),
     tokens=st.sampled_from([0, 1, 3]),
     left_padded=st.booleans(),
@@ -126,7 +126,7 @@ def rotated(x, angles, interleaved):
 def test_kvcache(options, layout, interleaved, tokens, left_padded):
     starts, first = torch.tensor([14, 29], dtype=torch.int32), [3 * left_padded, 0]
     q, new, caches = randn(2, tokens or 2, 4, 8), randn(2, 2, tokens, 2, 8), randn(2, 3, 32, 2, 8)
-    rows, angles = [0, 1] if layout == "plain" else [2, 0], randn(32, 3)
+    rows, angles = [0, 1] if layout == "contiguous" else [2, 0], randn(32, 3)
     arguments = {"cache_seqlens": starts, **options}
     if tokens:
         arguments |= {"k": new[0], "v": new[1]}

@@ -53,7 +53,7 @@ def per_sample(function, *args):
 
 
 WAYS = {
-    "plain": lambda function, *args: function(*args),
+    "ordinary": lambda function, *args: function(*args),
     "thread": in_a_thread,
     "inference mode": in_inference_mode,
     "checkpoint": partial(checkpoint, use_reentrant=False),
@@ -213,7 +213,7 @@ def varlen(enabled):
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (3, 2)])
-@pytest.mark.parametrize("way", ["plain", "compiled"])
+@pytest.mark.parametrize("way", ["ordinary", "compiled"])
 def test_torchs_varlen_attn_runs_on_a_cpu(varlen, window, way):
     inputs = [torch.randn(sum(n), 2, 8).requires_grad_() for n in (Q_LENGTHS, K_LENGTHS, K_LENGTHS)]
     packing = edges(Q_LENGTHS), edges(K_LENGTHS), 70, 70

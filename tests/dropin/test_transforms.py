@@ -205,7 +205,7 @@ def test_tensors_whose_memory_is_not_their_values():
     assert_close((pair.a, pair.b), (naive(q, k, v), naive(2 * q, 2 * k, 2 * v)))
 
 
-def test_a_plain_call_loads_nothing_heavy():
+def test_an_eager_call_loads_nothing_heavy():
     program = """
 import sys, torch, fastattn
 x = torch.randn(1, 1, 4, 8, requires_grad=True)

@@ -54,7 +54,10 @@ def test_any_steps_leave_what_a_dynamic_cache_holds(steps, window, is_inference)
 
     def append(caches, tokens):
         new = states(tokens)
-        torch.testing.assert_close(*(cache.update(*new, 0) for cache in caches), rtol=0, atol=0)
+        # While it records the past, transformers 5.17 returns more keys than its own mask covers.
+        covered, _ = caches[1].get_mask_sizes(tokens, *[0] * isinstance(caches[1], DynamicCache))
+        found, expected = (cache.update(*new, 0) for cache in caches)
+        torch.testing.assert_close(found, [x[:, :, -covered:] for x in expected], rtol=0, atol=0)
 
     with torch.inference_mode() if is_inference else torch.no_grad():
         for step, argument in [("append", 3), ("append", 1), *steps]:

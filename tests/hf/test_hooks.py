@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import fastattn.hf
 from fastattn.hf import _transformers
@@ -37,7 +38,7 @@ def test_models_are_unpickled_in_a_process_that_has_registered_nothing(tmp_path)
 import sys, torch
 models, inputs, expected = torch.load(sys.argv[1], weights_only=False)
 torch.testing.assert_close([model(**inputs)[0] for model in models], expected)
-from fastattn.hf.registration import backend_of
+from fastattn.hf.names import backend_of
 assert backend_of == {"fastattn": None, "fastattn_reference": "reference"}
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "models.pt"], check=True)
@@ -63,6 +64,13 @@ def test_a_name_that_transformers_would_mistake_is_refused(name):
         fastattn.hf.register(name)
 
 
+def test_generate_batch_asks_for_an_upgrade_where_transformers_is_too_old(monkeypatch):
+    monkeypatch.setattr(_transformers, "layers_update_the_paged_cache", lambda: False)
+    with pytest.raises(ValueError, match="upgrade transformers"):
+        tiny("llama")[1].generate_batch([[5, 6]], transformers.GenerationConfig(max_new_tokens=1))
+
+
+@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="it is refused")
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
 def test_generate_batch(kind, problems):
     eager, ours = tiny(kind)

@@ -151,8 +151,11 @@ def test_queries_shared_by_the_batch(problems):
 
 
 def test_what_it_cannot_do_is_refused():
-    with pytest.raises(NotImplementedError, match="block_indices"):
-        attention_forward(CAUSAL, *qkv(3, 3), None, block_indices=torch.zeros(2, 3, 1))
+    blocks = {"block_indices": torch.zeros(2, 3, 1)}
+    with pytest.raises(ValueError, match="block_indices, but no mask"):
+        attention_forward(CAUSAL, *qkv(3, 3), None, **blocks)
+    with pytest.raises(NotImplementedError, match="size of the blocks"):
+        attention_forward(CAUSAL, *qkv(3, 3), build_mask(2, 3, 3), **blocks)
     with pytest.raises(TypeError, match="must be a tensor"):
         attention_forward(CAUSAL, *qkv(3, 3), {"full_attention": None})
 
@@ -167,7 +170,7 @@ def test_what_it_cannot_do_is_refused():
         ("gpt_oss", "none", "fastattn", 0),
     ],
 )
-def test_only_plain_calls_go_to_torch_where_it_is_faster(kind, padding, name, left_to_torch):
+def test_only_unmasked_calls_go_to_torch_where_it_is_faster(kind, padding, name, left_to_torch):
     fastattn.hf.register("fastattn_cpu", backend="cpu")
     eager, ours = tiny(kind)
     ours.set_attn_implementation(name)

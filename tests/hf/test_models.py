@@ -152,13 +152,21 @@ def test_output_attentions_and_their_gradients(kind):
         assert_agree(found, expected)
 
 
+@pytest.mark.parametrize("kind", ["falcon", pytest.param("opt", marks=pytest.mark.full)])
+def test_compiled_layers_that_keep_output_attentions_to_themselves(kind):
+    eager, ours = tiny(kind, num_hidden_layers=1, use_cache=False)
+    ours.compile(fullgraph=True, backend="eager")
+    expected, found = (model(**batch("none"), output_attentions=True) for model in (eager, ours))
+    assert_agree(torch.stack(found.attentions), torch.stack(expected.attentions))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_with_dropout(reentrant, problems):
-    plain = tiny("gemma2", attention_dropout=0.3, use_cache=False)[1].train()
-    checkpointed = copy.deepcopy(plain)
+    ordinary = tiny("gemma2", attention_dropout=0.3, use_cache=False)[1].train()
+    checkpointed = copy.deepcopy(ordinary)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     inputs, results = batch("left"), []
-    for model in (checkpointed, plain):
+    for model in (checkpointed, ordinary):
         torch.manual_seed(3)
         results.append(logits_and_gradients(model, inputs, inputs["attention_mask"]))
     assert_same_results(*results)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fastattn.dropin.unpad import safeguards
 from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor, is_small_and_full
 from fastattn.dropin.unpad.heads import Arguments
-from fastattn.hf.registration import backend_of
+from fastattn.hf.names import backend_of
 
 # In these, only attention mixes tokens, and only position ids say where a token stands.
 ENCODERS = (
