@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch.autograd import forward_ad
 
 from fastattn._private import Missing, PrivateNames
@@ -89,6 +90,13 @@ tensor_version = _find("torch:Tensor._version.__get__", "transformers' masks")
 operator_schema = _find("torch._C:_get_schema", "transformers' masks")
 storage_address = _find("torch:UntypedStorage._cdata.__get__", "hf.Cache")
 storage_use_count = _find("torch._C:_storage_Use_Count", "hf.Cache")
+_allocate_size = _find("torch._library.fake_impl:allocate_size", "block masks under torch.compile")
+
+
+def new_dynamic_size(least: int) -> Any:
+    """As `get_ctx().new_dynamic_size`, which breaks the graph unless `fullgraph=True` is given."""
+    return _allocate_size(torch.library.get_ctx()._shape_env, least)
+
 
 # Modules
 

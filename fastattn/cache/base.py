@@ -17,10 +17,11 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from fastattn.autograd import function
-from fastattn.cache import quantization, writing
+from fastattn.cache import fitting, quantization, writing
 from fastattn.cache.writing import CacheFullError
 from fastattn.core import checks, eager, indices
 from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Indices, from_options
+from fastattn.core.mods.block_masks import is_block_mask
 from fastattn.core.plans import Call, Interface
 from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH
 from fastattn.functional import without_casting_keys
@@ -108,8 +109,9 @@ class Cache(ABC):
     def attend(self, q: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
         """`fastattn.attention` over the cached tokens, with the last query at the last key.
 
-        A mask or bias has a column for each key of the longest sequence. After an append with
-        `lengths`, queries that have positions and as many rows are taken to be padded alike.
+        A mask, `BlockMask` or bias covers at least the keys of the longest sequence. After an
+        append with `lengths`, queries that have positions and as many rows are taken to be padded
+        alike.
         """
         if "kv_lengths" in options:
             raise TypeError("the cache sets kv_lengths itself: call truncate to shorten it")
@@ -227,10 +229,11 @@ class Cache(ABC):
 
     def _narrowed(self, options: dict[str, Any]) -> tuple[int, Tensor | None]:
         """How many keys a call covers, and their lengths. It fits the mask and bias to those."""
-        tables = [name for name in ("mask", "bias") if _varies_by_key(options.get(name))]
+        covered = {name: fitting.keys_of(options.get(name)) for name in ("mask", "bias")}
+        tables = {name: keys for name, keys in covered.items() if keys is not None}
         lengths: Tensor | None = self._device_lengths
         if self._is_recording():
-            longest = min([self.capacity, *(options[name].shape[3] for name in tables)])
+            longest = min([self.capacity, *tables.values()])
             width = self._width(longest)
             if tables:  # a sequence that they do not cover must fail, as it would eagerly
                 lengths = self._device_lengths.masked_fill(
@@ -239,11 +242,13 @@ class Cache(ABC):
         else:
             known = self._host_lengths()
             longest = max([0, *known])
-            width = self._width(longest)
+            # A block mask cannot be cut, so the call covers as many keys as it does.
+            uncut = tables["mask"] if is_block_mask(options.get("mask")) else 0
+            width = self._width(max(longest, min(uncut, self.capacity)))
             if known.count(width) == len(known):
                 lengths = None
         for name in tables:
-            options[name] = _fit(name, options[name], longest, width)
+            options[name] = fitting.fitted(name, options[name], longest, width)
         return width, lengths
 
     def _is_recording(self) -> bool:
@@ -361,17 +366,3 @@ def _relies_on_alignment(options: dict[str, Any]) -> bool:
     if options.get("q_lengths") is not None or options.get("q_offset") is not None:
         return False
     return options.get("causal") or any(options.get(n) is not None for n in _POSITIONAL_OPTIONS)
-
-
-def _varies_by_key(table: Any) -> bool:
-    return isinstance(table, Tensor) and table.dim() == 4 and table.shape[3] != 1
-
-
-def _fit(name: str, tensor: Tensor, longest: int, width: int) -> Tensor:
-    """A mask or bias, cut or padded to `width` keys."""
-    keys = tensor.shape[3]
-    if keys < longest:
-        raise ValueError(f"{name} covers {keys} keys, but a cached sequence has {longest}")
-    if keys >= width:
-        return tensor[..., :width]
-    return torch.nn.functional.pad(tensor, (0, width - keys))

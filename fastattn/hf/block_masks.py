@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn import _torch
 from fastattn.core import eager
 from fastattn.core.mods import block_masks, lowering, tracing
-from fastattn.core.mods.cells import EMPTY, FULL, SIDE, Cells
+from fastattn.core.mods.cells import EMPTY, FULL, SIDE, BlockLists, Cells, from_blocks
 from fastattn.core.problem import Problem, ceil_div
 from fastattn.flex.masks import create_block_mask
 
@@ -38,7 +39,12 @@ def from_function(
         traced = tracing.trace(function, device)
     except (TypeError, ValueError):
         return None
-    if torch.compiler.is_compiling() and lowering.lower(traced, is_mask=True).text is None:
+    text = lowering.lower(traced, is_mask=True).text
+    if text is not None:
+        captured = [x.detach() for x in traced.tensors], traced.integers, traced.floats
+        shape = [batch, 1, queries, keys]
+        return Cells(*torch.ops.fastattn.cells_of_program(shape, device, text, *captured))
+    if torch.compiler.is_compiling():
         return None  # it would break the graph
     mask = create_block_mask(function, batch, None, queries, keys, device, SIDE)
     return from_block_mask(mask, torch.empty((batch, 1, 1, 1), device=device), queries, keys)
@@ -117,3 +123,32 @@ def _packed(flags: Tensor) -> Tensor:
 
 def _bit_values(device: torch.device) -> Tensor:
     return (2 ** torch.arange(8, device=device)).to(torch.uint8)
+
+
+def _cells_of_program(shape: Any, device: torch.device, text: str, *captured: Any) -> Any:
+    counts = torch.ops.fastattn.count_visible(shape, (SIDE, SIDE), device, text, *captured)
+    is_full = counts == SIDE * SIDE
+    lists = BlockLists(*_listed((counts > 0) & ~is_full), *_listed(is_full))
+    function = block_masks.function_of(text, device, *captured)
+    return tuple(from_blocks(lists, (SIDE, SIDE), shape, function))
+
+
+def _listed(flags: Tensor) -> tuple[Tensor, Tensor]:
+    return flags.sum(3), flags.to(torch.uint8).argsort(dim=3, descending=True)
+
+
+def _fake_cells(shape: list[int], device: torch.device, *_: Any) -> tuple[Tensor, Tensor]:
+    sides = ceil_div(shape[2], SIDE), ceil_div(shape[3], SIDE)
+    cells = torch.empty((*shape[:2], *sides), dtype=torch.int32, device=device)
+    return cells, cells.new_empty((_torch.new_dynamic_size(1), SIDE, 2))
+
+
+# One operator, so that the compiler neither traces these steps nor breaks the graph at them.
+_library = torch.library.Library("fastattn", "FRAGMENT")
+_library.define(
+    f"cells_of_program(SymInt[] shape, Device device, {block_masks.FUNCTION_SCHEMA}) "
+    "-> (Tensor, Tensor)",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_library.impl("cells_of_program", _cells_of_program, "CompositeExplicitAutograd")
+torch.library.register_fake("fastattn::cells_of_program", _fake_cells, lib=_library)

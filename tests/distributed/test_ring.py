@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import noop_mask
 from torch.testing import assert_close
 
+from fastattn import create_block_mask
 from fastattn.conformance import assert_within_tolerance
 from fastattn.distributed import peers, positions, ring_attention, shard, unshard, zigzag
 from tests.distributed.world import MEMBERS, World, groups
@@ -192,6 +194,7 @@ ODD_ONE_OUT = {
     "softcap must be": lambda: {"softcap": -1},
     "q must be a tensor": lambda: {"q": None},
     "takes no mask": lambda: {"mask": torch.ones(1, 1, 1, 6, dtype=torch.bool)},
+    "no mask, which": lambda: {"mask": create_block_mask(noop_mask, None, None, 6, 6, "cpu")},
     "takes no bias": lambda: {"bias": randn(1, 1, 6, 6)},
     "no option 'casual'": lambda: {"casual": True},
     "backend must be": lambda: {"backend": "fast"},

@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.profiler import profile
 from transformers import StaticCache, masking_utils
 
 import fastattn
 from fastattn.backends import handover
-from fastattn.core.mods import cells
 from fastattn.hf import block_masks
 from fastattn.hf.attention import attention_forward
 from fastattn.hf.masks import build_mask
@@ -124,13 +124,16 @@ def unfusable(b, h, i, j):
 )
 def test_mask_functions_are_prepared_once_for_all_layers(overlay, function, at_any_size, problems):
     inputs, results = batch("right", LENGTH), []
-    with mock.patch.object(cells, "from_blocks", wraps=cells.from_blocks) as prepare:
+    with mock.patch.object(
+        block_masks, "from_function", wraps=block_masks.from_function
+    ) as prepare:
         for model in tiny("llama"):
             masked = inputs | {"attention_mask": custom_mask(model, inputs, overlay, function)}
             results.append(logits_and_gradients(model, masked, inputs["attention_mask"]))
     assert_same_results(*results[::-1])
     assert_used_block_masks(problems)
-    assert (prepare.call_count, len(problems)) == (1, 2)
+    assert prepare.call_count == 1
+    assert problems[0].mask_bits is problems[1].mask_bits
 
 
 @settings(max_examples=25)
@@ -230,19 +233,21 @@ def test_decoding_steps_and_short_inputs_prepare_nothing(queries, keys):
 @pytest.mark.parametrize(
     ("kind", "part"),
     [
-        ("chunks", "whole"),
+        ("chunks", "default"),
         *(
             pytest.param(*case, marks=pytest.mark.full)
-            for case in [("chunks", "breaks"), ("chunks", "layers"), ("selected blocks", "whole")]
+            for case in [("chunks", "layers"), ("selected blocks", "default")]
         ),
     ],
 )
 def test_compiled(kind, part, at_any_size, problems):
     torch.compiler.reset()
     eager, ours = twins(kind, use_cache=False)
+    compiler = CompileCounterWithBackend("aot_eager")
     for module in ours.model.layers if part == "layers" else [ours]:
-        module.compile(fullgraph=part != "breaks", backend="aot_eager")
+        module.compile(fullgraph=part == "layers", backend=compiler)
     assert_twins_agree(eager, ours, batch("left", LENGTH))
+    assert compiler.frame_count == 1 or part == "layers"
     assert problems[0].mask_cells is not None
 
 

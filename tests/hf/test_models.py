@@ -155,6 +155,8 @@ def test_output_attentions_and_their_gradients(kind):
 @pytest.mark.parametrize("kind", ["falcon", pytest.param("opt", marks=pytest.mark.full)])
 def test_compiled_layers_that_keep_output_attentions_to_themselves(kind):
     eager, ours = tiny(kind, num_hidden_layers=1, use_cache=False)
+    if kind == "opt":  # transformers cannot install its hooks while it is being compiled
+        ours(**batch("none"), output_attentions=True)
     ours.compile(fullgraph=True, backend="eager")
     expected, found = (model(**batch("none"), output_attentions=True) for model in (eager, ours))
     assert_agree(torch.stack(found.attentions), torch.stack(expected.attentions))
