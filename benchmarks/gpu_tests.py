@@ -11,9 +11,9 @@ import pytest
 
 OUT_OF_TIME = "gpu-check had no time left for it"
 # A file marks them itself, or its tests take the `target` fixture, some of whose values are marked.
-_HOLDS_GPU_TESTS = re.compile(r"mark\.gpu|def test\w*\([^)]*\btarget\b")
+_HOLDS_GPU_TESTS = re.compile(r"mark\.gpu|every_target|def test\w*\([^)]*\btarget\b")
 # Their GPU tests need packages from our extras, which a bare machine may lack.
-_OPTIONAL_FOLDERS = ("tests/hf", "tests/models")
+_OPTIONAL_PATHS = ("tests/hf", "tests/models", "tests/cuda/test_pretrained.py")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,7 +36,7 @@ def pytest_ignore_collect(collection_path: Path) -> bool | None:
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector: pytest.Collector) -> Any:
     report = yield
-    if report.failed and collector.nodeid.startswith(_OPTIONAL_FOLDERS):
+    if report.failed and collector.nodeid.startswith(_OPTIONAL_PATHS):
         missing = re.search(r"ModuleNotFoundError: (.*)", report.longreprtext)
         if missing and "fastattn" not in missing[1].partition(":")[0]:
             report.outcome, report.longrepr = "skipped", (str(collector.path), 1, missing[1])
