@@ -17,7 +17,9 @@ from fastattn.core.mods.program import Program, Tables
 _TABLE_LENGTH = 8192
 # Of every indexed axis. Hardly any index is then out of range, and addresses are clamped anyway.
 _AXIS_SIZE = 2**20
-_DRAWS = 24
+# The seed of the constants, and a factor on the floats. Smaller floats suit slopes that multiply a
+# position. They come last, since they could hide a table that is read wrongly.
+_DRAWS = [*((seed, 1.0) for seed in range(24)), *((n % 2, 2.0**-n) for n in range(1, 12))]
 _IDEAL_SPREAD = 2.0  # of a row's scores: many keys have weight, and yet they differ
 _NUDGE = 2.0**-18  # far more than any fp32 operation's rounding
 
@@ -37,8 +39,8 @@ def tables_for(
     points = Points(b[:, None, None, None], h[:, None, None], i[:: len(i) // 8 + 1, None], j)
     scores = torch.randn([len(x) for x in points], generator=generator, device="cpu")
     draws = []
-    for draw in range(_DRAWS):
-        tables = Tables(_constants(made, draw), floats, integers + draw % 2)
+    for seed, factor in _DRAWS:
+        tables = Tables(_constants(made, seed), floats * factor, integers + seed % 2)
         found = Evaluation(program.forward_part(text), tables, points, scores.dtype, score=scores)
         draws.append((_flaw(found, scores.shape), tables))
         if draws[-1][0] < 1:
@@ -46,8 +48,8 @@ def tables_for(
     return min(draws, key=lambda draw: draw[0])[1]
 
 
-def _constants(made: Program, draw: int) -> torch.Tensor:
-    choose, octaves = random.Random(draw), min(1 + draw / 2, 9)
+def _constants(made: Program, seed: int) -> torch.Tensor:
+    choose, octaves = random.Random(seed), min(1 + seed / 2, 9)
     values = {}
     for x in made:
         if x.op == "integer_constant":
@@ -84,13 +86,14 @@ def _flaw(found: Evaluation, shape: torch.Size) -> float:
 def nudged(text: str, sign: int, score_error: float) -> str:
     """The program with each float slightly off, as another order or kind of rounding leaves it.
 
-    The two signs push each value opposite ways, so one of them crosses any threshold that is near.
+    `score_error` is added to the score. The two signs push each other value opposite ways, so one
+    of them crosses any threshold that is near.
     """
     build, choose, places = Builder(), random.Random(0), []
     for x in program.parse(text):
         value = build.emit(x.op, *(places[operand] for operand in x.operands), number=x.number)
         if x.op == "score":
-            value = build.add(value, build.number(sign * score_error))
+            value = build.add(value, build.number(score_error))
         elif x.type == "f" and x.operands:
             error = sign * choose.choice((-1, 1)) * choose.uniform(0.5, 1) * _NUDGE
             value = build.multiply(value, build.number(1 + error))

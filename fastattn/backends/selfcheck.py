@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastattn import backends
-from fastattn.backends import score_samples
+from fastattn.backends import reference, score_samples
 from fastattn.backends.variants import Variant, small_problem
-from fastattn.core.problem import Problem, Wanted
+from fastattn.core.problem import Problem, Result, Wanted
 
 # Of a result's scale. This check looks for broken code, and must never turn down a sound kernel
 # on a card that we have not seen, so it is looser than the conformance rule. It allows for TF32.
@@ -86,18 +86,18 @@ def _rounding_errors(
     variant: Variant, small: Problem, d_out: Tensor, exact: Results
 ) -> dict[str, float]:
     """How far each result moves in fp32, with the program's values and the output a little off."""
-    assert small.score_program is not None
-    eps, single, half = (
-        _eps(variant.dtype),
-        _in_dtype(small, torch.float32),
-        torch.finfo(torch.half),
-    )
-    runs = []
+    text, eps, half = small.score_program, _eps(variant.dtype), torch.finfo(torch.float16)
+    assert text is not None
+    single, runs = _in_dtype(small, torch.float32), []
     for seed, sign in enumerate((1, -1), 2):
-        text = score_samples.nudged(small.score_program, sign, 2 * eps)
-        factors = 1 + eps * _noise(d_out.shape, seed)
-        nudged = single._replace(score_program=text)
-        runs.append(_results("reference", nudged, d_out.float(), variant, factors))
+        # A kernel's backward pass computes the scores anew, and may round them the other way.
+        first, second = (
+            single._replace(score_program=score_samples.nudged(text, way, sign * 2 * eps))
+            for way in (sign, -sign)
+        )
+        result = reference.forward(first, variant.with_stats)
+        result = result._replace(out=result.out * (1 + eps * _noise(d_out.shape, seed)))
+        runs.append(_with_gradients("reference", second, result, d_out.float(), variant))
     errors = {}
     for name, expected in exact.items():
         error = sum(_largest(run[name] - expected) for run in runs)
@@ -127,26 +127,28 @@ def _mismatch(found: Results, exact: Results, allowed: dict[str, float]) -> str 
 
 def _int8_fault(wide: Problem, found: Tensor, expected: Tensor) -> str | None:
     norms = wide._replace(v=wide.v.norm(dim=-1, keepdim=True))
-    sizes = backends.load("reference").forward(norms, False).out[..., 0]
+    sizes = reference.forward(norms, False).out[..., 0]
     errors = (found.cpu().double() - expected).norm(dim=-1)
     if (errors <= _INT8_BOUND * sizes).all() and errors.norm() <= _INT8_TYPICAL * expected.norm():
         return None
     return f"the output is off by {errors.norm() / expected.norm():.1%}, past the bound of int8"
 
 
-def _results(
-    backend: str, problem: Problem, d_out: Tensor, variant: Variant, factors: Tensor | None = None
+def _results(backend: str, problem: Problem, d_out: Tensor, variant: Variant) -> Results:
+    result = backends.load(backend).forward(problem, variant.with_stats)
+    return _with_gradients(backend, problem, result, d_out, variant)
+
+
+def _with_gradients(
+    backend: str, problem: Problem, result: Result, d_out: Tensor, variant: Variant
 ) -> Results:
-    """With `factors`, the output is multiplied by them before the backward pass reads it."""
     module, wanted = backends.load(backend), variant.wanted
-    result = module.forward(problem, variant.with_stats)
     results = {"the output": result.out}
     if variant.with_stats:
         assert result.stats is not None
         lse = result.stats.sum(0)
         results["the log-sum-exp"] = lse.masked_fill(lse.isneginf(), 0)
     if wanted:
-        result = result if factors is None else result._replace(out=result.out * factors)
         gradients: Any = module.backward(problem, result, d_out, None, wanted)
         for name, is_wanted, gradient in zip(Wanted._fields, wanted, gradients, strict=True):
             if is_wanted and getattr(problem, name) is not None:

@@ -54,7 +54,12 @@ def plant(monkeypatch, change):
         monkeypatch.setattr(cpu, name, lambda p, *args, real=real: real(change(p), *args))
 
 
-@pytest.mark.parametrize("score", [None, *patterns.SCORES])
+def learned_slopes(s):
+    slopes = s.parameter(s.heads)
+    return lambda x, b, h, i, j: x + slopes[h] * (j - i)
+
+
+@pytest.mark.parametrize("score", [None, learned_slopes, *patterns.SCORES])
 def test_a_usual_function_passes_the_strict_check_with_its_own_program(score):
     for mask, queries in ((patterns.dilated, 70), (None, 3)):
         variant = variant_of(score, mask, queries=queries)
@@ -102,6 +107,23 @@ def test_an_odd_function_neither_condemns_a_sound_kernel_nor_excuses_a_wrong_one
     if name != "all hidden":  # for which any kernel that gives zeros is right
         plant(monkeypatch, lambda p: p._replace(v=p.v.roll(1, 2)))
         assert "is off" in selfcheck.find_fault("cpu", variant)
+
+
+@each_target(lambda target: target.backend == "triton")
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name == "one key" else pytest.param(name, marks=pytest.mark.full)
+        for name in ("one key", "a pole", "chaos")
+    ],
+)
+def test_nor_does_it_condemn_triton(target, launches, name):
+    """Its decode and backward kernels round a score differently, which a huge slope magnifies."""
+    variant = variant_of(lambda s: ODD[name], queries=3)
+    assert (
+        selfcheck.find_fault("triton", variant._replace(device=torch.device(target.device))) is None
+    )
+    assert launches()
 
 
 @pytest.mark.full
