@@ -89,7 +89,8 @@ def nudged(text: str, sign: int, score_error: float) -> str:
     `score_error` is added to the score. The two signs push each other value opposite ways, so one
     of them crosses any threshold that is near.
     """
-    build, choose, places = Builder(), random.Random(0), []
+    build, choose = Builder(), random.Random(0)
+    places: list[int] = []
     for x in program.parse(text):
         value = build.emit(x.op, *(places[operand] for operand in x.operands), number=x.number)
         if x.op == "score":

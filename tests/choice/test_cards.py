@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastattn.backends import cards, choice, handover, tuning
+from fastattn.backends import cards, choice, handover, score_samples, tuning
 from fastattn.backends.tuning import Timing, Tuning, kind_of
 from fastattn.core.arguments import build_problem
 from tests.choice.stand_ins import pretended
@@ -47,6 +47,20 @@ def test_cuda_leads_on_sm_8x_only_at_the_head_dims_that_were_counted():
     with pretended("sm_86"):
         found = [choice.choose(build_problem(*[on_gpu(dim=dim)] * 3))[0] for dim in (128, 192)]
     assert found == ["cuda", "triton"]
+
+
+@pytest.mark.parametrize(("architecture", "other"), [("sm_86", "triton"), ("sm_75", "reference")])
+def test_cuda_takes_a_block_mask_and_leaves_a_score_function_to_the_next(architecture, other):
+    with pretended(architecture):
+        q = on_gpu()
+        cells, bits = (q.new_empty(x, dtype=torch.int32) for x in ((1, 1, 8, 8), (1, 64, 2)))
+        masked = build_problem(q, q, q)._replace(mask_cells=cells, mask_bits=bits)
+        assert choice.choose(masked)[0] == "cuda"
+        name, why = choice.choose(
+            masked._replace(score_program=score_samples.smooth_program(False))
+        )
+    assert name == other
+    assert "it runs no score function" in why
 
 
 def test_a_head_dim_that_only_the_missing_back_end_takes():
