@@ -98,7 +98,7 @@ def _local_problem(
     given = {name: options.pop(name, None) for name in ("q_lengths", "kv_lengths", "q_offset")}
     local = build_problem(q, k, v, **options)
     if not eager.extension.hold_their_values(tensors_of(local)):
-        raise TypeError("ring_attention takes ordinary tensors: no DTensor, meta tensor or transform")
+        raise TypeError("ring_attention takes no DTensor, meta tensor or transformed tensor")
     if q.is_cuda and dist.get_backend(group) == "gloo":
         raise ValueError("gloo cannot pass GPU tensors round a ring: give an NCCL group")
     choice.choose(local)

@@ -1,6 +1,9 @@
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoConfig, AutoModelForCausalLM
 
+IS_BEFORE_5_27 = Version(transformers.__version__) < Version("5.27")
 VOCABULARY = 96
 _SIZES = {
     "vocab_size": VOCABULARY,

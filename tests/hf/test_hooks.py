@@ -8,11 +8,10 @@ import sys
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 
 import fastattn.hf
 from fastattn.hf import _transformers
-from tests.hf.common import assert_agree, batch, tiny
+from tests.hf.common import IS_BEFORE_5_27, assert_agree, batch, tiny
 
 
 def test_every_private_name_of_transformers_is_there():
@@ -70,7 +69,7 @@ def test_generate_batch_asks_for_an_upgrade_where_transformers_is_too_old(monkey
         tiny("llama")[1].generate_batch([[5, 6]], transformers.GenerationConfig(max_new_tokens=1))
 
 
-@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="it is refused")
+@pytest.mark.skipif(IS_BEFORE_5_27, reason="it is refused")
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
 def test_generate_batch(kind, problems):
     eager, ours = tiny(kind)
