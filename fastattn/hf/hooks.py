@@ -56,8 +56,7 @@ def install() -> None:
 
 def _implementation_for(model: Any, name: str) -> str | None:
     """What a model that is asked to use `name` gets."""
-    for cls in type(model).__mro__:
-        layer_arguments.wrap_layers_of(cls.__module__)
+    layer_arguments.wrap_layers_in(model)
     tables = [
         table
         for cls in type(model).__mro__

@@ -6,6 +6,7 @@ Layers do pass on the keywords that they do not know, so the argument goes along
 import functools
 import inspect
 import sys
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,10 +15,23 @@ from fastattn.hf._transformers import implementation
 from fastattn.hf.names import backend_of
 
 _PREFIX = "fastattn_"
+_wrappers: dict[Any, Any] = {}  # by the function that each wraps
 
 
 def find(kwargs: dict[str, Any], name: str) -> Any:
     return kwargs.get(_PREFIX + name)
+
+
+def wrap_layers_in(model: torch.nn.Module) -> None:
+    """The model may have no layers yet."""
+    for cls in type(model).__mro__:
+        wrap_layers_of(cls.__module__)
+    # accelerate's hooks (`device_map`) hold on to the method as it was when the model was loaded.
+    for layer in model.modules():
+        for name in ("forward", "_old_forward"):
+            wrapper = _wrappers.get(getattr(vars(layer).get(name), "__func__", None))
+            if wrapper is not None:
+                setattr(layer, name, MethodType(wrapper, layer))
 
 
 @functools.cache
@@ -28,7 +42,7 @@ def wrap_layers_of(module_name: str) -> None:
         if is_own and issubclass(cls, torch.nn.Module) and "forward" in vars(cls):
             places = _withheld(cls.forward)
             if places:
-                cls.forward = _passing_on(cls.forward, places)
+                _wrappers[cls.forward] = cls.forward = _passing_on(cls.forward, places)
 
 
 def _withheld(forward: Any) -> dict[str, int]:

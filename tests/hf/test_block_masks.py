@@ -1,6 +1,7 @@
 """Chunks, mask functions and selected blocks reach the kernels as block masks."""
 
 import copy
+from types import MethodType
 from unittest import mock
 
 import pytest
@@ -74,6 +75,15 @@ def custom_mask(model, inputs, overlay="or_mask_function", function=prefix_and_s
 def test_logits_and_gradients(kind, padding, at_any_size, problems):
     assert_twins_agree(*twins(kind), batch(padding, LENGTH))
     assert_used_block_masks(problems)
+
+
+def test_a_layer_that_holds_its_method_from_before_the_switch(problems):
+    eager, ours = twins("selected blocks")
+    ours.set_attn_implementation("sdpa")
+    layer = ours.model.layers[0].self_attn
+    layer._old_forward = MethodType(type(layer).forward.__wrapped__, layer)  # as accelerate does
+    layer.forward = lambda *args, **kwargs: layer._old_forward(*args, **kwargs)
+    assert_twins_agree(eager, fastattn.patch(ours), batch("left", 100))
 
 
 @pytest.mark.parametrize("size", [4, 32])

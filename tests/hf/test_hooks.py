@@ -31,6 +31,7 @@ def test_models_are_unpickled_in_a_process_that_has_registered_nothing(tmp_path)
     named = tiny("llama")[0]
     named.set_attn_implementation("fastattn_reference")
     models = [fastattn.patch(tiny("gemma2")[0]), tiny("gpt2")[1].transformer, named]
+    models.append(tiny("minimax_m3_vl_text")[1])  # its layers must be wrapped there too
     inputs = batch("left")
     torch.save((models, inputs, [model(**inputs)[0] for model in models]), tmp_path / "models.pt")
     program = """
