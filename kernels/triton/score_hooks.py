@@ -11,7 +11,7 @@ import triton.language as tl
 from fastattn.core.mods import program
 from fastattn.core.mods.program import BY_DISTANCE, BY_KEY, BY_QUERY, Instruction, Program
 from fastattn.kernels import primitives, score_operations, table_gradients
-from fastattn.kernels.primitives import FLOAT_MAX, scaled_tanh, tanh
+from fastattn.kernels.primitives import scaled_tanh, tanh
 from fastattn.kernels.structs import Operands, ScoreHook
 
 
@@ -30,8 +30,8 @@ def _cap_gradient(
 
 @triton.jit
 def _over_cap(p: Operands, score: tl.tensor) -> tl.tensor:
-    """The reciprocal of a tiny cap is kept finite, so that a score of 0 gives no NaN."""
-    return score * tl.minimum(1 / tl.cast(p.softcap, tl.float32), FLOAT_MAX)
+    """Under a huge cap this underflows, which `scaled_tanh` allows for."""
+    return score * (1 / tl.cast(p.softcap, tl.float32))
 
 
 SOFT_CAP = ScoreHook(_capped, _cap_gradient, None)

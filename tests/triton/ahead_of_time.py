@@ -27,6 +27,7 @@ def describe(built, judge):
     report = {
         "instructions": set(re.findall(instructions, assembly)),
         "multiplies_integers": bool(re.search(r"mma\S*\.s32\.s8\.s8", assembly)),
+        "atomics": set(re.findall(r"\b(?:atom|red)\.\S*\.(\w+)\s", assembly)),
         "adds_to_dq": built.adds_to_dq,
     }
     report["miscompiles"] = built.miscompiles() if "wgmma" in report["instructions"] else []

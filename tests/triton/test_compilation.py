@@ -86,13 +86,15 @@ def test_table_entry(compile_calls, arch, size, width, all_options):
         (90, 80, ""),
         (80, 64, "mask"),
         (90, 128, "mask"),
+        (80, 64, "block mask"),
+        (90, 128, "block mask"),
         (80, 128, "deterministic"),
         (90, 128, "deterministic"),
     ],
 )
 def test_main_loops_are_lean(compile_calls, release, arch, width, option):
     only = ["keys_kernel", "queries_kernel"] if option == "deterministic" else TILED
-    problems = [example(width, [option]), *([example(width)] if option == "mask" else [])]
+    problems = [example(width, [option]), *([example(width)] if "mask" in option else [])]
     call, *unmasked = compile_calls(arch, *problems, release=release, only=only, judge=True)
     assert sorted(call.launched) == sorted(call.kernels)
     assert len(call.launched) == 2

@@ -71,6 +71,17 @@ def test_a_hidden_token_changes_no_bit(holds, hiding, token, size):
     holds(shared.test_a_hidden_token_changes_no_bit, hiding, 0, token, size, False)
 
 
+def test_a_key_that_a_block_mask_hides_changes_no_bit(interpreter):
+    """It lies in the first tile, whose mean is taken out of the keys where nothing is hidden."""
+    q, k, v = torch.randn(3, 1, 1, 200, 32)
+    mask = fastattn.create_block_mask(lambda b, h, i, j: (j != 5) | (i < 9), 1, 1, 200, 200, "cpu")
+    with rounding():
+        before = attention(q, k, v, mask=mask, precision="int8")
+        k[:, :, 5] *= 3
+        after = attention(q, k, v, mask=mask, precision="int8")
+    assert torch.equal(before[:, :, 9:], after[:, :, 9:])
+
+
 @pytest.mark.parametrize(
     ("which", "value", "causal"),
     [(0, math.inf, False), (1, math.nan, True), (1, -math.inf, False), full(2, math.inf, True)],
