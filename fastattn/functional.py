@@ -118,7 +118,7 @@ def varlen_attention(
     """
     for name, value in (("q", q), ("k", k), ("v", v)):
         if not isinstance(value, Tensor) or value.is_nested or value.dim() != 3:
-            checks.tensor_beside(name, value, q)
+            checks.dense_tensor(name, value, q)
             raise ValueError(f"{name} must be (tokens, heads, head dim), not {tuple(value.shape)}")
     q, k, v = q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None]
     packing = Packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
@@ -183,8 +183,8 @@ def attend_packed(
 
 def without_casting_keys(q: Tensor, k: Tensor, attend: Any) -> Any:
     """Autocast would copy a whole cache, so q takes the cache's dtype and the output is cast."""
-    checks.tensor_beside("q", q, q)
-    checks.tensor_beside("k", k, q)
+    checks.dense_tensor("q", q, q)
+    checks.dense_tensor("k", k, q)
     dtype = eager.autocast_dtype(q.device.type) if _torch.is_any_autocast_enabled() else None
     is_cast = q.is_floating_point() and torch.float64 not in (q.dtype, k.dtype)
     if dtype is None or not is_cast or q.dtype == k.dtype == dtype:

@@ -206,7 +206,7 @@ def _as_rank_4(
 
 
 def _mask_as_rank_4(mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
-    checks.tensor_beside("attn_mask", mask, q)
+    checks.dense_tensor("attn_mask", mask, q)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask must be bool or float, not {mask.dtype}")
     sizes, extra = mask.shape, len(scores_shape) - mask.dim()

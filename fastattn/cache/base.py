@@ -157,7 +157,7 @@ class Cache(ABC):
         batch = self._device_lengths.shape[0]
         for name, tensor, width in (("k", k, self.head_dim), ("v", v, self.value_dim)):
             if not is_ordinary or tensor is None:
-                checks.tensor_beside(name, tensor, tensor)
+                checks.dense_tensor(name, tensor, tensor)
             shape = tensor.shape
             if len(shape) != 4 or shape != (batch, self.kv_heads, k.shape[2], width):
                 tokens = k.shape[2] if name == "v" else None

@@ -39,7 +39,7 @@ def heads_first(rank: int, **tensors: Tensor) -> list[Tensor]:
     """(B,L,H,D), or packed (T,H,D), as our (B,H,L,D)."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.dim() != rank:
-            checks.tensor_beside(name, tensor, tensor)
+            checks.dense_tensor(name, tensor, tensor)
             layout = "batch, length" if rank == 4 else "tokens"
             raise ValueError(
                 f"{name} must be ({layout}, heads, head dim), not {tuple(tensor.shape)}"
@@ -49,7 +49,7 @@ def heads_first(rank: int, **tensors: Tensor) -> list[Tensor]:
 
 def unstack(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
     """The parts of `qkv` or `kv`, each of `rank`."""
-    checks.tensor_beside(name, stacked, stacked)
+    checks.dense_tensor(name, stacked, stacked)
     checks.shape(name, stacked, [(*[None] * (rank - 2), len(name), None, None)])
     return stacked.unbind(-3)
 

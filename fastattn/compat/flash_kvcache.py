@@ -125,7 +125,7 @@ def _count_new(step: _Step) -> int:
     if step.cache_seqlens is None:
         raise ValueError("cache_seqlens must be given with k and v, to say where they go")
     for name, new, cache in (("k", step.k, step.k_cache), ("v", step.v, step.v_cache)):
-        checks.tensor_beside(name, new, cache)
+        checks.dense_tensor(name, new, cache)
         tokens = step.k.shape[1] if name == "v" else None
         checks.shape(name, new, [(step.q.shape[0], tokens, *cache.shape[2:])])
         if new.dtype != cache.dtype:
@@ -139,8 +139,8 @@ def _check_rotary(step: _Step) -> None:
         return
     if cos is None or sin is None or step.k is None:
         raise ValueError("rotary_cos and rotary_sin must come together, and with k and v")
-    checks.floats_beside("rotary_cos", cos, q)
-    checks.floats_beside("rotary_sin", sin, q)
+    checks.float_tensor("rotary_cos", cos, q)
+    checks.float_tensor("rotary_sin", sin, q)
     if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > q.shape[3]:
         raise ValueError(
             f"rotary_cos {tuple(cos.shape)} and rotary_sin {tuple(sin.shape)} must both be "

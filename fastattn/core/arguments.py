@@ -244,12 +244,12 @@ def _tensor(name: str, value: Any, q: Tensor, sizes: dict[str, Any]) -> Tensor:
     if field.kind in ("indices", "seed"):
         return indices.as_tensor("q_offset" if name == "q_offsets" else name, value, q, shape)
     if field.kind == "words":
-        checks.tensor_beside(name, value, q)
+        checks.dense_tensor(name, value, q)
         return convert(name, value, q)
     if field.kind == "mask":
         checks.mask(name, value, q)
     else:
-        checks.floats_beside(name, value, q)
+        checks.float_tensor(name, value, q)
     if len(shape) == 4:
         checks.broadcasts(name, value, shape)
     else:

@@ -19,7 +19,7 @@ _NUMBERS = (float, int, torch.SymFloat, numbers.Real)
 
 def operands(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, value in (("q", q), ("k", k), ("v", v)):
-        tensor_beside(name, value, q)
+        dense_tensor(name, value, q)
         if value.ndim != 4:
             raise ValueError(
                 f"{name} must be (batch, heads, length, head dim), not {tuple(value.shape)}"
@@ -61,7 +61,7 @@ def dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def quantized(name: str, values: Tensor, scales: Any, q: Tensor) -> None:
-    tensor_beside(f"{name}_scales", scales, q)
+    dense_tensor(f"{name}_scales", scales, q)
     if (values.dtype, scales.dtype) != (torch.int8, torch.float32) or q.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"with scales, {name} must be int8, {name}_scales float32 and q a float, "
@@ -70,7 +70,7 @@ def quantized(name: str, values: Tensor, scales: Any, q: Tensor) -> None:
     shape(f"{name}_scales", scales, [(*values.shape[:3], 1)])
 
 
-def tensor_beside(name: str, value: Any, q: Tensor) -> None:
+def dense_tensor(name: str, value: Any, q: Tensor) -> None:
     """`value` is an ordinary tensor on the device of q."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
@@ -91,7 +91,7 @@ def storage(name: str, value: Tensor) -> None:
 
 
 def mask(name: str, value: Any, q: Tensor) -> None:
-    tensor_beside(name, value, q)
+    dense_tensor(name, value, q)
     if value.is_floating_point() or value.is_complex():
         raise TypeError(
             f"{name} must be bool or integer (nonzero = attend), not {value.dtype}. "
@@ -99,8 +99,8 @@ def mask(name: str, value: Any, q: Tensor) -> None:
         )
 
 
-def floats_beside(name: str, value: Any, q: Tensor) -> None:
-    tensor_beside(name, value, q)
+def float_tensor(name: str, value: Any, q: Tensor) -> None:
+    dense_tensor(name, value, q)
     if not value.is_floating_point():
         raise TypeError(f"{name} must have a float dtype, not {value.dtype}")
 

@@ -59,11 +59,14 @@ def observed() -> Iterator[None]:
         _observers.pop()
 
 
+def has_autocast(device_type: str) -> bool:
+    # The compiler of torch 2.11 cannot trace the question, so it is not asked of these two.
+    return device_type in ("cpu", "cuda") or torch.amp.is_autocast_available(device_type)
+
+
 def autocast_dtype(device_type: str) -> torch.dtype | None:
     """What autocast turns floats into on this kind of device, if it is on."""
-    # The compiler of torch 2.11 cannot trace the question, so it is not asked of these two.
-    available = device_type in ("cpu", "cuda") or torch.amp.is_autocast_available(device_type)
-    if available and torch.is_autocast_enabled(device_type):
+    if has_autocast(device_type) and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return None
 

@@ -19,7 +19,7 @@ def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: check
         values = as_int64([checks.integer(f"each of {name}", x, -bound, bound) for x in values])
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor or a list, not {type(values).__name__}")
-    checks.tensor_beside(name, values, values if values.is_cpu else q)
+    checks.dense_tensor(name, values, values if values.is_cpu else q)
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{name} must have an integer dtype, not {values.dtype}")
     checks.shape(name, values, [shape])

@@ -48,7 +48,7 @@ def translate(
 
 
 def _check_mask(name: str, mask: Tensor, q: Tensor, shapes: list[checks.Shape]) -> None:
-    checks.tensor_beside(name, mask, q)
+    checks.dense_tensor(name, mask, q)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"{name} must be bool or float, not {mask.dtype}")
     checks.shape(name, mask, shapes)

@@ -61,7 +61,7 @@ def unshard(x: Tensor, dim: int, group: Group = None) -> Tensor:
     """The whole tensor, on every rank. A gradient reaches each rank's own part of it."""
     rank, ranks = rank_and_size(group)
     with agreement(group, getattr(x, "device", torch.device("cpu"))) as statement:
-        checks.tensor_beside("x", x, x)
+        checks.dense_tensor("x", x, x)
         dim = checks.integer("dim", dim, -x.dim(), x.dim() - 1) % x.dim()
         others = tuple(None if axis == dim else size for axis, size in enumerate(x.shape))
         statement.common = {"the shape of x": others, "the dtype of x": x.dtype}

@@ -125,7 +125,9 @@ def _count_fused(
     # Picking out the undecided blocks would wait for an accelerator.
     if device.type != "cpu" or 0 in shape:
         return _count_everywhere(function, shape, block, device)
-    mask, tables = program.forward_part(text), lowering.tables_of(*captured, torch.float32, device)
+    tensors, integers, floats = captured
+    tables = lowering.tables_of(tensors, integers, floats, torch.float32, device)
+    mask = program.forward_part(text)
     batch, heads = block_masks.distinct_sizes(text, shape, (1, 1))
     counts = _new_counts([batch, heads, *shape[2:]], block, device).fill_(_UNDECIDED)
     heights, widths = (

@@ -102,7 +102,7 @@ def _attend(
     mask = options.get("mask")
     if not isinstance(mask, Cells):
         return attention(q, k, v, backend=backend, return_lse=with_lse, **options)
-    checks.tensor_beside("attention_mask", mask.cells, q)
+    checks.dense_tensor("attention_mask", mask.cells, q)
     problem = build_problem(q, k, v, backend=backend, **(options | {"mask": None}))
     problem = problem._replace(mask_cells=mask.cells, mask_bits=mask.bits)
     validation.check(problem)

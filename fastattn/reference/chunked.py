@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn.core import eager
 from fastattn.core.problem import Problem
 from fastattn.reference import densify, formula
 
@@ -28,6 +29,6 @@ def attend(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type):
+    if eager.has_autocast(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()

@@ -75,6 +75,19 @@ def test_it_compiles_whole(score, mask):
     judging.verify(score, mask, attend=compiled)
 
 
+def test_a_block_mask_breaks_no_graph_without_fullgraph():
+    graphs = []
+    mask = fastattn.create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 40, 40, "cpu")
+
+    def layer(q):
+        return fastattn.flex_attention(q.sin(), q, q, block_mask=mask).cos()
+
+    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph)
+    q = torch.randn(1, 2, 40, 8)
+    torch.testing.assert_close(compiled(q), layer(q))
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize("fullgraph", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_a_compiled_layer_follows_new_lengths_and_values(fullgraph):
     def layer(q, ids, table, gain):

@@ -81,7 +81,7 @@ def _checked_lists(name: str, mask: Any, q: Tensor, shape: Shape) -> BlockLists:
     lists = [getattr(mask, field) for field in BlockLists._fields]
     for place, field in enumerate(BlockLists._fields):
         if lists[place] is not None:
-            checks.tensor_beside(f"{name}.{field}", lists[place], q)
+            checks.dense_tensor(f"{name}.{field}", lists[place], q)
             missing_axes = 3 + place % 2 - lists[place].dim()
             if missing_axes > 0:
                 lists[place] = lists[place][(None,) * missing_axes]
@@ -187,7 +187,7 @@ def _fake_prepare(*arguments: Any) -> tuple[Tensor, Tensor]:
     kv_indices = arguments[1]
     batch, heads, queries, keys = _own_shape(kv_indices, *arguments[5:7])
     sizes = batch, heads, ceil_div(queries, cells.SIDE), ceil_div(keys, cells.SIDE)
-    partial = torch.library.get_ctx().new_dynamic_size(min=1)
+    partial = _torch.new_dynamic_size(1)
     return (
         kv_indices.new_empty(sizes, dtype=torch.int32),
         kv_indices.new_empty((partial, cells.SIDE, 2), dtype=torch.int32),

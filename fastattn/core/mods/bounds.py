@@ -37,7 +37,7 @@ def _choice(flag: Interval, a: Interval, b: Interval) -> tuple[Tensor, Tensor]:
     return torch.minimum(*lows), torch.maximum(*highs)
 
 
-_RULES: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
+_RULES: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     "add": lambda a, b: (a.low + b.low, a.high + b.high),
     "subtract": lambda a, b: (a.low - b.high, a.high - b.low),
     "multiply": _product,

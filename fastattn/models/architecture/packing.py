@@ -25,14 +25,14 @@ def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) 
 
 def pack_padded(name: str, ids: Tensor, mask: Tensor | None, config: TransformerConfig) -> Packed:
     """The tokens of a (batch, length) tensor where `mask` is nonzero."""
-    checks.tensor_beside(name, ids, ids)
+    checks.dense_tensor(name, ids, ids)
     checks.shape(name, ids, [(None, None)])
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must hold token ids as int32 or int64, not {ids.dtype}")
     if mask is None:
         packed = _with_lengths(ids.flatten(), np.full(ids.shape[0], ids.shape[1]))
     else:
-        checks.tensor_beside(f"{name}'s mask", mask, mask)
+        checks.dense_tensor(f"{name}'s mask", mask, mask)
         checks.shape(f"{name}'s mask", mask, [tuple(ids.shape)])
         if mask.is_floating_point():
             raise TypeError(f"{name}'s mask must be bool or integer (nonzero = token)")
