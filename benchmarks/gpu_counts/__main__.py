@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import time
 import timeit
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -45,18 +46,21 @@ def triton_rows(arch: int, head_dims: list[int]) -> Iterator[Row]:
     yield title, count("")[0]
     yield f"{title}, full tile of a mask", count("mask")[0]
     yield f"{title}, partial tile of a mask", count("mask")[1]
+    yield f"{title}, full tile of a block mask", count("block mask")[0]
+    yield f"{title}, partial tile of a block mask", count("block mask")[1]
     yield f"{title}, deterministic", count("deterministic")[0]
 
 
 def host_microseconds() -> dict[str, float]:
-    """From the back end's entry to the driver, which is a stand-in. The best of 100 short runs."""
+    """From the back end's entry to the driver, which is a stand-in. CPU time, best of 100 runs."""
     problems = {"forward": example(64), "decode with a merge": example(64, queries=1, keys=4000)}
     device, times = StandIn(90), {}
     device.checks = False
     with device.in_use():
         for name, problem in problems.items():
             call = functools.partial(backend.forward, problem, with_stats=False)
-            times[name] = min(timeit.repeat(call, number=20, repeat=100)) / 20 * 1e6
+            runs = timeit.repeat(call, timer=time.thread_time, number=20, repeat=100)
+            times[name] = min(runs) / 20 * 1e6
     return times
 
 
@@ -82,7 +86,7 @@ def main() -> None:
     for group in groups:
         for title, counts in group:
             print(f"| {title} |", *(f"{counts.get(key, '')} |" for key in columns), flush=True)
-    times = ", ".join(f"{name} {time:.0f} µs" for name, time in host_microseconds().items())
+    times = ", ".join(f"{name} {took:.0f} µs" for name, took in host_microseconds().items())
     print(f"\nHost time of a Triton call on sm_90, over the stand-in driver: {times}")
 
 
