@@ -11,15 +11,13 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn.conformance import tolerance
-from tests.conformance.every_target import each_target
 from tests.flex import judging, patterns
 from tests.flex.patterns import MASKS, SCORES, Setting
+from tests.flex.sampling import on_each_target, runs_score_functions
 
 torch_flex = importlib.import_module("torch.nn.attention.flex_attention")
 ALL_MASKS = (*MASKS, patterns.top_blocks)
 named = functools.partial(pytest.mark.parametrize, ids=lambda x: getattr(x, "__name__", str(x)))
-# CUDA C++ leaves score functions to Triton.
-with_score_functions = each_target(lambda target: target.backend != "cuda")
 
 
 def setting(target, queries=150):
@@ -32,8 +30,7 @@ def dtype_for(target, number):
     return target.limits.dtypes[number % len(target.limits.dtypes)]
 
 
-@each_target()
-@named("mask", ALL_MASKS)
+@on_each_target("mask", ALL_MASKS, [patterns.document, patterns.top_blocks])
 def test_a_block_mask(target, launches, mask):
     number = ALL_MASKS.index(mask)
     size = (32, 16, 64, (48, 80), 128)[number % 5]
@@ -42,8 +39,7 @@ def test_a_block_mask(target, launches, mask):
     assert launches() > 0
 
 
-@with_score_functions
-@named("score", SCORES)
+@on_each_target("score", SCORES, [patterns.graph_distance], runs_score_functions)
 def test_a_score_function(target, launches, score):
     number = SCORES.index(score)
     options = {"dtype": dtype_for(target, number), "kv_heads": 2, "backend": target.backend}
@@ -51,16 +47,19 @@ def test_a_score_function(target, launches, score):
     assert launches() > 0
 
 
-@each_target()
-@named("mask", [patterns.tree, patterns.dilated])
+@on_each_target("mask", [patterns.tree, patterns.dilated], [patterns.tree])
 def test_a_block_mask_over_few_queries(target, launches, mask):
     options = {"dtype": dtype_for(target, 0), "kv_heads": 1, "backend": target.backend}
     judging.verify(mask=mask, s=setting(target, 3), **options)
     assert launches() > 0
 
 
-@with_score_functions
-@named("score", [patterns.relative, patterns.graph_distance, patterns.forgetting])
+@on_each_target(
+    "score",
+    [patterns.relative, patterns.graph_distance, patterns.forgetting],
+    [patterns.forgetting],
+    runs_score_functions,
+)
 def test_a_score_function_over_few_queries(target, launches, score):
     options = {"dtype": dtype_for(target, 0), "kv_heads": 1, "backend": target.backend}
     judging.verify(score, patterns.tree, setting(target, 3), **options)

@@ -15,6 +15,7 @@ from fastattn.flex import unfused
 from tests.conformance.every_target import each_target
 from tests.flex import judging, patterns
 from tests.flex.patterns import Setting
+from tests.flex.sampling import on_each_target, runs_score_functions
 
 pytestmark = pytest.mark.filterwarnings("error:score_mod uses")
 
@@ -57,8 +58,12 @@ FUSED = {
 }
 
 
-@each_target(lambda target: target.backend != "cuda")
-@pytest.mark.parametrize("name", FUSED)
+@on_each_target(
+    "name",
+    FUSED,
+    ["logic", "floor division", "powers", "rounding", "no score"],
+    runs_score_functions,
+)
 def test_an_operation_is_fused(target, launches, name):
     s = Setting(2, 2, 20, 40, target.device)
     judging.verify(lambda s: FUSED[name], s=s, backend=target.backend)
@@ -180,7 +185,7 @@ def test_an_index_out_of_range_raises(name, queries, backend):
         fastattn.flex_attention(q, k, v, FAULTS[name], backend=backend)
 
 
-@each_target(lambda target: target.backend != "cuda")
+@each_target(runs_score_functions)
 def test_what_the_function_makes_of_a_hidden_score_does_not_count(target, launches):
     """There the index is out of range, and the logarithm and its slope are not finite."""
 
