@@ -209,6 +209,24 @@ def test_what_the_function_makes_of_a_hidden_score_does_not_count(target, launch
     assert launches() > 0
 
 
+SIZES = torch.tensor([0, 3, 7])
+DIVISIONS = {
+    "//": lambda i, j, n: i // n,
+    "%": lambda i, j, n: i % n,
+    "of a number": lambda i, j, n: 20 // n + 20 % n,
+    "in place": lambda i, j, n: (i + j).remainder_(n),
+    "fmod": lambda i, j, n: torch.fmod(j, n) + torch.div(i, n, rounding_mode="floor"),
+}
+
+
+@pytest.mark.parametrize("name", DIVISIONS)
+def test_a_divisor_may_be_zero_where_no_score_reads_it(name):
+    def score(s):
+        return lambda x, b, h, i, j: x + DIVISIONS[name](i, j, SIZES[h + 1]) / 8
+
+    judging.verify(score, s=Setting(1, 2, 20, 30), dtype=torch.float32)
+
+
 def test_gradients_of_captured_tensors_repeat_bit_for_bit():
     s = Setting(3, 4, 300, 300)
     qkv, score = judging.inputs(s, torch.float32), patterns.graph_distance(s)

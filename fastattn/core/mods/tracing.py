@@ -199,6 +199,10 @@ class _Recorder(TorchFunctionMode):
             # An index need not be in range at the first score, which may be hidden.
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
             result = args[0][tuple([self._at_zero(index) for index in indices])]
+        elif "div" in name or "mod" in name or "remainder" in name:
+            # Nor need a divisor differ from 0 there.
+            kept = int(is_in_place)
+            result = func(*args[:kept], *[_as_one(x) for x in args[kept:]], **kwargs)
         else:
             result = func(*args, **kwargs)
         results = _tensors_in(result)
@@ -254,6 +258,10 @@ class _Recorder(TorchFunctionMode):
 @_torch.constant_when_compiled
 def _name_of(function: Any) -> str:
     return function.__name__
+
+
+def _as_one(argument: Any) -> Any:
+    return torch.ones_like(argument) if isinstance(argument, Tensor) else argument
 
 
 def _last_place(tensors: list[Tensor], tensor: Tensor) -> int | None:
