@@ -110,8 +110,8 @@ class Cache(ABC):
         """`fastattn.attention` over the cached tokens, with the last query at the last key.
 
         A mask, `BlockMask` or bias covers at least the keys of the longest sequence. After an
-        append with `lengths`, queries that have positions and as many rows are taken to be padded
-        alike.
+        append with `lengths`, a q of the same padded length is taken to have the same padding, if
+        the call uses positions (`causal`, `window`, ALiBi or a relative bias).
         """
         if "kv_lengths" in options:
             raise TypeError("the cache sets kv_lengths itself: call truncate to shorten it")
@@ -141,7 +141,7 @@ class Cache(ABC):
         self._lengths, self._last_padded_append = new, None
 
     def truncate(self, lengths: int | Indices) -> None:
-        """Keep only the first lengths[b] tokens of each sequence, or at most an int's worth."""
+        """Keep only the first lengths[b] tokens of each sequence. An int caps them all."""
         old = self._host_lengths()
         if isinstance(lengths, int):
             most = checks.integer("lengths", lengths, 0)

@@ -20,8 +20,8 @@ class PagedKVCache(Cache):
     """Keys and values of `batch` sequences of up to `capacity` tokens, in pages read in place.
 
     Sequences share the full pages of a common past, so a reorder copies at most one page for
-    each repeat. A page that can still be written to has one owner. `pages` fixes the size of the
-    pool; by default it has room for every sequence at its capacity.
+    each repeat. `page_size` is a power of two from 16. `pages` fixes the size of the pool; by
+    default it has room for every sequence at its capacity. It has the methods of `KVCache`.
     """
 
     _table: Tensor
@@ -59,7 +59,7 @@ class PagedKVCache(Cache):
         return len(self._free)
 
     def reserve(self, tokens: int) -> None:
-        """Take the pages for `tokens` more tokens now, since a recorded append cannot."""
+        """Take the pages for `tokens` more tokens now, as a compiled or captured append cannot."""
         tokens = checks.integer("tokens", tokens, 0)
         self._make_room(self._lengths_after(tokens, None))
 

@@ -18,11 +18,17 @@ Model = TypeVar("Model")
 def patch(model: Model, unpad: bool = False, precision: str | None = None) -> Model:
     """Run `model`'s attention on our kernels, and return it. Its parameters stay the same objects.
 
-    `model` is a module, or a pipeline that holds modules. This converts `nn.MultiheadAttention`
-    (and so `nn.Transformer*`), transformers models, and modules that call torch's
-    `scaled_dot_product_attention`. It warns of attention that it cannot convert.
-    With `unpad`, the layers run on real tokens alone, and hidden states at padding are zeros.
-    `precision` is that of `fastattn.attention`, for all of the model's calls.
+    This converts `nn.MultiheadAttention` (and so `nn.Transformer*`), transformers models, and
+    modules that call torch's `scaled_dot_product_attention`. It warns of attention that it cannot
+    convert.
+
+    Args:
+        model: a module, or a pipeline that holds modules. It is changed in place.
+        unpad: run the layers on real tokens alone. Hidden states at padding are then zeros.
+        precision: that of `fastattn.attention`, for all of the model's calls.
+
+    Raises:
+        ValueError: with `unpad`, for a model that cannot be unpadded. Nothing is changed then.
     """
     checks.choice("precision", precision, PRECISIONS)
     root = _as_module(model)

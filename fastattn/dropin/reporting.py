@@ -64,6 +64,9 @@ def _span(shapes: list[tuple[int, ...]]) -> str:
 def report() -> Iterator[Report]:
     """Within `with report() as r:`, `r.calls` gathers the attention calls of every thread.
 
+    `print(r)` gives a table. Each call has a `backend` ("torch" if it stayed with torch), `kernel`,
+    `step`, `q_shape`, `k_shape`, `v_shape`, `dtype`, `seconds`, `skipped` and `why`.
+
     Each call is timed alone, so on a GPU the block waits for the device and runs more slowly.
     """
     found = Report()
