@@ -84,6 +84,8 @@ def attention_weights(q: Tensor, k: Tensor, **options: "Unpack[Options]") -> Ten
     Returns:
         The (B,H,L,S) weights, with gradients. A query that sees no key has a row of zeros.
     """
+    if options.get("k_scales") is not None:
+        options["v_scales"] = options["k_scales"]  # k stands in for the values
     return _WEIGHTS.call((q, k, k, False, False), options)[1]
 
 

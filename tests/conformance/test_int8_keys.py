@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+from fastattn import attention_weights
 from fastattn.cache import quantize
 from fastattn.conformance import make_call, random_case, verify
 from tests.conformance.test_cases import sampled
@@ -26,3 +28,10 @@ def test_mixture(target, case, decodes, launches):
     options |= {"k_scales": k_scales, "v_scales": v_scales}
     verify(replace(call, q=call.q.detach(), k=k, v=v, options=options), target.backend)
     assert launches() > 0
+
+
+def test_the_weights_need_the_scales_of_the_keys_alone():
+    q, (k, k_scales) = torch.randn(1, 2, 5, 16), quantize(torch.randn(1, 2, 40, 16))
+    for _ in range(2):  # the second call follows a plan
+        found = attention_weights(q, k, k_scales=k_scales)
+        torch.testing.assert_close(found, attention_weights(q, k * k_scales))

@@ -214,7 +214,7 @@ DIVISIONS = {
     "//": lambda i, j, n: i // n,
     "%": lambda i, j, n: i % n,
     "of a number": lambda i, j, n: 20 // n + 20 % n,
-    "in place": lambda i, j, n: (i + j).remainder_(n),
+    "in place": lambda i, j, n: (i + j + n).remainder_(n),
     "fmod": lambda i, j, n: torch.fmod(j, n) + torch.div(i, n, rounding_mode="floor"),
 }
 
