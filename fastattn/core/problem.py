@@ -193,7 +193,7 @@ def replaced(problem: Problem, **fields: Any) -> Problem:
     values: list[Any] = list(problem)
     for name, value in fields.items():
         values[_POSITIONS[name]] = value
-    return Problem(*values)
+    return Problem._make(values)
 
 
 class Result(NamedTuple):

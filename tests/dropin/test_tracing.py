@@ -13,6 +13,7 @@ from fastattn import attention
 from fastattn.autograd import operators
 from fastattn.compat import flash_attn
 from fastattn.core.arguments import Packing, build_problem
+from fastattn.core.problem import differentiable_of
 from tests.dropin.support import naive, passes, qkv, randn, with_gradients
 
 compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
@@ -207,5 +208,5 @@ def test_opcheck(layout):
         fields = [field.detach() if torch.is_tensor(field) else field for field in problem]
         out, lse, stats = operators.forward(*fields)
         upstream = out, stats, torch.randn_like(out), torch.randn_like(lse)
-        wanted = [tensor is not None for tensor in problem[:6]]
+        wanted = [tensor is not None for tensor in differentiable_of(problem)]
         torch.library.opcheck(operators.backward, (*upstream, wanted, *fields))
