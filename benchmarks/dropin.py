@@ -59,7 +59,8 @@ def stock_and_patched(training: bool) -> list[Callable[[], Tensor]]:
 
 def training() -> Iterator[Contest]:
     stock, patched = stock_and_patched(training=True)
-    yield Contest("nn.Transformer, a training step: patched against stock", stock, patched)
+    title = "nn.Transformer, a training step: patched against stock"
+    yield Contest(title, stock, patched, with_gradients=True)
 
 
 def evaluation() -> Iterator[Contest]:
