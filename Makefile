@@ -31,9 +31,9 @@ TRITONS := build/triton-3.6 build/triton-3.8 build/triton-3.9
 build/triton-%: | $(VENV)/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps --target $@ 'triton==$*.*'
 
-# The Triton compilations that the sample leaves out.
+# The Triton compilations that the sample leaves out. TILES picks some, as pytest's -k does.
 test-tiles: build $(TRITONS)
-	$(PYTEST) --full -m full tests/triton/test_compilation.py
+	$(PYTEST) --full -m full tests/triton/test_compilation.py -k '$(TILES)'
 
 gpu-counts: build
 	$(BIN)/python -m benchmarks.gpu_counts

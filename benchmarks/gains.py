@@ -99,7 +99,7 @@ def _kernels(axes: Axes, found: dict[str, tuple[Row, Row | None]]) -> None:
         _bars(axes, ratios, 0.42, color=colour, label=label)
     best = [over_peer(forward) for forward, _ in found.values()]
     places = [place - 0.21 for place in range(len(best))]
-    axes.plot(best, places, "D", color="black", mfc="white", ms=4, label="forward, fastest peer")
+    axes.plot(best, places, "D", color="black", mfc="white", ms=4, label="over the fastest peer")
     axes.legend(frameon=False, fontsize=9, loc="upper right")
     axes.set_title("Attention alone,\nover torch's fused function", loc="left", weight="bold")
 

@@ -90,10 +90,14 @@ def _summary_page(
     yield _bullets(losses) if losses else "No peer is faster on any measured row.\n"
     yield "## Machines\n"
     lines = [
-        [f"[{_as_text(_hardware(own))}]({folder.name}/{name}/index.md)", ", ".join(own)]
+        [
+            f"[{_as_text(_hardware(own))}]({folder.name}/{name}/index.md)",
+            ", ".join(sorted({run.environment.get("fastattn", "-") for run in own.values()})),
+            ", ".join(own),
+        ]
         for name, own in machines.items()
     ]
-    yield _table(["full tables", "runs"], lines, texts=2)
+    yield _table(["full tables", "fastattn's version", "runs"], lines, texts=3)
     measured = {run for own in machines.values() for run in own}
     if missing := [run for run in commands if run not in measured]:
         yield f"Not measured: {', '.join(missing)}.\n"

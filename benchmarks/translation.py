@@ -3,17 +3,21 @@
     python benchmarks/translation.py test_2016.en test_2016.de --work batches single summaries
 
 Each contender takes text and gives text. They take turns on the same work, and a ratio is the
-median over the turns of a peer's time over ours in the same precision.
+median over the turns of a peer's time over ours in the same precision. Each has a process of its
+own, since OpenMP's threads stop spinning once a process has more of them than there are cores.
 """
 
 import argparse
 import contextlib
 import importlib.util
+import multiprocessing
 import statistics
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,6 +100,29 @@ def with_ctranslate2(name: str, batch_size: int, precision: str) -> Generate:
     return generate
 
 
+_worker: dict[str, Any] = {}  # of a contender's process
+
+
+def _start_worker(make: Callable[[], Generate], has_fixed_weights: bool) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", "the limit on new tokens")
+    _worker["block"] = fixed_weights() if has_fixed_weights else contextlib.nullcontext()
+    _worker["block"].__enter__()
+    _worker["generate"] = make()
+
+
+def _generate_in_worker(lines: list[str], settings: GenerationConfig) -> list[str]:
+    return _worker["generate"](lines, settings)
+
+
+@contextlib.contextmanager
+def in_own_process(make: Callable[[], Generate], has_fixed_weights: bool) -> Iterator[Generate]:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, _start_worker, (make, has_fixed_weights)) as pool:
+        yield lambda lines, settings: pool.submit(_generate_in_worker, lines, settings).result()
+
+
 def workloads(args: argparse.Namespace, text: ParallelText) -> Iterator[Work]:
     lines, references = [args.prefix + line for line in text.sources], text.targets
     for beams in args.beams:
@@ -156,21 +183,24 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", "the limit on new tokens")
     if "ctranslate2" in args.peers and not importlib.util.find_spec("ctranslate2"):
         print("CTranslate2 is left out: pip install ctranslate2")
         args.peers = [name for name in args.peers if name != "ctranslate2"]
     text = read_parallel(args.source, args.references)
     for precision in args.precision:
         print(f"\n{precision}, {torch.get_num_threads()} threads")
-        contenders = {"fastattn": with_fastattn(args.model, args.batch_size, precision)}
+        makers = {"fastattn": partial(with_fastattn, args.model, args.batch_size, precision)}
         if "ctranslate2" in args.peers:
-            contenders["CTranslate2"] = with_ctranslate2(args.model, args.batch_size, precision)
+            makers["CTranslate2"] = partial(
+                with_ctranslate2, args.model, args.batch_size, precision
+            )
         if "transformers" in args.peers and precision == "float32":
-            contenders["transformers"] = with_transformers(args.model, args.batch_size)
-        with fixed_weights() if args.fixed_weights else contextlib.nullcontext():
+            makers["transformers"] = partial(with_transformers, args.model, args.batch_size)
+        with contextlib.ExitStack() as processes:
+            contenders = {
+                name: processes.enter_context(in_own_process(make, args.fixed_weights))
+                for name, make in makers.items()
+            }
             for work in workloads(args, text):
                 compare(contenders, work, args.turns)
 
