@@ -30,7 +30,8 @@ def main():
     wanted = [*(f"cpu-{name}" for name in sets), "test_precision"]
     chosen = f"({' or '.join(wanted)}) and not simulated and not qemu"
     # A report ends the process, so pytest must not hold back what goes to standard error.
-    pytest = ["-m", "pytest", "--capture=sys", "tests/conformance", "tests/cpu", "-k", chosen]
+    folders = ["tests/conformance", "tests/cpu", "tests/flex"]
+    pytest = ["-m", "pytest", "--capture=sys", *folders, "-k", chosen]
     command = [sys.executable, *pytest, *sys.argv[1:]]
     return subprocess.run(command, env=environment, cwd=builds.ROOT, check=False).returncode
 

@@ -209,6 +209,19 @@ def test_what_the_function_makes_of_a_hidden_score_does_not_count(target, launch
     assert launches() > 0
 
 
+@each_target(lambda target: target.backend == "cpu")
+@pytest.mark.parametrize("queries", [2, 70])
+def test_a_table_too_large_for_the_cache_is_read_within_its_bounds(target, queries, launches):
+    def score(s):
+        table = s.parameter(queries, 5000)
+        return lambda x, b, h, i, j: x + table[i, 49 * j]
+
+    judging.verify(score, s=Setting(1, 2, queries, 101), backend="cpu")
+    with pytest.raises(IndexError, match="out of range"):
+        judging.verify(score, s=Setting(1, 2, queries, 104), backend="cpu")
+    assert launches() > 0
+
+
 SIZES = torch.tensor([0, 3, 7])
 DIVISIONS = {
     "//": lambda i, j, n: i // n,
