@@ -217,9 +217,10 @@ def test_a_table_too_large_for_the_cache_is_read_within_its_bounds(target, queri
         return lambda x, b, h, i, j: x + table[i, 49 * j]
 
     judging.verify(score, s=Setting(1, 2, queries, 101), backend="cpu")
-    with pytest.raises(IndexError, match="out of range"):
-        judging.verify(score, s=Setting(1, 2, queries, 104), backend="cpu")
     assert launches() > 0
+    if "qemu" not in target.name:  # an exception cannot come back from the emulated process
+        with pytest.raises(IndexError, match="out of range"):
+            judging.verify(score, s=Setting(1, 2, queries, 104), backend="cpu")
 
 
 SIZES = torch.tensor([0, 3, 7])
