@@ -40,7 +40,7 @@ gpu-counts: build
 
 # What depends on torch's release, with that release ahead of .venv's on the path.
 test-torch-%: build build/torch-%/torch
-	PYTHONPATH=$(CURDIR)/build/torch-$* $(PYTEST) tests/core tests/dropin
+	PYTHONPATH=$(CURDIR)/build/torch-$* $(PYTEST) tests/core tests/dropin tests/flex/test_interface.py
 
 .PRECIOUS: build/torch-%/torch
 build/torch-%/torch: | $(VENV)/installed

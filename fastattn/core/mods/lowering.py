@@ -47,15 +47,16 @@ def tables_of(
     constants = list(integers)
     parts: tuple[list[Tensor], list[Tensor]] = [], []  # the integers, and the floats
     for tensor in tensors:
-        sizes, is_float = tensor.shape, tensor.is_floating_point()
+        # The compiler of torch 2.11 cannot index a tuple with a bool.
+        sizes, kind = tensor.shape, 1 if tensor.is_floating_point() else 0
         if not (tensor.requires_grad or torch.compiler.is_compiling()):
             tensor = tensor[tuple([slice(None if step else 1) for step in tensor.stride()])]
-        constants.append(sum([part.numel() for part in parts[is_float]]))
+        constants.append(sum([part.numel() for part in parts[kind]]))
         step = tensor.numel()
         for size, stored in zip(sizes, tensor.shape, strict=True):
             step //= stored
             constants += [size, step if stored == size else 0]
-        parts[is_float].append(tensor.to(device).flatten())
+        parts[kind].append(tensor.to(device).flatten())
     numbers = torch.tensor(constants, dtype=torch.int64, device="cpu")
     if floats:
         bits = torch.tensor(floats, dtype=torch.float64, device="cpu").view(torch.int64)
