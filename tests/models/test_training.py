@@ -97,12 +97,13 @@ def test_a_tiny_model_learns_through_a_kill_as_an_unbroken_run_does(tmp_path):
 
 @pytest.mark.parametrize("options", [{"optimizer": "adamw"}, {"bf16": True, "dropout_epochs": 2}])
 def test_ctrl_c_saves_and_the_resumed_run_is_the_unbroken_one(tmp_path, options):
+    handler = signal.getsignal(signal.SIGINT)  # Not the default one in a shell's background job.
     unbroken = train(tmp_path / "a", epochs=2.5, **QUICK | options)
     first = train(tmp_path / "b", interrupt_at=2, epochs=2.5, **QUICK | options)
     rest = train(tmp_path / "b", resume=True)
     assert [s.loss for s in first + rest] == [s.loss for s in unbroken]
     assert same_weights(load(tmp_path / "a"), load(tmp_path / "b"))
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert train(tmp_path / "b", resume=True) == []
 
 
