@@ -204,6 +204,10 @@ def attend_continuous_batch(
     q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, options: Options
 ) -> Tensor:
     """A step of `generate_batch`: one packed row, which may end in filler."""
+    if not offsets.of_queries.is_cpu:
+        # Reading the offsets would end a graph capture. The kernels leave the filler's rows NaN.
+        is_filler = torch.arange(q.shape[2], device=q.device) >= offsets.of_queries[-1]
+        return attend_packed(q, k, v, offsets, options).masked_fill(is_filler[:, None, None], 0)
     queries, keys = int(offsets.of_queries[-1]), int(offsets.of_keys[-1])
     out = attend_packed(q[:, :, :queries], k[:, :, :keys], v[:, :, :keys], offsets, options)
     return F.pad(out, (0, 0, 0, 0, 0, q.shape[2] - queries))
