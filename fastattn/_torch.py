@@ -18,6 +18,7 @@ _find = NAMES.find
 # GPU back ends
 
 current_raw_stream = _find("torch._C:_cuda_getCurrentRawStream", "the cuda back end")
+fused_sdp_choice = _find("torch:_fused_sdp_choice", "scaled_dot_product_attention on a GPU")
 
 # Converted models
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
 from fastattn import _torch
 from fastattn.autograd import function
+from fastattn.backends import torch_kernels
 from fastattn.core import checks
 from fastattn.core.arguments import from_options
 from fastattn.core.plans import Call, Interface
@@ -84,7 +86,10 @@ def _validate(
     is_as_given = q is query and k is key and v is value
     has_fused_shapes = is_as_given or _torch_reshapes_to_fuse(query, key, value)
     is_fused = has_fused_shapes and _torch_fuses(problem, attn_mask, query.dim())
-    if function.needs_gradient(problem):
+    if is_fused and query.is_cuda:
+        mask_rank = 0 if attn_mask is None else attn_mask.dim()
+        run = partial(_as_torch_on_a_gpu, run, mask_rank)
+    elif function.needs_gradient(problem):
         run = partial(_keeping_what_torch_keeps, run, is_fused)
     elif not is_fused:
         run = partial(_contiguously, run)
@@ -129,6 +134,19 @@ def _torch_fuses(p: Problem, attn_mask: Tensor | None, rank: int) -> bool:
     if attn_mask is not None and (attn_mask.requires_grad or (rank == 4 and attn_mask.dim() == 3)):
         return False
     return p.seed is None and p.q.shape[3] == p.v.shape[3]
+
+
+def _as_torch_on_a_gpu(run: function.Runner, mask_rank: int, problem: Problem) -> Tensor:
+    """There each of torch's kernels has its own layout, and the choice depends on the lengths."""
+    kernel = torch_kernels.chosen_for(problem, mask_rank)
+    is_fused = kernel != SDPBackend.MATH
+    if function.needs_gradient(problem):
+        out = _keeping_what_torch_keeps(run, is_fused, problem)
+    else:
+        out = run(problem) if is_fused else _contiguously(run, problem)
+    if kernel == SDPBackend.EFFICIENT_ATTENTION:  # (B,L,H,D) in memory, whatever q's layout
+        return out.transpose(1, 2).contiguous().transpose(1, 2)
+    return out
 
 
 def _contiguously(run: function.Runner, problem: Problem) -> Tensor:
