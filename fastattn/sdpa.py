@@ -12,9 +12,10 @@ from torch.nn.functional import pad
 from fastattn import _torch
 from fastattn.autograd import function
 from fastattn.backends import torch_kernels
-from fastattn.core import checks
-from fastattn.core.arguments import from_options
-from fastattn.core.plans import Call, Interface
+from fastattn.core import checks, eager
+from fastattn.core.arguments import convert, from_options
+from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
+from fastattn.core.plans import Call, CallOnViews, Interface
 from fastattn.core.problem import Problem, replaced
 from fastattn.functional import varlen_attention
 
@@ -56,12 +57,14 @@ def _validate(
     enable_gqa: bool,
     backend: str | None,
     precision: str | None,
-) -> Call | Tensor:
+) -> Call | CallOnViews | Tensor:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+            raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.dim() < 2:
-            raise ValueError(f"{name} must be (..., length, head dim), not {tuple(tensor.shape)}")
+            raise ArgumentValueError(
+                f"{name} must be (..., length, head dim), not {tuple(tensor.shape)}"
+            )
     options: dict[str, Any] = {
         "causal": checks.flag("is_causal", is_causal),
         "q_offset": 0,
@@ -72,7 +75,7 @@ def _validate(
     }
     if query.layout == torch.jagged:
         if attn_mask is not None:
-            raise ValueError("attn_mask cannot be given with nested tensors")
+            raise ArgumentValueError("attn_mask cannot be given with nested tensors")
         return _jagged(query, key, value, enable_gqa, options)
     if attn_mask is not None and is_causal_bias(attn_mask):
         options["q_offset"] = _causal_offset(attn_mask, query.size(-2), key.size(-2), is_causal)
@@ -93,10 +96,15 @@ def _validate(
         run = partial(_keeping_what_torch_keeps, run, is_fused)
     elif not is_fused:
         run = partial(_contiguously, run)
-    if is_as_given and not isinstance(scale, Tensor):
+    if len(leading) != 2:
+        run = partial(_with_leading_axes, run, leading)
+    if isinstance(scale, Tensor):
+        return run(problem)  # its value is in no signature
+    if is_as_given:
         return Call(problem, run)
-    out = run(problem)
-    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+    given = {"q": (query, problem.q), "k": (key, problem.k), "v": (value, problem.v)}
+    views = {name: _viewer(name, *pair) for name, pair in given.items()}
+    return CallOnViews(Call(problem, run), views) if all(views.values()) else run(problem)
 
 
 _INTERFACE = Interface(
@@ -115,6 +123,28 @@ _INTERFACE = Interface(
     ),
     fields={"attn_mask": ("mask", "bias")},
 )
+
+
+def _viewer(name: str, given: Tensor, used: Tensor) -> Any:
+    """What makes `used` of any tensor like `given`, or None if that takes more than a view."""
+    if eager.is_traced() or given.dim() > 4:
+        return None
+    sizes, (batch, heads) = (1, 1, *given.shape)[-4:-2], used.shape[:2]
+    if sizes[1] not in (1, heads):
+        return None
+    if used.dtype != given.dtype:
+        return lambda x, q: convert(name, x, q).expand(batch, heads, *x.shape[-2:])
+    if sizes != (batch, heads):
+        return lambda x, _: x.expand(batch, heads, x.size(-2), x.size(-1))
+    return _WITH_RANK_4[given.dim()]
+
+
+_WITH_RANK_4 = {2: lambda x, _: x[None, None], 3: lambda x, _: x.unsqueeze(0), 4: lambda x, _: x}
+
+
+def _with_leading_axes(run: function.Runner, leading: tuple[int, ...], problem: Problem) -> Tensor:
+    out = run(problem)
+    return out.squeeze(0) if len(leading) == 1 else out.reshape(*leading, *out.shape[2:])
 
 
 def _torch_reshapes_to_fuse(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -175,11 +205,11 @@ def is_causal_bias(mask: Any) -> bool:
 
 def _causal_offset(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
     if is_causal:
-        raise ValueError("attn_mask is a CausalBias, so is_causal must be False")
+        raise ArgumentValueError("attn_mask is a CausalBias, so is_causal must be False")
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
         return 0
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
-        raise ValueError(
+        raise ArgumentValueError(
             f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
             f"but there are {queries} and {keys}"
         )
@@ -206,7 +236,7 @@ def _as_rank_4(
         full = q.shape[axis] if grouped else sizes[0] if sizes else 1
         if any(size != full and not (grouped and size and full % size == 0) for size in sizes):
             shapes = "query {}, key {} and value {}".format(*(tuple(t.shape) for t in given))
-            raise ValueError(
+            raise ArgumentValueError(
                 f"{shapes} must broadcast in their leading axes. Key and value may have fewer "
                 "heads with enable_gqa=True, if theirs divide the query's"
             )
@@ -226,10 +256,10 @@ def _as_rank_4(
 def _mask_as_rank_4(mask: Tensor, q: Tensor, scores_shape: tuple[int, ...]) -> Tensor:
     checks.dense_tensor("attn_mask", mask, q)
     if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise TypeError(f"attn_mask must be bool or float, not {mask.dtype}")
+        raise ArgumentTypeError(f"attn_mask must be bool or float, not {mask.dtype}")
     sizes, extra = mask.shape, len(scores_shape) - mask.dim()
     if extra < 0 or any(n != 1 and n != scores_shape[extra + i] for i, n in enumerate(sizes)):
-        raise ValueError(f"attn_mask {tuple(sizes)} does not broadcast to {scores_shape}")
+        raise ArgumentValueError(f"attn_mask {tuple(sizes)} does not broadcast to {scores_shape}")
     mask = _with_rank(mask, max(len(scores_shape), 4))
     if len(scores_shape) <= 4:
         return mask
@@ -245,16 +275,26 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
 def _jagged(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, Any]) -> Tensor:
     for name, tensor in (("query", q), ("key", k), ("value", v)):
         if tensor.layout != torch.jagged or tensor.dim() != q.dim() or q.dim() not in (3, 4):
-            raise TypeError(f"{name} must be jagged like the rest: (batch, [heads,] length, dim)")
+            raise ArgumentTypeError(
+                f"{name} must be jagged like the rest: (batch, [heads,] length, dim)"
+            )
         if _torch.jagged_shape(tensor)[0] != tensor.dim() - 2:
-            raise ValueError(f"{name} {tuple(tensor.shape)} must be ragged in its length axis")
+            raise ArgumentValueError(
+                f"{name} {tuple(tensor.shape)} must be ragged in its length axis"
+            )
     if k.size(-2) != v.size(-2) and not _same_extents(k, v):
-        raise ValueError(f"key {tuple(k.shape)} and value {tuple(v.shape)} must agree in offsets")
+        raise ArgumentValueError(
+            f"key {tuple(k.shape)} and value {tuple(v.shape)} must agree in offsets"
+        )
     if q.size(0) != k.size(0):
-        raise ValueError(f"query {tuple(q.shape)} and key {tuple(k.shape)} must agree in batch")
+        raise ArgumentValueError(
+            f"query {tuple(q.shape)} and key {tuple(k.shape)} must agree in batch"
+        )
     packed = [_with_rank(tensor.values(), 3).transpose(0, 1) for tensor in (q, k, v)]
     if not enable_gqa and packed[1].shape[1] not in (1, packed[0].shape[1]):
-        raise ValueError(f"query {tuple(q.shape)} and key {tuple(k.shape)} need enable_gqa=True")
+        raise ArgumentValueError(
+            f"query {tuple(q.shape)} and key {tuple(k.shape)} need enable_gqa=True"
+        )
     _, shortest, longest = _torch.jagged_shape(q)
     if q.lengths() is None and k.lengths() is None:
         edges = q.offsets(), k.offsets()

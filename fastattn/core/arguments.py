@@ -10,7 +10,9 @@ from torch.compiler import is_compiling
 
 from fastattn import _torch
 from fastattn.core import checks, dropout, eager, indices
+from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
 from fastattn.core.mods import block_masks, validation
+from fastattn.core.mods.cells import Cells
 from fastattn.core.problem import (
     FIELDS,
     MAX_LENGTH,
@@ -35,7 +37,7 @@ class Options(TypedDict, total=False):
     One that has the name of a field of `Problem` is checked by that field's row of the table.
     """
 
-    mask: "Tensor | BlockMask | None"
+    mask: "Tensor | BlockMask | Cells | None"
     bias: Tensor | None
     causal: bool
     window: Window | None
@@ -109,12 +111,19 @@ def from_options(
         fields["q_offset"] = 0 if q.shape[2] == k.shape[2] else None
     block_mask = fields.pop("mask") if block_masks.is_block_mask(fields.get("mask")) else None
     problem = _validated(q, k, v, fields, with_limits=not is_compiling())
+    if "mask_cells" in fields:
+        validation.check(problem)
     if block_mask is not None:
         problem = block_masks.added_to(problem, "mask", block_mask)
     checks.gradients_exist(problem)
     if problem.dropout_p > 0:
         return problem._replace(seed=dropout.draw_seed(q.device))
     return problem
+
+
+def fields_in_use(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> set[str]:
+    """The `options()` of the problem that these would give, without the cost of validating it."""
+    return Problem(q, k, v, **_fields_of(options)).options()
 
 
 def recheck(traced: Problem) -> Problem:
@@ -171,7 +180,7 @@ def reach(window: Window | None, causal: bool) -> tuple[int, int]:
     left = right = UNBOUNDED
     if window is not None:
         if not isinstance(window, (tuple, list)) or len(window) != 2:
-            raise TypeError(f"window must be a pair (left, right), not {window!r}")
+            raise ArgumentTypeError(f"window must be a pair (left, right), not {window!r}")
         name = "each side of window (None is unbounded)"
         if window[0] is not None:
             left = min(checks.integer(name, window[0], 0), UNBOUNDED)
@@ -184,12 +193,16 @@ def _fields_of(options: dict[str, Any]) -> dict[str, Any]:
     fields = {}
     for name, value in options.items():
         if name not in OPTIONS:
-            raise TypeError(f"there is no option {name!r}: the options are {', '.join(OPTIONS)}")
+            raise ArgumentTypeError(
+                f"there is no option {name!r}: the options are {', '.join(OPTIONS)}"
+            )
         if value is not None and name in FIELDS:
             fields[name] = value
     fields["left"], fields["right"] = reach(options.get("window"), options.get("causal", False))
     if isinstance(fields.get("q_offset"), (Tensor, Sequence)):
         fields["q_offsets"] = fields.pop("q_offset")
+    if isinstance(fields.get("mask"), Cells):  # a block mask that is already prepared
+        fields["mask_cells"], fields["mask_bits"] = fields.pop("mask")
     if "softcap" in fields:
         checks.number("softcap", fields["softcap"], checks.SMALLEST_FLOAT)
     return fields
@@ -203,7 +216,7 @@ def _validated(
     found: dict[str, Any] = {"scale": 1 / math.sqrt(q.shape[3])}
     if "k_scales" in fields or "v_scales" in fields:
         if "cu_seqlens_q" in fields:
-            raise ValueError("a packed batch takes no k_scales or v_scales")
+            raise ArgumentValueError("a packed batch takes no k_scales or v_scales")
         for name, values in (("k", k), ("v", v)):
             found[f"{name}_scales"] = fields.pop(f"{name}_scales", None)
             checks.quantized(name, values, found[f"{name}_scales"], q)
@@ -221,7 +234,9 @@ def _validated(
         max_k *= table.shape[1]
         found["page_table"] = table
     if with_limits and (max_q > MAX_LENGTH or max_k > MAX_LENGTH):
-        raise ValueError(f"q and k hold at most {MAX_LENGTH} tokens, not {max_q} and {max_k}")
+        raise ArgumentValueError(
+            f"q and k hold at most {MAX_LENGTH} tokens, not {max_q} and {max_k}"
+        )
 
     sizes = {"B": batch, "H": heads, "L": max_q, "S": max_k, "N": None}
     for name, value in fields.items():
@@ -262,7 +277,7 @@ def _check_table(name: str, table: Tensor, field: Field, shape: checks.Shape) ->
     is_shared = "B" in field.broadcasts
     checks.shape(name, table, [shape[1:], shape, (1, *shape[1:])] if is_shared else [shape])
     if name == "relative_bias" and table.shape[1] % 2 == 0:
-        raise ValueError(f"relative_bias must have 2R+1 columns, not {table.shape[1]}")
+        raise ArgumentValueError(f"relative_bias must have 2R+1 columns, not {table.shape[1]}")
 
 
 def _scalar(name: str, value: Any) -> Any:

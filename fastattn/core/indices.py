@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastattn.core import checks, eager
+from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
 from fastattn.core.problem import INDICES, MAX_LENGTH, Problem
 
 
@@ -18,10 +19,10 @@ def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: check
         bound = 2**63 - 1
         values = as_int64([checks.integer(f"each of {name}", x, -bound, bound) for x in values])
     if not isinstance(values, Tensor):
-        raise TypeError(f"{name} must be a tensor or a list, not {type(values).__name__}")
+        raise ArgumentTypeError(f"{name} must be a tensor or a list, not {type(values).__name__}")
     checks.dense_tensor(name, values, values if values.is_cpu else q)
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
-        raise TypeError(f"{name} must have an integer dtype, not {values.dtype}")
+        raise ArgumentTypeError(f"{name} must have an integer dtype, not {values.dtype}")
     checks.shape(name, values, [shape])
     if eager.is_dtensor(values):
         values = cast(Any, values).full_tensor()
@@ -36,7 +37,7 @@ def as_int64(values: Tensor | Sequence[int]) -> Tensor:
 
 def sequence_count(cu_seqlens_q: Tensor) -> int:
     if cu_seqlens_q.shape[0] == 0:
-        raise ValueError("cu_seqlens_q must start with 0, but it is empty")
+        raise ArgumentValueError("cu_seqlens_q must start with 0, but it is empty")
     return cu_seqlens_q.shape[0] - 1
 
 
@@ -104,15 +105,19 @@ def _extents(side: str, cu_seqlens: Tensor | None, total: int, bound: int) -> li
         return None
     edges = cu_seqlens.tolist()
     if edges[0] != 0 or edges[-1] != total:
-        raise ValueError(
+        raise ArgumentValueError(
             f"cu_seqlens_{side} must run from 0 to the {total} tokens of {side}, "
             f"not from {edges[0]} to {edges[-1]}"
         )
     extents = _differences(edges)
     if extents and min(extents) < 0:
-        raise ValueError(f"cu_seqlens_{side} falls after entry {extents.index(min(extents))}")
+        raise ArgumentValueError(
+            f"cu_seqlens_{side} falls after entry {extents.index(min(extents))}"
+        )
     if extents and max(extents) > bound:
-        raise ValueError(f"max_seqlen_{side} is {bound}, but a sequence has {max(extents)} tokens")
+        raise ArgumentValueError(
+            f"max_seqlen_{side} is {bound}, but a sequence has {max(extents)} tokens"
+        )
     return extents
 
 
@@ -128,7 +133,7 @@ def check_range(name: str, values: Tensor | None, low: int, highs: list[int]) ->
 def check_list(name: str, values: list[int], low: int, highs: list[int]) -> None:
     for b, (value, high) in enumerate(zip(values, highs, strict=True)):
         if not low <= value <= high:
-            raise ValueError(f"{name}[{b}] is {value}, outside {low} to {high}")
+            raise ArgumentValueError(f"{name}[{b}] is {value}, outside {low} to {high}")
 
 
 def check_pages(table: Tensor, pool: Sequence[int], lengths: Tensor | None) -> None:
@@ -145,4 +150,6 @@ def check_pages(table: Tensor, pool: Sequence[int], lengths: Tensor | None) -> N
         bad &= torch.arange(table.shape[1], device="cpu") * page_size < lengths[:, None]
     if bad.any():
         b, slot = bad.nonzero()[0].tolist()
-        raise ValueError(f"page_table[{b}, {slot}] is {table[b, slot]}, outside 0 to {pages - 1}")
+        raise ArgumentValueError(
+            f"page_table[{b}, {slot}] is {table[b, slot]}, outside 0 to {pages - 1}"
+        )

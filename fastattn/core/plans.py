@@ -27,6 +27,13 @@ class Call(NamedTuple):
     run: Callable[[Any], Any]
 
 
+class CallOnViews(NamedTuple):
+    """A call in which some fields hold views of their arguments, as in another rank."""
+
+    call: Call
+    views: Mapping[str, Callable[[Any, Tensor], Tensor]]  # by field: see `Source.convert`
+
+
 class Role(NamedTuple):
     """How an argument enters a signature."""
 
@@ -67,7 +74,7 @@ class Interface:
     Args:
         validate: takes the arguments, raises if one is wrong, and gives a `Call`. Each tensor of
             its record must be an argument, or `arguments.convert` of one. Where that is not so, it
-            runs the call itself and gives the result.
+            gives a `CallOnViews`, or runs the call itself and gives the result.
         positional: the names of the arguments that come by position.
         keywords: the names of the others.
         fields: the fields that an argument may fill, where that is not the field of its name.
@@ -99,10 +106,11 @@ class Interface:
             if result is not None:
                 return result
         call = self._validate(*arguments, **options)
+        call, views = call if isinstance(call, CallOnViews) else (call, {})
         if not isinstance(call, Call):
             return call
         if not is_dynamo_compiling():
-            self._remember(arguments, options, call)
+            self._remember(arguments, options, call, views)
         return call.run(call.record)
 
     def _role(self, number: int, name: str) -> Role:
@@ -112,7 +120,9 @@ class Interface:
         query_axis, key_axis = (0 if axis is None else axis - rank for axis in axes)
         return Role(number, query_axis, key_axis, field.kind == "indices")
 
-    def _remember(self, arguments: tuple[Any, ...], options: Mapping[str, Any], call: Call) -> None:
+    def _remember(
+        self, arguments: tuple[Any, ...], options: Mapping[str, Any], call: Call, views: Any
+    ) -> None:
         record, names = call.record, call.record._fields
         # A signature holds the autocast state of these two kinds of device only.
         if not (record[0].is_cpu or record[0].is_cuda):
@@ -131,10 +141,8 @@ class Interface:
             if isinstance(tensor, Tensor):
                 # A seed that is no argument is drawn anew for each call.
                 place, value = places.get(name, (0, None))
-                is_converted = tensor is not value
-                sources.append(
-                    Source(index, place, partial(convert, name) if is_converted else None)
-                )
+                converter = None if tensor is value else partial(convert, name)
+                sources.append(Source(index, place, views.get(name, converter)))
         queries_field, keys_field = (
             names.index(name) if letter in self._free and name in names else None
             for letter, name in (("L", "max_q"), ("S", "max_k"))

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
-from fastattn import override_sdpa
+from fastattn import override_sdpa, sdpa
 from fastattn import scaled_dot_product_attention as ours
 from fastattn.backends import handover
 from fastattn.conformance import assert_within_tolerance
@@ -283,3 +283,19 @@ def test_what_torch_does_not_keep_may_be_changed_in_place(rank, dtype, from_infe
     assert_close(
         gradient(fastattn.scaled_dot_product_attention), gradient(F.scaled_dot_product_attention)
     )
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    ("of_q", "of_k"), [((4,), (4,)), ((), ()), ((2, 4), (1, 4)), ((2, 4), (1,)), ((1,), (2, 4))]
+)
+def test_other_ranks_and_broadcasts_are_validated_once(of_q, of_k, autocast):
+    with (
+        mock.patch.object(sdpa, "from_options", wraps=sdpa.from_options) as validator,
+        torch.autocast("cpu", torch.float16, autocast),
+    ):
+        for keys in (5, 6, 9):
+            q, (k, v) = torch.randn(*of_q, 3, 8), torch.randn(2, *of_k, keys, 8)
+            bias, near = torch.randn(3, keys), 1e-2 if autocast else 1e-5
+            assert_close(ours(q, k, v, bias), torch_sdpa(q, k, v, bias), rtol=0, atol=near)
+    assert validator.call_count == 1
