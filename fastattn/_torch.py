@@ -91,12 +91,23 @@ tensor_version = _find("torch:Tensor._version.__get__", "transformers' masks")
 operator_schema = _find("torch._C:_get_schema", "transformers' masks")
 storage_address = _find("torch:UntypedStorage._cdata.__get__", "hf.Cache")
 storage_use_count = _find("torch._C:_storage_Use_Count", "hf.Cache")
+assert_on_device = _find("torch:_assert_async", "block masks on an accelerator")
 _allocate_size = _find("torch._library.fake_impl:allocate_size", "block masks under torch.compile")
 
 
 def new_dynamic_size(least: int) -> Any:
     """As `get_ctx().new_dynamic_size`, which breaks the graph unless `fullgraph=True` is given."""
     return _allocate_size(torch.library.get_ctx()._shape_env, least)
+
+
+def dq_write_order(mask: Any, from_the_last: bool) -> Any:
+    """What torch's `create_block_mask` adds with `compute_dq_write_order`, from torch 2.13."""
+    from torch.nn.attention import flex_attention  # it loads torch's compiler
+
+    name = "_compute_dq_write_order_from_block_mask"
+    if not hasattr(flex_attention, name):
+        Missing(f"torch.nn.attention.flex_attention:{name}", "compute_dq_write_order")()
+    return getattr(flex_attention, name)(mask, from_the_last)
 
 
 # Modules

@@ -1,5 +1,6 @@
 """`create_block_mask`, which looks at a few blocks at a time."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fastattn import _torch
-from fastattn.core import checks
-from fastattn.core.mods import block_masks, bounds, cells, lowering, program, tracing
+from fastattn.core import checks, eager
+from fastattn.core.mods import block_masks, bounds, cells, lowering, program, reuse, tracing
+from fastattn.core.mods.cells import BlockLists
 from fastattn.core.mods.evaluation import Points
 from fastattn.core.problem import MAX_LENGTH, ceil_div
 
@@ -32,6 +34,8 @@ def create_block_mask(
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
     separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
 ) -> "BlockMask":
     """The `BlockMask` that torch's function of this name gives, never holding the dense mask.
 
@@ -42,9 +46,12 @@ def create_block_mask(
         Q_LEN: the number of queries.
         KV_LEN: the number of keys.
         device: by default the accelerator, if one is available, and else the CPU.
-        BLOCK_SIZE: the queries and keys of a block, each a multiple of 16.
+        BLOCK_SIZE: the queries and keys of a block.
         _compile: has no effect, since there is nothing to compile.
         separate_full_blocks: False lists full blocks as partial, so `mask_mod` applies to them too.
+        compute_dq_write_order: adds the order in which torch's deterministic backward pass sums,
+            from torch 2.13. Our kernels do not read it.
+        dq_kv_order: whether that order is from the last key to the first.
     """
     from torch.nn.attention.flex_attention import BlockMask  # it loads torch's compiler
 
@@ -56,6 +63,7 @@ def create_block_mask(
     }
     shape = [checks.integer(name, size, 0, MAX_LENGTH) for name, size in sizes.items()]
     block_size = block_masks.checked_block_size("BLOCK_SIZE", BLOCK_SIZE)
+    checks.flag("dq_kv_order", dq_kv_order)
     device = torch.device(_default_device() if device is None else device)
     device = torch.empty(0, device=device).device  # with its index
     traced = tracing.trace(mask_mod, device)
@@ -66,13 +74,28 @@ def create_block_mask(
         captured = [x.detach() for x in traced.tensors], traced.integers, traced.floats
         counts = torch.ops.fastattn.count_visible(shape, block_size, device, text, *captured)
     options: Any = {"BLOCK_SIZE": block_size, "mask_mod": mask_mod, "seq_lengths": (Q_LEN, KV_LEN)}
-    lists: Any
-    if separate_full_blocks:
-        is_full = counts == block_size[0] * block_size[1]
-        lists = *_ordered((counts > 0) & ~is_full), *_ordered(is_full)
-    else:
-        lists = *_ordered(counts > 0), None, None
-    return BlockMask.from_kv_blocks(*lists, **options)
+    is_full = counts == min(block_size[0] * block_size[1], 2**62)
+    lists = _lists_of(counts > 0, is_full if separate_full_blocks else None)
+    mask = BlockMask.from_kv_blocks(*lists, **options)
+    if compute_dq_write_order:
+        orders = _torch.dq_write_order(mask, dq_kv_order)
+        mask.dq_write_order, mask.dq_write_order_full = orders
+        mask.dq_kv_order_spt = dq_kv_order
+    return mask
+
+
+def _lists_of(is_seen: Tensor, is_full: Tensor | None) -> BlockLists:
+    def make() -> BlockLists:
+        if is_full is None:
+            return BlockLists(*_ordered(is_seen), None, None)
+        return BlockLists(*_ordered(is_seen & ~is_full), *_ordered(is_full))
+
+    if eager.is_traced():
+        return make()
+    with torch.inference_mode(False):  # in which a tensor has no version
+        lists = make()
+    reuse.note_created(lists)
+    return lists
 
 
 @_torch.constant_when_compiled
@@ -96,17 +119,21 @@ def _count(
 ) -> Tensor:
     """Fills `counts`, at these flat places, with how many scores of each block are visible."""
     height, width = map(min, block, shape[2:])
-    down, across = (torch.arange(size, device=counts.device) for size in (height, width))
-    for own in places.split(max(cells.scores_at_a_time(counts.device) // (height * width), 1)):
+    most = cells.scores_at_a_time(counts.device)
+    strip = min(height, max(most // width, 1))  # the rows of a block that are evaluated at once
+    across = torch.arange(width, device=counts.device)
+    groups = places.split(max(most // (strip * width), 1))
+    for own, top in itertools.product(groups, range(0, height, strip)):
+        down = torch.arange(top, min(top + strip, height), device=counts.device)
         b, h, row, column = (x[:, None, None] for x in cells.unravel(own, counts.shape))
         i, j = row * height + down[:, None], column * width + across
         visible = function(Points(b, h, i.clamp(max=shape[2] - 1), j.clamp(max=shape[3] - 1)), True)
         if shape[2] % height or shape[3] % width:
             visible = visible & (i < shape[2]) & (j < shape[3])
         # Sums in bytes run several times faster, and 16 flags cannot overflow one.
-        flags = visible.expand(len(own), height, width).view(torch.uint8)
-        sums = flags.unflatten(1, (-1, math.gcd(height, 16))).sum(2, dtype=torch.uint8)
-        counts.view(-1)[own] = sums.sum((1, 2))
+        flags = visible.expand(len(own), len(down), width).view(torch.uint8)
+        sums = flags.unflatten(1, (-1, math.gcd(len(down), 16))).sum(2, dtype=torch.uint8)
+        counts.view(-1)[own] = sums.sum((1, 2)) + (counts.view(-1)[own] if top else 0)
     return counts
 
 
@@ -125,6 +152,7 @@ def _count_fused(
     # Picking out the undecided blocks would wait for an accelerator.
     if device.type != "cpu" or 0 in shape:
         return _count_everywhere(function, shape, block, device)
+    block = list(map(min, block, shape[2:]))
     tensors, integers, floats = captured
     tables = lowering.tables_of(tensors, integers, floats, torch.float32, device)
     mask = program.forward_part(text)

@@ -5,11 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.attention import flex_attention as torch_flex
 from torch.nn.attention.flex_attention import BlockMask
 
 import fastattn
 from fastattn.conformance import tolerance
-from fastattn.core.mods import block_masks, cells
+from fastattn.core.arguments import build_problem
+from fastattn.core.mods import cells, reuse
 from tests.conformance.every_target import each_target
 from tests.flex import judging, patterns
 from tests.flex.patterns import Setting
@@ -133,13 +135,85 @@ def test_it_is_prepared_once_and_again_after_any_change(preparations, mode, is_f
 
 def test_what_was_prepared_goes_with_the_mask():
     gc.collect()
-    before = len(block_masks._prepared)
+    before = len(reuse._prepared)
     mask = patterns.block_mask(patterns.document, Setting(1, 1, 20, 20))[0]
     fastattn.attention(*torch.randn(3, 1, 1, 20, 8), mask=mask)
-    assert len(block_masks._prepared) == before + 1
+    assert len(reuse._prepared) == before + 1
     del mask
     gc.collect()
-    assert len(block_masks._prepared) == before
+    assert len(reuse._prepared) == before
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(reuse, "is_compared", lambda lists: False)
+
+
+@pytest.mark.usefixtures("as_on_an_accelerator")
+@pytest.mark.parametrize("create", [fastattn.create_block_mask, torch_flex.create_block_mask])
+def test_an_accelerator_sees_a_write_that_changes_no_version(create):
+    q, ids = torch.randn(1, 1, 300, 8), torch.arange(300) // 10
+    mask = create(lambda b, h, i, j: ids[i] == ids[j], 1, 1, 300, 300, "cpu", 64)
+    for sizes in (10, 10, 5):
+        ids.data.copy_(torch.arange(300) // sizes)
+        expected = fastattn.attention(q, q, q, mask=(ids[:, None] == ids)[None, None])
+        torch.testing.assert_close(fastattn.attention(q, q, q, mask=mask), expected)
+    mask.kv_num_blocks.data.zero_()
+    assert not fastattn.attention(q, q, q, mask=mask).any()
+    mask.kv_num_blocks.fill_(5)  # more partial blocks than were counted
+    torch.testing.assert_close(fastattn.attention(q, q, q, mask=mask), expected)
+
+
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_compiled_layers_that_each_build_a_mask_on_an_accelerator():
+    def model(x, ids):
+        for layer in range(1, 4):
+            own = ids // (9 * layer)
+            mask = fastattn.create_block_mask(
+                lambda b, h, i, j: own[i] == own[j],  # noqa: B023
+                *(1, 1, 80, 80, "cpu"),
+            )
+            x = fastattn.flex_attention(x, x, x, block_mask=mask)
+        return x
+
+    x, ids = torch.randn(1, 1, 80, 8), torch.arange(80)
+    torch.testing.assert_close(torch.compile(model, fullgraph=True)(x, ids), model(x, ids))
+
+
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_an_accelerator_evaluates_only_the_edge_of_a_mask_that_we_created():
+    q = torch.randn(1, 1, 640, 8)
+    mask = fastattn.create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 640, 640, "cpu", 64)
+    with mock.patch.object(cells, "from_blocks", wraps=cells.from_blocks) as spy:
+        sizes = [len(build_problem(q, q, q, mask=mask).mask_bits) for _ in range(2)]
+    assert sizes == [10, 10]
+    assert [call.args[4] for call in spy.call_args_list] == [None, 10]
+
+
+@pytest.mark.parametrize("room", [3, 100])
+def test_cells_are_made_without_reading_a_value(room):
+    """A meta tensor has no values, so what would wait for a device raises."""
+    ids = torch.arange(300, device="meta")
+    lists = torch.empty(1, 1, 5, device="meta").int(), torch.empty(1, 1, 5, 5, device="meta").int()
+    mask = BlockMask.from_kv_blocks(
+        *lists, None, None, 60, lambda b, h, i, j: ids[i] == ids[j], (300, 300), False
+    )
+    q = torch.empty(1, 1, 300, 8, device="meta")
+    with mock.patch.object(cells, "most_with_bits", return_value=room):
+        assert len(build_problem(q, q, q, mask=mask).mask_bits) == min(room, 25)
+
+
+@pytest.mark.parametrize("size", [1, 8, 60, (7, 200), (128, 65), 2**30])
+@pytest.mark.parametrize("maker", [patterns.dilated, patterns.top_blocks])
+def test_blocks_of_any_side(maker, size):
+    s = Setting(2, 2, 150, 201)
+    blocks, function = patterns.block_mask(maker, s, size)
+    dense = function(*judging.indices(2, 2, 150, 201)).expand(2, 2, 150, 201)
+    q, k = torch.zeros(2, 2, 150, 1), torch.zeros(2, 2, 201, 1)
+    for backend in ("cpu", "reference"):
+        assert torch.equal(
+            fastattn.attention_weights(q, k, mask=blocks, backend=backend) > 0, dense
+        )
 
 
 def test_backward_keeps_the_mask_of_its_forward_pass():
@@ -202,8 +276,7 @@ def _changed(**attributes):
             r"\(1, 1, 31, 32\), but the call has \(2, 2, 32, 32\)",
         ),
         (lambda: _made(batch=3), ValueError, r"\(3, 1, 32, 32\)"),
-        (lambda: _made(size=24), ValueError, "multiple of 16"),
-        (lambda: _changed(BLOCK_SIZE=(16, 20)), ValueError, "multiple of 16"),
+        (lambda: _made(size=0), ValueError, "BLOCK_SIZE must be from 1"),
         (lambda: _changed(BLOCK_SIZE=(32, 16)), ValueError, "kv_num_blocks must have shape"),
         (lambda: _changed(kv_indices=torch.full((1, 1, 2, 2), 2)), ValueError, "lists block 2"),
         (lambda: _made(lambda b, h, i, j: i - j), TypeError, "must return a bool tensor"),

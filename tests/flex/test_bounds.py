@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.attention import flex_attention as torch_flex
 
 import fastattn
+from fastattn.core.mods import cells
 from fastattn.flex import masks
 
 IDS = torch.arange(200) // 37
@@ -59,7 +60,7 @@ FLAGS = st.recursive(
 @given(
     FLAGS,
     st.sampled_from([(1, 200), (96, 96), (150, 131)]),
-    st.sampled_from([16, (48, 32), (16, 256)]),
+    st.sampled_from([16, (48, 32), (16, 256), (7, 60)]),
     st.sampled_from([1, 2**16]),
 )
 def test_any_mask_gives_torchs_lists(function, lengths, size, at_a_time):
@@ -68,6 +69,27 @@ def test_any_mask_gives_torchs_lists(function, lengths, size, at_a_time):
     expected = torch_flex.create_block_mask(function, 2, 2, *lengths, "cpu", size)
     for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
         assert torch.equal(getattr(found, name), getattr(expected, name))
+
+
+def test_a_block_is_counted_in_strips():
+    def function(b, h, i, j):
+        return (i * j) % 7 < 7 - (i > 130).long()
+
+    with mock.patch.object(cells, "SCORES_AT_A_TIME", 1000):
+        found = fastattn.create_block_mask(function, 1, 1, 200, 200, "cpu", 100)
+    assert found.full_kv_num_blocks.tolist() == [[[2, 0]]]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch has no such argument")
+@pytest.mark.parametrize("from_the_last", [False, True])
+def test_the_order_of_torchs_deterministic_backward(from_the_last):
+    arguments = (lambda b, h, i, j: i >= j), 1, 1, 70, 70, "cpu", 16, False, True, True
+    found, expected = (
+        vars(module.create_block_mask(*arguments, from_the_last))
+        for module in (fastattn, torch_flex)
+    )
+    assert found.pop("mask_mod") is expected.pop("mask_mod")
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,18 @@
 """Prepares torch's `BlockMask` for the kernels, once for all the calls that share it."""
 
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastattn import _torch
 from fastattn.core import checks, indices
-from fastattn.core.mods import cells, lowering, program, tracing
+from fastattn.core.mods import cells, lowering, program, reuse, tracing
 from fastattn.core.mods.cells import BlockLists, Cells, MaskFunction
 from fastattn.core.mods.evaluation import Evaluation, Points
 from fastattn.core.problem import Problem, ceil_div
 
-_SMALLEST_BLOCK = 16
 # How an operator takes a mask function.
 FUNCTION_SCHEMA = "str program, Tensor[] tensors, SymInt[] integers, float[] floats"
 Shape = tuple[int, int, int, int]
@@ -45,9 +43,7 @@ def added_to(p: Problem, name: str, mask: Any) -> Problem:
 
 def checked_block_size(name: str, size: Any) -> tuple[int, int]:
     sides = size if isinstance(size, (tuple, list)) else (size, size)
-    height, width = [checks.integer(name, side, _SMALLEST_BLOCK) for side in sides]
-    if height % _SMALLEST_BLOCK or width % _SMALLEST_BLOCK:
-        raise ValueError(f"{name} must be a multiple of {_SMALLEST_BLOCK}, not {size}")
+    height, width = [checks.integer(name, side, 1) for side in sides]
     return height, width
 
 
@@ -105,13 +101,15 @@ def _prepare(*arguments: Any) -> Cells:
     lists = BlockLists(*arguments[:4])
     settings = tuple(block_size), _own_shape(lists.kv_indices, shape, text)
 
-    def make() -> Cells:
+    def make(room: int | None) -> Cells:
         function = None
         if text != _ALWAYS:
             function = function_of(text, lists.kv_indices.device, captured, integers, floats)
-        return cells.from_blocks(lists, *settings, function)
+        return cells.from_blocks(lists, *settings, function, room)
 
-    return _remembered(make, (settings, text, list(integers), list(floats)), lists, captured)
+    if not reuse.is_compared(lists):
+        return reuse.without_waiting(make, lists, *settings, text != _ALWAYS)
+    return reuse.remembered(make, (settings, text, list(integers), list(floats)), lists, captured)
 
 
 def _own_shape(kv_indices: Tensor, shape: Shape, text: str) -> Shape:
@@ -123,64 +121,17 @@ def _own_shape(kv_indices: Tensor, shape: Shape, text: str) -> Shape:
 def _prepare_unfused(
     lists: BlockLists, block_size: tuple[int, int], shape: Shape, traced: tracing.Trace
 ) -> Cells:
-    def make() -> Cells:
+    def make(room: int | None) -> Cells:
         return cells.from_blocks(
-            lists, block_size, shape, lambda points, _: tracing.replay(traced, *points)
+            lists, block_size, shape, lambda points, _: tracing.replay(traced, *points), room
         )
 
+    if not reuse.is_compared(lists):
+        return reuse.without_waiting(make, lists, block_size, shape, True)
     if traced.opaque is not None:
-        return make()
+        return make(None)
     description = block_size, shape, traced._replace(tensors=[])
-    return _remembered(make, description, lists, traced.tensors)
-
-
-class _Snapshot:
-    """Tells whether a tensor still holds what it held."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._source = weakref.ref(tensor)
-        # Comparing values would wait for a GPU. On the CPU it also sees a write through NumPy.
-        self._version = self._version_of(tensor)
-        self._copy = tensor.detach().clone()
-
-    def matches(self, tensor: Tensor) -> bool:
-        if self._version is not None and self._source() is tensor:
-            return self._version == self._version_of(tensor)
-        copy = self._copy
-        is_alike = (copy.dtype, copy.device) == (tensor.dtype, tensor.device)
-        return is_alike and torch.equal(copy, tensor)
-
-    @staticmethod
-    def _version_of(tensor: Tensor) -> int | None:
-        return None if tensor.is_cpu or tensor.is_inference() else _torch.tensor_version(tensor)
-
-
-class _Prepared(NamedTuple):
-    description: Any
-    snapshots: list[_Snapshot]
-    cells: Cells
-
-
-# By the memory of a mask's `kv_indices`, for as long as that lives.
-_prepared: weakref.WeakKeyDictionary[torch.UntypedStorage, _Prepared] = weakref.WeakKeyDictionary()
-
-
-def _remembered(make: Any, description: Any, lists: BlockLists, captured: list[Tensor]) -> Cells:
-    tensors = [tensor for tensor in (*lists, *captured) if tensor is not None]
-    is_captured = tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
-    if is_captured or _torch.are_transforms_active():
-        return make()
-    key = lists.kv_indices.untyped_storage()
-    known = _prepared.get(key)
-    if (
-        known is None
-        or (known.description, len(known.snapshots)) != (description, len(tensors))
-        or not all(map(_Snapshot.matches, known.snapshots, tensors))
-    ):
-        # Outside inference mode, so that a later call can keep the cells for its backward pass.
-        with torch.inference_mode(False), torch.no_grad():
-            known = _prepared[key] = _Prepared(description, list(map(_Snapshot, tensors)), make())
-    return known.cells
+    return reuse.remembered(make, description, lists, traced.tensors)
 
 
 def _fake_prepare(*arguments: Any) -> tuple[Tensor, Tensor]:

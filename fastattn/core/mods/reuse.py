@@ -1,0 +1,99 @@
+"""What the calls that share a block mask reuse.
+
+A tensor's version says nothing of its values: compiled code, CUDA graphs and NumPy all write behind
+it. So on the CPU, cells are reused after comparing the values that they came from. Elsewhere that
+would wait for the device, so each call makes its cells anew, and only their number is reused.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from fastattn import _torch
+from fastattn.core.mods import cells
+from fastattn.core.mods.cells import BlockLists, Cells
+
+Make = Callable[[int | None], Cells]  # takes the `room` of `cells.from_blocks`
+
+
+class _Prepared(NamedTuple):
+    description: Any
+    copies: list[Tensor]
+    cells: Cells
+
+
+class _Created(NamedTuple):
+    state: list[Any]
+    others: list[Tensor | None]  # kept alive, so that no other tensor takes their addresses
+    rooms: dict[Any, int]
+
+
+# Both by the memory of a mask's `kv_indices`, for as long as that lives.
+_prepared: WeakKeyDictionary[UntypedStorage, _Prepared] = WeakKeyDictionary()
+_created: WeakKeyDictionary[UntypedStorage, _Created] = WeakKeyDictionary()
+
+
+def is_compared(lists: BlockLists) -> bool:
+    return lists.kv_indices.is_cpu
+
+
+def remembered(make: Make, description: Any, lists: BlockLists, captured: list[Tensor]) -> Cells:
+    """The cells of the last call, if it had this description and these values."""
+    if _torch.are_transforms_active():
+        return make(None)
+    tensors = [tensor for tensor in (*lists, *captured) if tensor is not None]
+    key = lists.kv_indices.untyped_storage()
+    known = _prepared.get(key)
+    if (
+        known is None
+        or (known.description, len(known.copies)) != (description, len(tensors))
+        or not all(map(_are_equal, known.copies, tensors))
+    ):
+        # Outside inference mode, so that a later call can keep the cells for its backward pass.
+        with torch.inference_mode(False), torch.no_grad():
+            known = _prepared[key] = _Prepared(
+                description, [x.clone() for x in tensors], make(None)
+            )
+    return known.cells
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a, b)
+
+
+def note_created(lists: BlockLists) -> None:
+    """For lists that we have just allocated, which no compiled code or CUDA graph writes to."""
+    if not is_compared(lists) and cells.can_wait_for(lists.kv_indices.device):
+        others = [x for x in lists if x is not lists.kv_indices]
+        _created[lists.kv_indices.untyped_storage()] = _Created(_state_of(lists), others, {})
+
+
+def without_waiting(
+    make: Make,
+    lists: BlockLists,
+    block_size: tuple[int, int],
+    shape: Sequence[int],
+    has_function: bool,
+) -> Cells:
+    """New cells. For lists that we created, the first call waits to count those that need bits."""
+    most, key = cells.most_with_bits(block_size, shape, has_function), (block_size, *shape)
+    created = None
+    if most and not _torch.are_transforms_active():
+        created = _created.get(lists.kv_indices.untyped_storage())
+    if created is None or created.state != _state_of(lists):
+        return make(most)
+    if (key, has_function) in created.rooms or not cells.can_wait_for(lists.kv_indices.device):
+        return make(created.rooms.get((key, has_function), most))
+    made = make(None)
+    created.rooms[key, has_function] = len(made.bits)
+    return made
+
+
+def _state_of(lists: BlockLists) -> list[Any]:
+    return [
+        None if x is None or x.is_inference() else (x.data_ptr(), _torch.tensor_version(x))
+        for x in lists
+    ]
