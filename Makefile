@@ -35,6 +35,27 @@ build/triton-%: | $(VENV)/installed
 test-tiles: build $(TRITONS)
 	$(PYTEST) --full -m full tests/triton/test_compilation.py -k '$(TILES)'
 
+# Python 3.12, which ttsem needs and the first card has: the PATH's, or else conda-forge's or uv's.
+MICROMAMBA ?= $(shell command -v micromamba)
+PYTHON_3_12 := $(CURDIR)/build/python-3.12/bin/python
+$(PYTHON_3_12): | $(VENV)/installed
+	python3.12 -m venv build/python-3.12 2>/dev/null || { rm -rf build/python-3.12; \
+	  $(if $(MICROMAMBA),$(MICROMAMBA) create --quiet --yes --channel conda-forge python=3.12 pip --prefix,\
+	  $(BIN)/pip install --quiet uv && $(BIN)/uv venv --python 3.12) $(CURDIR)/build/python-3.12; }
+
+# The executor of compiled IR. It reads the IR of any release through this Triton.
+build/ttsem/installed: | $(PYTHON_3_12)
+	$(PYTHON_3_12) -m venv --clear build/ttsem
+	build/ttsem/bin/pip install --quiet --no-compile ttsem==0.1.0 triton==3.8.0
+	touch $@
+
+test-compiled: build build/ttsem/installed
+	TRITON_INTERPRET=0 $(PYTEST) tests/compiled --full
+
+.PRECIOUS: build/triton-%
+test-compiled-%: build build/ttsem/installed build/triton-%
+	TRITON_INTERPRET=0 PYTHONPATH=$(CURDIR)/build/triton-$* $(PYTEST) tests/compiled
+
 gpu-counts: build
 	$(BIN)/python -m benchmarks.gpu_counts
 
@@ -75,7 +96,6 @@ test-python-%:
 
 # For Linux. With micromamba it is built against glibc 2.28, as torch is, and holds what it needs of
 # libstdc++. Without, it needs libraries as new as this machine's. Its file name tells which.
-MICROMAMBA ?= $(shell command -v micromamba)
 ifneq ($(MICROMAMBA),)
 WHEEL_CXX := $(CURDIR)/build/gcc/bin/$(shell uname -m)-conda-linux-gnu-g++
 CONDA_PLATFORM := linux-$(patsubst x86_64,64,$(shell uname -m))

@@ -1,5 +1,6 @@
 import contextlib
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -23,6 +24,13 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run everything, not a seeded sample")
+
+
+def pytest_ignore_collect(collection_path):
+    """tests/compiled needs a process with Triton's compiler, and has a target of its own."""
+    if collection_path == Path(__file__).with_name("compiled"):
+        return os.environ.get("TRITON_INTERPRET") != "0" or None
+    return None
 
 
 def pytest_collection_modifyitems(config, items):

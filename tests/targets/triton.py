@@ -10,8 +10,9 @@ import torch
 from fastattn.conformance import Limits
 from tests.targets import NoHardware, Target, Unavailable
 
-# Triton reads this as it is imported, so one process has the interpreter or the GPU, never both.
-INTERPRETED = not torch.cuda.is_available()
+# Triton reads this as it is imported, so one process has the interpreter or the compiler, never
+# both. `make test-compiled` asks for the compiler.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") != "0" and not torch.cuda.is_available()
 if INTERPRETED:
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -23,8 +24,8 @@ def require_triton():
 
 @contextlib.contextmanager
 def activate(interpreted):
-    if interpreted != INTERPRETED:
-        raise NoHardware("the GPU takes the interpreter's place" if interpreted else "no GPU")
+    if not (INTERPRETED if interpreted else torch.cuda.is_available()):
+        raise NoHardware("the compiler takes the interpreter's place" if interpreted else "no GPU")
     require_triton()
     from fastattn.kernels import devices
 

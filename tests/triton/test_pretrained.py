@@ -32,38 +32,43 @@ def embed_and_differentiate(model, batch):
     # The factor keeps fp16 gradients from underflowing, as a loss scaler would.
     loss = 256 * (1 - torch.cosine_similarity(*embeddings, dim=0))
     gradients = torch.autograd.grad(loss, list(model.encoder.parameters()))
-    return hidden[real].flatten(), torch.cat([g.flatten() for g in gradients]).float()
+    return hidden[real].detach().flatten(), torch.cat([g.flatten() for g in gradients]).float()
+
+
+def assert_agrees_with_eager(convert, device="cpu", dtype=torch.float16, **config):
+    """Against eager in fp32, the converted model errs at most twice as much as eager in `dtype`."""
+    import transformers
+
+    def load(dtype):
+        model = transformers.AutoModel.from_pretrained(MODEL, attn_implementation="eager", **config)
+        return model.to(device, dtype).eval()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt").to(device)
+    assert batch["attention_mask"][0].sum() < 16 < 128 < batch["attention_mask"][1].sum()
+    exact = embed_and_differentiate(load(torch.float32), batch)
+    model = load(dtype)
+    eager = embed_and_differentiate(model, batch)
+    convert(model)
+    ours = embed_and_differentiate(model, batch)
+    for found, rounded, expected in zip(ours, eager, exact, strict=True):
+        errors = [float((x - expected).norm() / expected.norm()) for x in (found, rounded)]
+        print("relative error: ours {:.2e}, eager {:.2e}".format(*errors))
+        assert errors[0] <= 2 * errors[1] < 0.05
 
 
 @pytest.mark.hub
 @pytest.mark.full
 @each_target(lambda target: target.backend == "triton")
 def test_a_pretrained_encoder_agrees_with_eager(target, launches, compile_calls):
-    import transformers
-
-    def load(dtype):
-        # The interpreter takes seconds a layer, so it gets the first three of the six.
-        layers = {"num_hidden_layers": 3} if target.emulated else {}
-        model = transformers.AutoModel.from_pretrained(MODEL, attn_implementation="eager", **layers)
-        return model.to(target.device, dtype).eval()
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    batch = tokenizer(TEXTS, padding=True, return_tensors="pt").to(target.device)
-    assert batch["attention_mask"][0].sum() < 16 < 128 < batch["attention_mask"][1].sum()
-    exact = embed_and_differentiate(load(torch.float32), batch)
-    model = load(torch.float16)
-    eager = embed_and_differentiate(model, batch)
-
-    fastattn.patch(model)
+    layers = 3 if target.emulated else 6  # the interpreter takes seconds a layer
     with (
         mock.patch.object(choice, "_backend_for", return_value=backend),
         mock.patch.object(backend, "backward", side_effect=backend.backward) as backward,
     ):
-        ours = embed_and_differentiate(model, batch)
-    assert backward.call_count == model.config.num_hidden_layers
+        assert_agrees_with_eager(fastattn.patch, target.device, num_hidden_layers=layers)
+    assert backward.call_count == layers
     assert launches() > 0
-    for found, rounded, expected in zip(ours, eager, exact, strict=True):
-        assert (found - expected).norm() <= 2 * (rounded - expected).norm() < 0.05 * expected.norm()
 
     # The same calls, as a card would get them.
     problems = [
