@@ -60,7 +60,7 @@ class Card(Compiler):
     def in_use(self):
         """Within it, backend="triton" takes CPU tensors."""
         _executor()
-        with super().in_use(), mock.patch.object(backend, "_is_interpreted", lambda: True):
+        with super().in_use(), mock.patch.object(backend, "_is_interpreted", return_value=True):
             yield
 
 

@@ -38,7 +38,7 @@ def _inline_ptx(interp, op, operands):
 
 
 def _fma(interp, op, operands):
-    """fp64 holds the product of two fp32 exactly. ttsem's own uses fractions, element by element."""
+    """fp64 holds the product of two fp32 exactly. ttsem's own takes fractions, one by one."""
     x, y, z = (np.asarray(operand) for operand in operands)
     assert x.dtype == np.float32
     return [np.asarray(x.astype(np.float64) * y + z).astype(np.float32)]

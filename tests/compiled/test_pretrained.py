@@ -1,4 +1,4 @@
-"""The main job as an H100 would get it: the choice, the check at first use, and compiled kernels."""
+"""The main job as an H100 gets it: the choice, the check at first use, and compiled kernels."""
 
 import warnings
 
