@@ -5,10 +5,9 @@ from types import ModuleType
 
 from fastattn import nn
 from fastattn.cache import CacheFullError, KVCache, PagedKVCache
-from fastattn.dropin.override import override_sdpa
 from fastattn.dropin.patching import patch, unpatch
 from fastattn.dropin.reporting import report
-from fastattn.dropin.switch import disable, enable
+from fastattn.dropin.switch import disable, enable, override_sdpa
 from fastattn.flex import create_block_mask, flex_attention, plot_mod
 from fastattn.functional import attention, paged_attention, varlen_attention
 from fastattn.inspection import Explanation, attention_weights, explain

@@ -64,6 +64,21 @@ _global_hooks = [_find(f"torch.nn.modules.module:_global_{k}", "unpad=True") for
 _hooks_of = operator.attrgetter(*(f"_{kind}" for kind in _HOOK_KINDS))
 
 
+def has_hooks(state: dict[str, Any]) -> bool:
+    """`state` is a module's `__dict__`."""
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    )
+
+
+def is_compiled(state: dict[str, Any]) -> bool:
+    """Whether `Module.compile` was called on the module with this `__dict__`."""
+    return state.get("_compiled_call_impl") is not None
+
+
 def submodules(module: Any) -> list[Any]:
     """Every module below this one, in a fraction of the time of `modules()`, which names them."""
     found, seen = [module], {module, None}
@@ -116,7 +131,7 @@ _NESTED = "nested tensors in MultiheadAttention"
 nested_sizes = _find("torch:Tensor._nested_tensor_size", _NESTED)
 nested_strides = _find("torch:Tensor._nested_tensor_strides", _NESTED)
 nested_view = _find("torch:_nested_view_from_buffer", _NESTED)
-safe_softmax = _find("torch:_safe_softmax", "MultiheadAttention's weights")
+safe_softmax = _find("torch:_safe_softmax", "attention weights")
 reset_attention = _find("torch.nn:MultiheadAttention._reset_parameters", "num_kv_heads")
 fused_encoder_layer = _find("torch:_transformer_encoder_layer_fwd", "a patched encoder in eval")
 # A module's tables by name. They are read several times faster than its attributes.

@@ -1,6 +1,5 @@
 """torch's `MultiheadAttention` on our kernels."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +9,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from fastattn import _torch
-from fastattn.autograd import dtensor
-from fastattn.backends import handover
-from fastattn.core import checks, eager, torch_masks
-from fastattn.core.arguments import precision_of
-from fastattn.core.problem import MAX_HEAD_DIM
-from fastattn.functional import attention, varlen_attention
-from fastattn.inspection import attention_with_weights
+from fastattn.core import checks, torch_masks
+from fastattn.core.arguments import Packing
+from fastattn.host import route
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -98,6 +93,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """As torch's: a true mask entry is blocked, and `is_causal` says what `attn_mask` holds."""
+        if not isinstance(self, MultiheadAttention):  # a hook has kept this method since `unpatch`
+            masks = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            return torch.nn.MultiheadAttention.forward(self, query, key, value, *masks)
         out, weights = _forward(
             self,
             (query, key, value),
@@ -186,59 +184,20 @@ def _forward(
         k, v = module._with_extra_keys(k, v)
         mask = None if mask is None else F.pad(mask, (0, extra_keys), value=True)
         bias = None if bias is None else F.pad(bias, (0, extra_keys))
-    dropout_p = module.dropout if module.training else 0.0
-
-    weights = None
-    work = handover.work_of(bias if mask is None else mask, causal)
+    options: dict[str, Any] = {"mask": mask, "bias": bias, "causal": causal, "q_offset": 0}
+    options["dropout_p"] = module.dropout if module.training else 0.0
+    weights, is_converted = None, module._was_converted
     if need_weights:
-        out, weights = _with_weights(q, k, v, mask, bias, dropout_p, average_weights)
-        weights = weights if is_batched else weights[0]
-    elif module._was_converted and handover.why_torch(q, k, v, work, dropout_p):
-        merged = torch_masks.merged(mask, bias)
-        merged = merged.to(q.dtype) if merged is not None and bias is not None else merged
-        out = F.scaled_dot_product_attention(q, k, v, merged, dropout_p, causal)
-    else:
-        out = attention(
-            q,
-            k,
-            v,
-            mask=mask,
-            bias=bias,
-            causal=causal,
-            q_offset=0,
-            dropout_p=dropout_p,
-            precision=precision_of(module),
+        out, weights = route.attend_with_weights(
+            module, q, k, v, options, average_weights, is_converted
         )
+        weights = weights if is_batched else weights[0]
+    else:
+        out = route.attend(module, q, k, v, options, is_converted=is_converted)
     out = (out.permute(2, 0, 1, 3) if length_first else out.transpose(1, 2)).flatten(2)
     projection = module.out_proj
     out = F.linear(out, projection.weight, projection.bias)
     return out if is_batched else out[0], weights
-
-
-def _with_weights(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    dropout_p: float,
-    averaged: bool,
-) -> tuple[Tensor, Tensor]:
-    """From the CPU kernel where that can run. Elsewhere torch's own steps are the fastest."""
-    if q.is_cpu and q.size(3) <= MAX_HEAD_DIM and eager.are_ordinary((q, k, v, mask, bias)):
-        return attention_with_weights(q, k, v, averaged, mask=mask, bias=bias, dropout_p=dropout_p)
-    dtensor.refuse_context_parallel()
-    if k.shape[1] != q.shape[1]:
-        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
-    scores = (q / math.sqrt(q.shape[3])) @ k.mT
-    if bias is not None:
-        scores = scores + bias.to(scores.dtype)
-    if mask is not None:
-        scores = torch.where(mask, scores, -math.inf)
-    # The second gives zeros, not NaN, on a row with nothing visible.
-    softmax = torch.softmax if mask is None and bias is None else _torch.safe_softmax
-    weights = F.dropout(softmax(scores, -1), dropout_p)
-    return weights.to(v.dtype) @ v, weights.mean(1) if averaged else weights
 
 
 def _forward_nested(
@@ -266,17 +225,22 @@ def _forward_nested(
     nested = nested.contiguous()
     tokens = nested.values().view(-1, module.embed_dim)
     q, k, v = module._project(tokens, tokens, tokens)
-    if need_weights or handover.why_torch(q, k, v, "unfused"):
+    if need_weights or route.why_torch(q, k, v, "unfused"):
         return torch.nn.MultiheadAttention.forward(
             module, nested, nested, nested, None, need_weights, None, average_weights
         )
     sizes = _torch.nested_sizes(nested)
     edges, longest = F.pad(sizes[:, 0].cumsum(0), (1, 0)), int(sizes[:, 0].max())
-    options: dict[str, Any] = {"dropout_p": module.dropout if module.training else 0.0}
-    options["precision"] = precision_of(module)
-    out: Any = varlen_attention(
-        q, k, v, edges, edges, max_seqlen_q=longest, max_seqlen_k=longest, **options
-    )
-    out = F.linear(out.flatten(1), module.out_proj.weight, module.out_proj.bias)
+    out = attend_packed(module, (q, k, v), Packing(edges, edges, longest, longest))
     strides, offsets = _torch.nested_strides(nested), edges[:-1] * module.embed_dim
     return _torch.nested_view(out.flatten(), sizes, strides, offsets), None
+
+
+def attend_packed(
+    module: Any, qkv: Sequence[Tensor], packing: Packing, causal: bool = False
+) -> Tensor:
+    """A module's (T,width) output for a packed batch, from the (T,H,D) results of `_project`."""
+    q, k, v = (x.transpose(0, 1)[None] for x in qkv)
+    options = {"causal": causal, "dropout_p": module.dropout if module.training else 0.0}
+    out = route.attend(module, q, k, v, options, packing, module._was_converted)
+    return F.linear(out[0].transpose(0, 1).flatten(1), module.out_proj.weight, module.out_proj.bias)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Call:
+class CallRecord:
     """One pass of attention."""
 
     backend: str  # "torch" for a call that stayed with torch
@@ -27,7 +27,16 @@ class Call:
     why: str
 
 
-listeners: list[Callable[[Call], None]] = []
+@dataclass(frozen=True)
+class LayerRecord:
+    """Whether one call of a layer, or of a stack of layers, took a faster path."""
+
+    module: Any
+    feature: str  # as "unpadded"
+    why_not: str | None  # None if it did
+
+
+listeners: list[Callable[[CallRecord | LayerRecord], None]] = []
 
 
 def can_time(q: Tensor) -> bool:
@@ -56,6 +65,9 @@ def publish(
     why: str,
 ) -> None:
     q, k, v = (tuple(tensor.shape) for tensor in qkv)
-    call = Call(backend, kernel, step, q, k, v, qkv[0].dtype, seconds, skipped, why)
+    tell(CallRecord(backend, kernel, step, q, k, v, qkv[0].dtype, seconds, skipped, why))
+
+
+def tell(record: CallRecord | LayerRecord) -> None:
     for listener in tuple(listeners):
-        listener(call)
+        listener(record)

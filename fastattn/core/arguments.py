@@ -170,11 +170,6 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(dtype)
 
 
-def precision_of(module: Any) -> str | None:
-    """The precision that `patch` gave a module."""
-    return getattr(module, "_fastattn_precision", None)
-
-
 def reach(window: Window | None, causal: bool) -> tuple[int, int]:
     """How far a query sees to its left and to its right."""
     left = right = UNBOUNDED

@@ -1,33 +1,33 @@
-"""Converts one module, and back, by changing its class.
+"""Converts one of torch's attention modules, or a module that calls torch's function, and back."""
 
-That keeps its identity, parameters, hooks and attributes, and also serves its copies and replicas.
-"""
-
-import functools
-from types import MethodType
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn.utils import parametrize
+from torch.compiler import is_compiling
 
 from fastattn import _torch
-from fastattn.dropin import callers, override
+from fastattn.dropin import callers, checkpoints, hook, switch
+from fastattn.dropin.compiling import CompiledScope
 from fastattn.dropin.encoder_layer import TransformerEncoderLayer
+from fastattn.host import marks, subclasses
+from fastattn.host.scope import Scope
+from fastattn.host.subclasses import class_of, set_class
 from fastattn.nn import MultiheadAttention, _stay_in_use
 
 
 def convert(module: Any, calls_sdpa: bool) -> None:
     """With `calls_sdpa`, its calls of torch's function become ours."""
-    if hasattr(module, "_class_before_patch"):
-        return
-    was_torchs = isinstance(module, torch.nn.MultiheadAttention) and not (
-        isinstance(module, MultiheadAttention)
-    )
-    if was_torchs or calls_sdpa:
-        set_class(module, _converted_class(class_of(module), calls_sdpa))
-    if was_torchs:
+    is_torchs = isinstance(module, torch.nn.MultiheadAttention)
+    if is_torchs and not isinstance(module, MultiheadAttention):
+        if class_of(module) is torch.nn.MultiheadAttention:
+            set_class(module, MultiheadAttention)
+        else:  # a subclass keeps its own methods, and reaches ours where it reached torch's
+            subclasses.add(module, MultiheadAttention)
         module._set_up(module.num_heads)
         module._was_converted = True
+    if calls_sdpa:
+        subclasses.add(module, with_our_sdpa)
 
 
 def convert_encoder_layer(layer: torch.nn.TransformerEncoderLayer) -> None:
@@ -35,62 +35,49 @@ def convert_encoder_layer(layer: torch.nn.TransformerEncoderLayer) -> None:
 
 
 def restore(module: Any) -> None:
-    kind = class_of(module)
-    original = vars(kind).get("_class_before_patch", kind)
-    if kind is TransformerEncoderLayer:
-        original = torch.nn.TransformerEncoderLayer
+    subclasses.remove(module)
+    if class_of(module) is TransformerEncoderLayer:
+        set_class(module, torch.nn.TransformerEncoderLayer)
     if vars(module).pop("_was_converted", False):
         del module.num_kv_heads
         _torch.remove_forward_pre_hook(module, _stay_in_use)
-        original = torch.nn.MultiheadAttention if original is MultiheadAttention else original
-    if original is not kind:
-        set_class(module, original)
+        if class_of(module) is MultiheadAttention:
+            set_class(module, torch.nn.MultiheadAttention)
 
 
-def class_of(module: Any) -> Any:
-    # A parametrized module has a class of its own, which torch later strips by taking its base.
-    return type(module).__base__ if parametrize.is_parametrized(module) else type(module)
+def with_our_sdpa(base: Any) -> dict[str, Any]:
+    """The recipe for a module in whose methods torch's function is ours."""
+    call_in_scope = _in_scope(base.__call__)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A hook that wrapped `forward` calls the method of the class that the module had then.
+        is_wrapped = "forward" in self.__dict__
+        return (call_in_scope if is_wrapped else base.__call__)(self, *args, **kwargs)
+
+    methods = callers.calling_methods(base)
+    return {"__call__": call} | {name: _in_scope(method) for name, method in methods.items()}
 
 
-def set_class(module: Any, kind: type) -> None:
-    # Offloading hooks keep the bound `forward` of the class that the module had.
-    bound = {
-        attribute: method.__name__
-        for attribute, method in vars(module).items()
-        if isinstance(method, MethodType) and method.__self__ is module
-        if getattr(type(module), method.__name__, None) is method.__func__
-    }
-    if parametrize.is_parametrized(module):
-        type(module).__bases__ = (kind,)
-    else:
-        module.__class__ = kind
-    for attribute, name in bound.items():
-        vars(module)[attribute] = MethodType(getattr(kind, name), module)
+def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            with CompiledScope(marks.precision_of(self)):
+                return method(self, *args, **kwargs)
+        if not (hook.CHANGE.is_made and checkpoints.CHANGE.is_made):
+            for change in switch.CHANGES:  # an old pickle has no `Hold`
+                change.hold(self)
+        with Scope(marks.precision_of(self), is_patch=True):
+            return method(self, *args, **kwargs)
 
-
-@functools.cache
-def _converted_class(original: Any, calls_sdpa: bool) -> Any:
-    """A subclass keeps its own methods, and reaches ours where it would have reached torch's."""
-    if original in (torch.nn.MultiheadAttention, MultiheadAttention):
-        return MultiheadAttention
-
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle would find the original class under this one's name.
-        make, arguments, *state = original.__reduce_ex__(self, protocol)
-        arguments = [original if argument is type(self) else argument for argument in arguments]
-        return new_converted, (make, arguments, calls_sdpa), *state
-
-    methods = callers.calling_methods(original) if calls_sdpa else {}
-    members = {name: override.overridden(method) for name, method in methods.items()}
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    ours = {"__reduce_ex__": reduce, "_class_before_patch": original}
-    is_torchs = issubclass(original, torch.nn.MultiheadAttention)
-    bases = (original, MultiheadAttention) if is_torchs else (original,)
-    return type(original)(original.__name__, bases, members | names | ours)
+    return run
 
 
 def new_converted(make: Any, arguments: list[Any], calls_sdpa: bool) -> Any:
-    """Pickled models refer to this function, so it must keep its name and place."""
+    """Models that release 0.2.0 pickled refer to this function."""
     module = make(*arguments)
-    module.__class__ = _converted_class(module.__class__, calls_sdpa)
+    is_torchs = isinstance(module, torch.nn.MultiheadAttention)
+    recipes: list[subclasses.Recipe] = [with_our_sdpa] if calls_sdpa else []
+    if is_torchs and not isinstance(module, MultiheadAttention):
+        recipes.insert(0, MultiheadAttention)
+    module.__class__ = subclasses.subclass(module.__class__, tuple(recipes))
     return module

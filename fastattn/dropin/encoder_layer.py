@@ -13,7 +13,8 @@ from fastattn import _torch
 from fastattn.backends import events
 from fastattn.core import eager
 from fastattn.core.torch_masks import only_hides
-from fastattn.nn import MultiheadAttention, _stay_in_use
+from fastattn.host import stock
+from fastattn.nn import MultiheadAttention
 
 # On a CPU, up to this many scores a layer, the fused operator is the faster.
 MOST_FUSED_SCORES = 2**15
@@ -133,9 +134,7 @@ def _parameters(layer: Any, parts: dict[str, Any]) -> tuple[Tensor, ...] | None:
     attention = parts["self_attn"]
     for name, kind in _PARTS.items():
         part: Any = parts.get(name)
-        if type(part) is not kind or part.training or "forward" in vars(part):
-            return None
-        if _torch.module_hooks(part) not in ([], [_stay_in_use]):
+        if stock.why_not_stock(part, kind) or part.training:
             return None
     activation = layer.activation
     is_standard = (
@@ -147,7 +146,7 @@ def _parameters(layer: Any, parts: dict[str, Any]) -> tuple[Tensor, ...] | None:
         and not attention.add_zero_attn
         and _activation_code(activation) == layer.activation_relu_or_gelu
         and parts["norm1"].eps == parts["norm2"].eps
-        and not _torch.module_hooks()
+        and not stock.has_global_hooks()
     )
     if not is_standard:
         return None

@@ -8,9 +8,10 @@ from torch.nn import Module
 
 from fastattn.core import checks
 from fastattn.core.problem import PRECISIONS
-from fastattn.dropin import callers, classes, hook
+from fastattn.dropin import callers, checkpoints, classes, switch
 from fastattn.dropin import unpad as unpadding
-from fastattn.hf import switching
+from fastattn.hf import registration, switching
+from fastattn.host import changes, marks, subclasses
 
 Model = TypeVar("Model")
 
@@ -44,7 +45,8 @@ def patch(model: Model, unpad: bool = False, precision: str | None = None) -> Mo
     for path, module in modules.items():
         if isinstance(module, torch.nn.MultiheadAttention):
             is_converted = True
-            classes.convert(module, calls_sdpa=module in found)
+            # A wrapped `forward` may lead to torch's method, and so to torch's function.
+            classes.convert(module, calls_sdpa=module in found or "forward" in vars(module))
         elif module in found:
             classes.convert(module, calls_sdpa=True)
         elif type(module) is torch.nn.TransformerEncoderLayer:
@@ -56,7 +58,7 @@ def patch(model: Model, unpad: bool = False, precision: str | None = None) -> Mo
         elif callers.is_named_attention(module):
             classes.convert(module, calls_sdpa=True)
     unpadding.convert(stacks)
-    _set_precision(root, precision)
+    marks.mark(root.modules(), _hold_for(root), precision)
     if kept or not is_converted:
         warnings.warn(_what_is_left(root, kept, is_converted), stacklevel=2)
     return model
@@ -65,20 +67,26 @@ def patch(model: Model, unpad: bool = False, precision: str | None = None) -> Mo
 def unpatch(model: Model) -> Model:
     """Undo `patch`, and return `model`. What was never patched is left as it is."""
     root = _as_module(model)
-    unpadding.restore(root)
+    switching.unswitch(root)
+    marks.unmark(root.modules())
     for module in root.modules():
         classes.restore(module)
-    switching.unswitch(root)
-    _set_precision(root, None)
-    hook.remove_if_idle()
+        changes.release(module)
+    changes.undo_unused()
     return model
 
 
-def _set_precision(root: Module, precision: str | None) -> None:
-    for module in root.modules():
-        vars(module).pop("_fastattn_precision", None)
-        if precision:
-            vars(module)["_fastattn_precision"] = precision
+def _hold_for(root: Module) -> changes.Hold:
+    """The process-wide changes that the converted model needs."""
+    needed = [checkpoints.CHANGE]
+    recipes = {
+        x for each in root.modules() for x in subclasses.recipes_of(subclasses.class_of(each))
+    }
+    if classes.with_our_sdpa in recipes:
+        needed += switch.CHANGES
+    if switching.transformers_models(root):
+        needed.append(registration.CHANGE)
+    return changes.Hold(*dict.fromkeys(change.name for change in needed))
 
 
 def _as_module(model: Any) -> Module:

@@ -1,14 +1,15 @@
 """Shows which kernels ran."""
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fastattn.backends import events
-from fastattn.backends.events import Call
+from fastattn.backends.events import CallRecord, LayerRecord
 from fastattn.core import eager
 from fastattn.dropin import hook
+from fastattn.host import changes
 
 _HEADER = ("back end", "kernel", "pass", "dtype", "q", "k", "calls", "ms", "skipped", "why")
 _FIGURES = ("calls", "ms", "skipped")
@@ -18,12 +19,21 @@ _FIGURES = ("calls", "ms", "skipped")
 class Report:
     """`calls` are in the order in which they ended. Printing groups them, costliest first."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CallRecord] = field(default_factory=list)
+    layers: list[LayerRecord] = field(default_factory=list)
 
     def __str__(self) -> str:
+        counts = Counter((type(x.module).__name__, x.feature, x.why_not) for x in self.layers)
+        lines = [
+            f"{name} ({count}x): " + (f"not {feature}, since {why_not}" if why_not else feature)
+            for (name, feature, why_not), count in counts.items()
+        ]
+        return "\n".join([self._table(), *lines])
+
+    def _table(self) -> str:
         if not self.calls:
             return "No call reached fastattn or torch's scaled_dot_product_attention."
-        groups: defaultdict[tuple[object, ...], list[Call]] = defaultdict(list)
+        groups: defaultdict[tuple[object, ...], list[CallRecord]] = defaultdict(list)
         for c in self.calls:
             # Lengths are left out, or decoding would have a line for each token.
             sizes = c.q_shape[:-2], c.q_shape[-1], c.q_shape[-2] == 1, len(c.k_shape)
@@ -38,7 +48,7 @@ class Report:
         )
 
 
-def _line(calls: list[Call]) -> tuple[str, ...]:
+def _line(calls: list[CallRecord]) -> tuple[str, ...]:
     first = calls[0]
     return (
         first.backend,
@@ -65,20 +75,25 @@ def report() -> Iterator[Report]:
     """Within `with report() as r:`, `r.calls` gathers the attention calls of every thread.
 
     `print(r)` gives a table. Each call has a `backend` ("torch" if it stayed with torch), `kernel`,
-    `step`, `q_shape`, `k_shape`, `v_shape`, `dtype`, `seconds`, `skipped` and `why`.
+    `step`, `q_shape`, `k_shape`, `v_shape`, `dtype`, `seconds`, `skipped` and `why`. `r.layers` has
+    a `module`, a `feature` such as "unpadded", and `why_not`, which is None if the feature ran.
 
     Each call is timed alone, so on a GPU the block waits for the device and runs more slowly.
     """
     found = Report()
 
-    def listen(call: Call) -> None:
-        found.calls.append(call)
+    def listen(record: CallRecord | LayerRecord) -> None:
+        if isinstance(record, LayerRecord):
+            found.layers.append(record)
+        else:
+            found.calls.append(record)
 
-    hook.install()
+    hook.CHANGE.hold(listen)
     events.listeners.append(listen)
     try:
         with eager.observed():
             yield found
     finally:
         events.listeners.remove(listen)
-        hook.remove_if_idle()
+        changes.release(listen)
+        changes.undo_unused()

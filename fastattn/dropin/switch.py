@@ -1,16 +1,20 @@
-"""The switch for a whole process."""
+"""The switches: `enable` for a whole process, and `override_sdpa` for a block."""
 
+import contextlib
 import sys
-import threading
+from typing import Any
 
 import torch
 from torch.nn import attention
 
 from fastattn.core import checks
 from fastattn.core.problem import PRECISIONS
-from fastattn.dropin import hook, varlen
+from fastattn.dropin import checkpoints, hook, varlen
+from fastattn.dropin.compiling import CompiledScope
+from fastattn.host import changes, scope
 
-_lock = threading.Lock()
+# What a scope needs, to make torch's functions ours.
+CHANGES = (hook.CHANGE, checkpoints.CHANGE)
 
 
 def enable(precision: str | None = None) -> None:
@@ -18,7 +22,7 @@ def enable(precision: str | None = None) -> None:
 
     Calls that torch runs faster stay with it, and torch's `varlen_attn` starts to work on a CPU.
     Functions under `torch.compile` are compiled again at their next call. `precision` is that of
-    `fastattn.attention`. At "int8", calls that need gradients take the default.
+    `fastattn.attention`, and also serves patched models that have none of their own.
     """
     _set(True, checks.choice("precision", precision, PRECISIONS))
 
@@ -28,19 +32,48 @@ def disable() -> None:
     _set(False, None)
 
 
+def override_sdpa() -> contextlib.AbstractContextManager[Any]:
+    """Within `with override_sdpa():`, `F.scaled_dot_product_attention` is ours.
+
+    That holds for this thread or asyncio task. A function that `torch.utils.checkpoint` first ran
+    in the block is recomputed as it was run, even when the backward pass comes after the block.
+    """
+    return CompiledScope() if torch.compiler.is_compiling() else _Block()
+
+
 def _set(enabled: bool, precision: str | None) -> None:
-    with _lock:
+    with changes.lock:
         if enabled:
-            hook.install()
-            varlen.install()
-        if (hook.enabled, hook.precision) != (enabled, precision):
-            config = torch.compiler.config
-            tag = config.cache_key_tag.removesuffix(hook.cache_tag())
-            hook.enabled, hook.precision = enabled, precision
-            config.cache_key_tag = tag + hook.cache_tag() if enabled else tag
-            if "torch._dynamo" in sys.modules:
-                torch.compiler.reset()  # its guards cannot see the switch
-        hook.remove_if_idle()
+            for change in (*CHANGES, varlen.CHANGE):
+                change.hold(enable)
+        is_new = (scope.enabled, scope.enabled_precision) != (enabled, precision)
+        scope.enabled, scope.enabled_precision = enabled, precision
+        if not enabled:
+            changes.release(enable)
+            changes.undo_unused()
+    if is_new and "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # its guards cannot see the switch
+
+
+class _Block:
+    """It can be entered again, and by several threads or tasks at once."""
+
+    def __init__(self) -> None:
+        self._open: list[scope.Scope] = []
+
+    def __enter__(self) -> "_Block":
+        opened = scope.Scope()
+        for change in CHANGES:
+            change.hold(opened)
+        self._open.append(opened.__enter__())
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        # A generator may end in another thread or task than it began in.
+        own = next((each for each in scope.open_scopes() if each in self._open), self._open[-1])
+        self._open.remove(own)
+        own.__exit__()
+        changes.release(own)
 
 
 class _Handle:

@@ -1,6 +1,5 @@
 """CPU kernels for the flash operators behind `torch.nn.attention.varlen`, which torch lacks."""
 
-import functools
 import math
 from typing import Any
 
@@ -12,18 +11,19 @@ from fastattn.compat import flash_conventions as conventions
 from fastattn.core.arguments import Packing, build_problem
 from fastattn.core.problem import Problem, Result, Wanted
 from fastattn.functional import paged_attention
+from fastattn.host.changes import Change
 from fastattn.reference import densify
 
 
-@functools.cache
-def install() -> torch.library.Library:
-    """They take the place of an error, so they stay: a backward pass may follow `disable`."""
-    library = torch.library.Library("aten", "IMPL")
+def _install(change: Change) -> None:
+    library = change.aten_library()
     library.impl("_flash_attention_forward", _forward, "CPU")
     library.impl("_flash_attention_backward", _backward, "CPU")
     if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # from torch 2.12
         library.impl("_flash_attention_forward_no_dropout_inplace", _forward_into, "CPU")
-    return library
+
+
+CHANGE = Change("varlen", _install)
 
 
 def _forward(
@@ -65,6 +65,7 @@ def _forward(
         out, lse = densify.pack(out, edges, tokens), densify.pack(lse[..., None], edges, tokens)
     lse = lse.reshape(query.shape[1], query.shape[0])
     lse = lse.masked_fill(lse.isneginf(), math.inf)  # flash-attn's mark of an empty row
+    CHANGE.hold(lse.untyped_storage())  # autograd keeps it for a backward pass after `disable`
     unused = query.new_zeros(2, dtype=torch.uint64)
     return _like(query, out), lse, unused, unused.new_empty(()), query.new_empty(0)
 

@@ -23,16 +23,18 @@ _UPDATE_PAGED_CACHE = _find(
 )
 NAMES.paths += [f"transformers:PreTrainedModel._supports_{name}" for name in ("sdpa", "flash_attn")]
 
-# The methods that `hooks` wraps.
-choose_implementation = _find(
-    "transformers:PreTrainedModel.get_correct_attn_implementation", "loading models"
+_INTERFACES = [
+    _find(f"transformers:{name}._global_mapping", "unpatch")
+    for name in ("AttentionInterface", "AttentionMaskInterface")
+]
+
+# The methods that `hooks` wraps, with their classes.
+WRAPPED = (
+    ("PreTrainedModel", "get_correct_attn_implementation"),
+    ("GenerationMixin", "_prepare_cache_for_generation"),
+    ("ContinuousBatchingManager", "switch_to_cb_friendly_attn"),
 )
-prepare_cache = _find(
-    "transformers:GenerationMixin._prepare_cache_for_generation", "giving generate its cache"
-)
-switch_for_batching = _find(
-    "transformers:ContinuousBatchingManager.switch_to_cb_friendly_attn", "generate_batch"
-)
+_, prepare_cache, _ = (_find("transformers:{}.{}".format(*x), "generate") for x in WRAPPED)
 
 
 def implementation(config: Any) -> str | None:
@@ -59,5 +61,6 @@ def layers_update_the_paged_cache() -> bool:
     return "kwargs" in inspect.signature(_UPDATE_PAGED_CACHE).parameters
 
 
-def replace_prepare_cache(owner: Any, method: Any) -> None:
-    owner._prepare_cache_for_generation = method
+def unregister(name: str) -> None:
+    for functions in _INTERFACES:
+        functions.pop(name, None)

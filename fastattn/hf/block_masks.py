@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn import _torch
@@ -18,6 +17,7 @@ from fastattn.core.mods import block_masks, lowering, tracing
 from fastattn.core.mods.cells import EMPTY, FULL, SIDE, BlockLists, Cells, from_blocks
 from fastattn.core.problem import Problem, ceil_div
 from fastattn.flex.masks import create_block_mask
+from fastattn.host.dense_cells import bit_values, words_of
 
 WORD = 32  # keys to an int32 of `Cells.bits`
 # Below either of these, a bool mask is small and is quicker to make.
@@ -85,7 +85,7 @@ def within_sequences(mask: Cells, of_queries: Tensor, of_keys: Tensor) -> Cells:
     b, row, column = torch.nonzero_static(is_cut, size=most, fill_value=0).unbind(1)
     cells = mask.cells.expand(batch, -1, -1, -1)
     same = _packed(rows[b, row][:, :, None] == columns[b, column][:, None])
-    words = _words_of(cells[b, :, row, column], mask.bits) & same[:, None]
+    words = words_of(cells[b, :, row, column], mask.bits) & same[:, None]
 
     heads = torch.arange(cells.shape[1], device=cells.device)[:, None, None]
     order = is_cut.flatten().cumsum(0).view(batch, 1, height, width) - 1
@@ -95,13 +95,6 @@ def within_sequences(mask: Cells, of_queries: Tensor, of_keys: Tensor) -> Cells:
     return Cells(cells.contiguous(), torch.cat([mask.bits, words.flatten(0, 1)]))
 
 
-def as_bool(mask: Cells, queries: int, keys: int) -> Tensor:
-    """The (B,H,L,S) mask."""
-    words = _words_of(*mask).transpose(3, 4).flatten(4).flatten(2, 3).contiguous()
-    flags = words.view(torch.uint8)[..., None] & _bit_values(words.device)
-    return flags.flatten(3)[:, :, :queries, :keys] != 0
-
-
 def _in_cells(tensor: Tensor, axis: int) -> Tensor:
     """Splits an axis into cells. The last cell is filled up with the last entry."""
     length = tensor.shape[axis]
@@ -109,20 +102,10 @@ def _in_cells(tensor: Tensor, axis: int) -> Tensor:
     return tensor.index_select(axis, index).unflatten(axis, (-1, SIDE))
 
 
-def _words_of(cells: Tensor, bits: Tensor) -> Tensor:
-    """Two more axes, with the bits of each cell, be it partial, full or empty."""
-    table = F.pad(F.pad(bits, (0, 0, 0, 0, 0, 1), value=-1), (0, 0, 0, 0, 0, 1))
-    return table[cells]  # FULL and EMPTY are negative, and so find the two new entries
-
-
 def _packed(flags: Tensor) -> Tensor:
     """The last axis of `SIDE` flags, as two words."""
-    bits = flags.unflatten(-1, (-1, 8)) * _bit_values(flags.device)
+    bits = flags.unflatten(-1, (-1, 8)) * bit_values(flags.device)
     return bits.sum(-1, dtype=torch.uint8).contiguous().view(torch.int32)
-
-
-def _bit_values(device: torch.device) -> Tensor:
-    return (2 ** torch.arange(8, device=device)).to(torch.uint8)
 
 
 def _cells_of_program(shape: Any, device: torch.device, text: str, *captured: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastattn import _torch
 from fastattn.core.mods.cells import Cells
-from fastattn.hf import block_masks
+from fastattn.host import dense_cells
 
 T = TypeVar("T")
 _TENSORS = ("visible", "offset", "cells", "bits")  # in the order of `LazyMask`'s arguments
@@ -64,7 +64,7 @@ class LazyMask(Tensor):
         queries, keys = self.shape[2:]
         visible, offset = tensors_of(self)
         if self.cells is not None:
-            visible = block_masks.as_bool(Cells(self.cells, self.bits), queries, keys)
+            visible = dense_cells.as_bool(Cells(self.cells, self.bits), queries, keys)
         offset = offset[:, None, None, None]
         first: dict[str, Any] = {"start": 0, "end": keys - queries, "offset": offset}
         positions = torch.arange(queries, device=self.device)[:, None] + first[first_query_at]

@@ -16,8 +16,7 @@ from fastattn.core.mods.cells import Cells
 from fastattn.hf import block_masks
 from fastattn.hf._transformers import is_tracing, reads_hints
 from fastattn.hf.lazy_mask import LazyMask, as_tensors, may_have_changed
-
-Options = dict[str, Any]
+from fastattn.host.on_torch import Options, with_bool_mask
 
 _TESTED: dict[str, bool] = {}  # torch.compile would trace through `functools.cache`
 
@@ -181,13 +180,6 @@ def _has_tested_hints(source_file: str) -> bool:
         models = [model for model in models if model.__module__ == source_file]
         _TESTED[source_file] = not models or any(map(reads_hints, models))
     return _TESTED[source_file]
-
-
-def with_bool_mask(options: Options, q: Tensor, k: Tensor) -> Options:
-    """For the ways of attending that take no block mask."""
-    if not isinstance(options.get("mask"), Cells):
-        return options
-    return options | {"mask": block_masks.as_bool(options["mask"], q.shape[2], k.shape[2])}
 
 
 def hide(options: Options, visible: Tensor, q: Tensor, k: Tensor) -> None:

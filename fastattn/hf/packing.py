@@ -10,21 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn.core.arguments import Packing, fields_in_use
 from fastattn.core.mods.cells import Cells
-from fastattn.functional import varlen_attention
 from fastattn.hf import block_masks
 from fastattn.hf._transformers import is_tracing
 from fastattn.hf.lazy_mask import LazyMask, once, tensors_of
-from fastattn.hf.masks import Options, hide
+from fastattn.hf.masks import hide
+from fastattn.host import route
+from fastattn.host.on_torch import Options
 
-
-class Offsets(NamedTuple):
-    """Where each sequence starts, counted over the whole batch, row after row."""
-
-    of_queries: Tensor
-    of_keys: Tensor
-    most_queries: int | None
-    most_keys: int | None
+# The fields of `Problem` that mean the same in a row as in each of its sequences.
+_PER_SEQUENCE = {"left", "right", "q_offset", "q_offsets", "scale", "softcap", "sinks"}
+_PER_SEQUENCE |= {"dropout_p", "backend"}
 
 
 class Sequences(NamedTuple):
@@ -32,7 +29,7 @@ class Sequences(NamedTuple):
 
     of_queries: Tensor  # (B,L)
     of_keys: Tensor  # (B,S)
-    offsets: Offsets | None  # None where the packed kernels cannot take the call
+    packing: Packing | None  # None where the packed kernels cannot take the call
 
 
 def find_sequences(
@@ -57,10 +54,10 @@ def find_sequences(
     return once(mask, "positions", positions, lambda: _from_positions(positions, mask, q, k))
 
 
-def given_offsets(kwargs: dict[str, Any]) -> Offsets:
+def given_offsets(kwargs: dict[str, Any]) -> Packing:
     cu_q, cu_k = kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")
     most_queries, most_keys = kwargs.get("max_length_q"), kwargs.get("max_length_k")
-    return Offsets(
+    return Packing(
         torch.as_tensor(cu_q),
         torch.as_tensor(cu_q if cu_k is None else cu_k),
         most_queries if isinstance(most_queries, int) else None,
@@ -91,8 +88,8 @@ def _from_offsets(
 ) -> Sequences | None:
     """None if the offsets describe some other layer."""
     offsets = given_offsets(kwargs)
-    of_queries, fits = _numbers(offsets.of_queries, q)
-    of_keys, keys_fit = _numbers(offsets.of_keys, k)
+    of_queries, fits = _numbers(offsets.cu_seqlens_q, q)
+    of_keys, keys_fit = _numbers(offsets.cu_seqlens_k, k)
     if is_causal and q.shape[2] != k.shape[2] and (is_tracing(fits) or not keys_fit):
         # The offsets count the new tokens alone, and the other keys lie in a cache.
         of_keys, keys_fit = _numbers_of_cached_keys(of_queries, mask, k), fits
@@ -105,7 +102,7 @@ def _from_offsets(
     return Sequences(of_queries, of_keys, offsets if is_whole else None) if fits else None
 
 
-def _numbers(offsets: Tensor, tensor: Tensor) -> tuple[Tensor, Tensor]:
+def _numbers(offsets: Any, tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's sequence, and whether every row of `tensor` ends at one of the offsets."""
     batch, _, length, _ = tensor.shape
     tokens = torch.arange(batch * length, device=tensor.device).view(batch, length)
@@ -131,7 +128,7 @@ def _from_positions(
     starts[:, 0] = True
     offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
     longest = int(offsets.diff().max())
-    return Sequences(numbers, of_keys, Offsets(offsets, offsets, longest, longest))
+    return Sequences(numbers, of_keys, Packing(offsets, offsets, longest, longest))
 
 
 def _starts(positions: Tensor, real: Tensor) -> Tensor:
@@ -182,32 +179,34 @@ def hide_other_sequences(
     options["mask"] = once(mask, "visible", sequences, combined)
 
 
-def attend_packed(q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, options: Options) -> Tensor:
+def can_pack(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
+    """Whether `attend_packed` serves these options. A mask or a bias spans whole rows."""
+    return fields_in_use(q, k, v, options) <= _PER_SEQUENCE
+
+
+def attend_packed(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, packing: Packing
+) -> Tensor:
     """(B,L,H,Dv), with no mask built."""
-    tokens = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v)]
+    batch, _, length, _ = q.shape
+    if batch != 1:
+        q, k, v = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in (q, k, v))
     options = options | {"q_offset": None}  # each sequence ends at its own last key
-    out = varlen_attention(
-        tokens[0],
-        tokens[1],
-        tokens[2],
-        offsets.of_queries,
-        offsets.of_keys,
-        max_seqlen_q=offsets.most_queries,
-        max_seqlen_k=offsets.most_keys,
-        **options,
-    )
-    assert isinstance(out, Tensor)
-    return out.unflatten(0, (q.shape[0], q.shape[2])).contiguous()
+    out = route.attend(module, q, k, v, options, packing).transpose(1, 2)
+    return out.reshape(batch, length, *out.shape[2:]).contiguous()
 
 
 def attend_continuous_batch(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Offsets, options: Options
+    module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, kwargs: dict[str, Any]
 ) -> Tensor:
     """A step of `generate_batch`: one packed row, which may end in filler."""
-    if not offsets.of_queries.is_cpu:
+    packing: Any = given_offsets(kwargs)
+    queries, keys = packing.cu_seqlens_q[-1], packing.cu_seqlens_k[-1]
+    if not queries.is_cpu:
         # Reading the offsets would end a graph capture. The kernels leave the filler's rows NaN.
-        is_filler = torch.arange(q.shape[2], device=q.device) >= offsets.of_queries[-1]
-        return attend_packed(q, k, v, offsets, options).masked_fill(is_filler[:, None, None], 0)
-    queries, keys = int(offsets.of_queries[-1]), int(offsets.of_keys[-1])
-    out = attend_packed(q[:, :, :queries], k[:, :, :keys], v[:, :, :keys], offsets, options)
-    return F.pad(out, (0, 0, 0, 0, 0, q.shape[2] - queries))
+        is_filler = torch.arange(q.shape[2], device=q.device) >= queries
+        out = attend_packed(module, q, k, v, options, packing)
+        return out.masked_fill(is_filler[:, None, None], 0)
+    used = q[:, :, :queries], k[:, :, :keys], v[:, :, :keys]
+    out = attend_packed(module, *used, options, packing)
+    return F.pad(out, (0, 0, 0, 0, 0, q.shape[2] - out.shape[1]))

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from fastattn.core.mods.cells import Cells
 from fastattn.core.problem import ceil_div
-from fastattn.hf import block_masks, layer_arguments
+from fastattn.hf import block_masks, model_classes
 from fastattn.hf.lazy_mask import LazyMask, as_tensors
-from fastattn.hf.masks import Options, hide
+from fastattn.hf.masks import hide
+from fastattn.host.on_torch import Options
 
 
 def keep_keys(options: Options, indices: Tensor, q: Tensor, k: Tensor) -> None:
@@ -46,7 +47,10 @@ def withheld_mask(module: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> 
     The layer itself got (B,S+1) running counts of the real tokens. A static cache's unused slots
     come first there, as negative counts, though they come last among the keys.
     """
-    counts, positions = layer_arguments.find(kwargs, "attention_mask"), kwargs.get("cache_position")
+    counts, positions = (
+        model_classes.withheld_argument(kwargs, "attention_mask"),
+        kwargs.get("cache_position"),
+    )
     if counts is None or positions is None:
         raise ValueError(
             f"{type(module).__name__} gave block_indices, but no mask: call it through its model, "

@@ -6,12 +6,14 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from fastattn.hf import layer_arguments
+from fastattn.hf import model_classes
 from fastattn.hf._transformers import active_collector
 
 
 def are_wanted(module: Any, kwargs: dict[str, Any]) -> bool:
-    asked = kwargs.get("output_attentions") or layer_arguments.find(kwargs, "output_attentions")
+    asked = kwargs.get("output_attentions") or model_classes.withheld_argument(
+        kwargs, "output_attentions"
+    )
     return bool(asked) or are_collected() or _was_asked(module)
 
 

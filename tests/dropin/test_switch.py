@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fastattn
-from fastattn.dropin import hook
 from tests.dropin.support import naive, qkv, randn, with_gradients
 
 
@@ -144,18 +143,6 @@ def test_torchs_registry_offers_the_switch():
         torch_attention.restore_flash_attention_impl()
         torch_sdpa(*inputs)
     assert [call.backend for call in report.calls] == ["cpu", "torch"]
-
-
-def test_disable_takes_the_hook_out_unless_another_thread_could_be_in_it(monkeypatch):
-    def registrations():
-        return torch._C._dispatch_dump("aten::scaled_dot_product_attention").count("AutogradCPU")
-
-    for threads, expected in ((2, 1), (1, 0)):
-        monkeypatch.setattr(hook.threading, "active_count", lambda count=threads: count)
-        fastattn.enable()
-        fastattn.disable()
-        assert registrations() == expected
-    assert torch.compiler.config.cache_key_tag == ""
 
 
 def test_an_export_keeps_torchs_operator_while_the_hook_is_in(enabled):

@@ -17,6 +17,7 @@ from fastattn.backends import handover
 from fastattn.hf import block_masks
 from fastattn.hf.attention import attention_forward
 from fastattn.hf.masks import build_mask
+from fastattn.host import dense_cells
 from tests.hf.common import (
     IS_BEFORE_5_27,
     assert_agree,
@@ -179,8 +180,8 @@ def test_sequences_are_kept_apart_in_any_block_mask(queries, keys, share_of_star
     mask = block_masks.from_selected_blocks(selected, 96, real)
     rows, columns = ((torch.rand(2, n) < share_of_starts).cumsum(1) for n in (queries, keys))
     expected = selected.repeat_interleave(96, 3)[..., :keys] & real[:, None, None]
-    assert torch.equal(block_masks.as_bool(mask, queries, keys), expected)
-    found = block_masks.as_bool(block_masks.within_sequences(mask, rows, columns), queries, keys)
+    assert torch.equal(dense_cells.as_bool(mask, queries, keys), expected)
+    found = dense_cells.as_bool(block_masks.within_sequences(mask, rows, columns), queries, keys)
     assert torch.equal(found, expected & (rows[:, None, :, None] == columns[:, None, None]))
 
 

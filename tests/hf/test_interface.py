@@ -11,9 +11,9 @@ from transformers import masking_utils
 
 import fastattn
 from fastattn.backends import handover
-from fastattn.hf import attention as hook
 from fastattn.hf.attention import attention_forward
 from fastattn.hf.masks import build_mask
+from fastattn.host import on_torch
 from tests.hf.common import assert_agree, assert_twins_agree, batch, is_linear, tiny
 
 CAUSAL, ENCODER = SimpleNamespace(is_causal=True), SimpleNamespace(is_causal=False)
@@ -54,12 +54,12 @@ def mask_arguments(draw):
 
 @settings(max_examples=100)
 @given(mask_arguments(), st.booleans())
-def test_any_mask_means_what_it_does_to_transformers(arguments, on_torch):
+def test_any_mask_means_what_it_does_to_transformers(arguments, is_torchs):
     always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     visible = masking_utils.sdpa_mask(**arguments | always)
     q, k, v = qkv(arguments["q_length"], arguments["kv_length"])
     mask = build_mask(**arguments)
-    with mock.patch.object(handover, "why_torch", return_value=on_torch):
+    with mock.patch.object(handover, "why_torch", return_value=is_torchs):
         out, _ = attention_forward(ENCODER, q, k, v, mask)
     assert_agree(out, formula(q, k, v, mask=visible), scale=1)
     assert torch.equal(mask == 0, visible)
@@ -176,7 +176,7 @@ def test_only_unmasked_calls_go_to_torch_where_it_is_faster(kind, padding, name,
     ours.set_attn_implementation(name)
     with (
         mock.patch.object(handover, "why_torch", lambda q, k, v, work, p: work != "masked"),
-        mock.patch.object(hook, "sdpa_attention_forward", wraps=hook.sdpa_attention_forward) as spy,
+        mock.patch.object(on_torch, "attend", wraps=on_torch.attend) as spy,
     ):
         assert_twins_agree(eager, ours, batch(padding))
     assert spy.call_count == left_to_torch

@@ -1,17 +1,17 @@
 """Finds the stacks and task heads of a model, and gives each a class that unpads its calls."""
 
-import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import nn
 
 from fastattn import _torch
 from fastattn.core import eager
-from fastattn.dropin import classes
 from fastattn.dropin.unpad import heads, hf_stacks, torch_stacks
 from fastattn.hf.switching import transformers_models
+from fastattn.host import subclasses
 
 # It takes the module, the call's arguments by name, and the stock forward.
 Runner = Callable[[Any, heads.Arguments, Callable[..., Any]], Any]
@@ -40,16 +40,15 @@ def plan(model: nn.Module) -> Plan:
 
 
 def convert(modules: Plan) -> None:
-    # Unlike a forward stored on the instance, a class also serves copies and DataParallel replicas.
     for module, runner in modules.items():
-        if not hasattr(module, "_class_before_unpad"):
-            classes.set_class(module, _unpadding_class(classes.class_of(module), runner))
+        subclasses.add(module, Unpadding(runner))
 
 
 def restore(model: nn.Module) -> None:
     for module in model.modules():
-        if original := vars(classes.class_of(module)).get("_class_before_unpad"):
-            classes.set_class(module, original)
+        for recipe in subclasses.recipes_of(subclasses.class_of(module)):
+            if isinstance(recipe, Unpadding):
+                subclasses.remove(module, recipe)
 
 
 def _family_of(module: nn.Module) -> Any:
@@ -69,38 +68,35 @@ def _refuse(module: nn.Module, reason: str) -> NoReturn:
     )
 
 
-@functools.cache
-def _unpadding_class(original: Any, runner: Runner) -> Any:
-    parameters = list(inspect.signature(original.forward).parameters.values())[1:]
-    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+@dataclass(frozen=True)
+class Unpadding:
+    """The recipe for a module whose calls go through `runner`. Pickled models name both."""
 
-    @functools.wraps(original.forward)  # Trainer and generate read the signature.
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # The packed length depends on the mask's values, which a traced graph must not.
-        if eager.is_traced() or heads.padding_is_read.get():
-            return original.forward(self, *args, **kwargs)
+    runner: Runner
 
-        def stock(replaced: heads.Arguments | None = None) -> Any:
-            if replaced is None:
-                return original.forward(self, *args, **kwargs)
-            return original.forward(self, **replaced)
+    def __call__(self, base: Any) -> dict[str, Any]:
+        parameters = list(inspect.signature(base.forward).parameters.values())[1:]
+        positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        runner = self.runner
 
-        given = dict(zip(positional, args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs):
-            return stock()  # which names the argument that is extra or repeated
-        return runner(self, {name: v for name, v in given.items() if v is not None}, stock)
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            # The packed length depends on the mask's values, which a traced graph must not.
+            if eager.is_traced() or heads.padding_is_read.get():
+                return base.forward(self, *args, **kwargs)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle would find the original class under this one's name.
-        state = getattr(self, "__getstate__", vars(self).copy)()
-        return _new_unpadding, (original, runner), state
+            def stock(replaced: heads.Arguments | None = None) -> Any:
+                if replaced is None:
+                    return base.forward(self, *args, **kwargs)
+                return base.forward(self, **replaced)
 
-    # transformers looks a model up by its class's name and module, so both stay as they are.
-    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "_class_before_unpad": original}
-    return type(original)(original.__name__, (original,), names | members)
+            given = dict(zip(positional, args, strict=False), **kwargs)
+            if len(given) != len(args) + len(kwargs):
+                return stock()  # which names the argument that is extra or repeated
+            return runner(self, {name: v for name, v in given.items() if v is not None}, stock)
+
+        return {"forward": forward}
 
 
 def _new_unpadding(original: Any, runner: Runner) -> Any:
-    """Pickled models refer to this function and to the runners, so they must keep their names."""
-    return object.__new__(_unpadding_class(original, runner))
+    """Models that release 0.2.0 pickled refer to this function."""
+    return object.__new__(subclasses.subclass(original, (Unpadding(runner),)))

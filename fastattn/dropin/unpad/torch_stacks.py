@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastattn.core.arguments import precision_of
+from fastattn.core.arguments import Packing
 from fastattn.dropin.unpad import safeguards
 from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor
 from fastattn.dropin.unpad.heads import Arguments
-from fastattn.functional import varlen_attention
+from fastattn.nn import attend_packed
 
 
 def refusal(encoder: Any, parts: list[nn.Module]) -> str | None:
@@ -95,18 +94,5 @@ def _run_layer(layer: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
 
 
 def _attend(module: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
-    q, k, v = module._project(x, x, x)
-    out = varlen_attention(
-        q,
-        k,
-        v,
-        chunk.cu_seqlens,
-        chunk.cu_seqlens,
-        max_seqlen_q=chunk.longest,
-        max_seqlen_k=chunk.longest,
-        precision=precision_of(module),
-        causal=causal,
-        dropout_p=module.dropout if module.training else 0.0,
-    )
-    assert isinstance(out, Tensor)
-    return F.linear(out.flatten(1), module.out_proj.weight, module.out_proj.bias)
+    packing = Packing(chunk.cu_seqlens, chunk.cu_seqlens, chunk.longest, chunk.longest)
+    return attend_packed(module, module._project(x, x, x), packing, causal)
