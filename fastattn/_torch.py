@@ -131,7 +131,7 @@ _NESTED = "nested tensors in MultiheadAttention"
 nested_sizes = _find("torch:Tensor._nested_tensor_size", _NESTED)
 nested_strides = _find("torch:Tensor._nested_tensor_strides", _NESTED)
 nested_view = _find("torch:_nested_view_from_buffer", _NESTED)
-safe_softmax = _find("torch:_safe_softmax", "attention weights")
+safe_softmax = _find("torch:ops.aten._safe_softmax.default", "attention weights")
 reset_attention = _find("torch.nn:MultiheadAttention._reset_parameters", "num_kv_heads")
 fused_encoder_layer = _find("torch:_transformer_encoder_layer_fwd", "a patched encoder in eval")
 # A module's tables by name. They are read several times faster than its attributes.

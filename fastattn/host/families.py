@@ -1,0 +1,178 @@
+"""The table of the transformers architectures that we know: which submodule plays which part.
+
+In each, only attention mixes tokens, and only position ids say where a token stands. It does not
+import transformers.
+"""
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from fastattn._torch import children_of
+
+
+class Block(NamedTuple):
+    """Attention or the feed-forward network, with its residual sum. These are paths in a layer."""
+
+    inputs: tuple[str, ...]  # linear layers: q, k and v, or gate and up. One may stack them all
+    output: str
+    norm_before: str | None = None
+    norm_after: str | None = None  # of the block's result
+    norm_of_sum: str | None = None
+
+
+class Layout(NamedTuple):
+    """Where the parts of a layer are."""
+
+    attention_module: str  # it calls the attention function
+    attention: Block
+    feed_forward: Block
+    activation: str
+    is_gated: bool = False
+    qk_norms: tuple[str, ...] = ()
+
+
+class Family(NamedTuple):
+    """One architecture. The classes are named as in its `modeling_` file."""
+
+    package: str
+    stack: str  # the base model
+    layer: str
+    attention: str
+    layers: str  # the path of the stack's list of layers
+    layout: Layout
+    is_decoder: bool = False
+
+    @property
+    def source(self) -> str:
+        return f"transformers.models.{self.package}.modeling_{self.package}"
+
+    def class_named(self, name: str) -> Any:
+        return getattr(sys.modules[self.source], name)
+
+    def layers_of(self, stack: Any) -> list[Any]:
+        """Those that a call runs."""
+        layers = list(part_at(stack, self.layers) or ())
+        return layers[: stack.config.num_hidden_layers] if self.is_decoder else layers
+
+
+def _paths(parent: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{parent}.{name}" for name in names.split())
+
+
+_BERT = Layout(
+    "attention.self",
+    Block(
+        _paths("attention.self", "query key value"),
+        "attention.output.dense",
+        norm_of_sum="attention.output.LayerNorm",
+    ),
+    Block(("intermediate.dense",), "output.dense", norm_of_sum="output.LayerNorm"),
+    "intermediate.intermediate_act_fn",
+)
+_DISTILBERT = Layout(
+    "attention",
+    Block(
+        _paths("attention", "q_lin k_lin v_lin"), "attention.out_lin", norm_of_sum="sa_layer_norm"
+    ),
+    Block(("ffn.lin1",), "ffn.lin2", norm_of_sum="output_layer_norm"),
+    "ffn.activation",
+)
+_MODERNBERT = Layout(
+    "attn",
+    Block(("attn.Wqkv",), "attn.Wo", "attn_norm"),
+    Block(("mlp.Wi",), "mlp.Wo", "mlp_norm"),
+    "mlp.act",
+    is_gated=True,
+)
+
+_QKV = _paths("self_attn", "q_proj k_proj v_proj"), "self_attn.o_proj"
+_MLP = _paths("mlp", "gate_proj up_proj"), "mlp.down_proj"
+_QK_NORMS = _paths("self_attn", "q_norm k_norm")
+_LLAMA = Layout(
+    "self_attn",
+    Block(*_QKV, "input_layernorm"),
+    Block(*_MLP, "post_attention_layernorm"),
+    "mlp.act_fn",
+    is_gated=True,
+)
+_GEMMA2 = _LLAMA._replace(
+    attention=Block(*_QKV, "input_layernorm", "post_attention_layernorm"),
+    feed_forward=Block(*_MLP, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+)
+_OLMO2 = _LLAMA._replace(
+    attention=Block(*_QKV, norm_after="post_attention_layernorm"),
+    feed_forward=Block(*_MLP, norm_after="post_feedforward_layernorm"),
+    qk_norms=_QK_NORMS,
+)
+_PHI3 = _LLAMA._replace(
+    attention=_LLAMA.attention._replace(inputs=("self_attn.qkv_proj",)),
+    feed_forward=_LLAMA.feed_forward._replace(inputs=("mlp.gate_up_proj",)),
+    activation="mlp.activation_fn",
+)
+
+
+def _like_bert(package: str, name: str) -> Family:
+    classes = f"{name}Model", f"{name}Layer", f"{name}SelfAttention"
+    return Family(package, *classes, "encoder.layer", _BERT)
+
+
+def _like_llama(package: str, name: str, layout: Layout = _LLAMA, stack: str = "Model") -> Family:
+    classes = f"{name}{stack}", f"{name}DecoderLayer", f"{name}Attention"
+    return Family(package, *classes, "layers", layout, is_decoder=True)
+
+
+FAMILIES = (
+    _like_bert("bert", "Bert"),
+    _like_bert("camembert", "Camembert"),
+    _like_bert("electra", "Electra"),
+    _like_bert("roberta", "Roberta"),
+    _like_bert("xlm_roberta", "XLMRoberta"),
+    Family(
+        "distilbert",
+        "DistilBertModel",
+        "TransformerBlock",
+        "DistilBertSelfAttention",
+        "transformer.layer",
+        _DISTILBERT,
+    ),
+    Family(
+        "modernbert",
+        "ModernBertModel",
+        "ModernBertEncoderLayer",
+        "ModernBertAttention",
+        "layers",
+        _MODERNBERT,
+    ),
+    _like_llama("gemma", "Gemma"),
+    _like_llama("gemma2", "Gemma2", _GEMMA2),
+    _like_llama("gemma3", "Gemma3", _GEMMA2._replace(qk_norms=_QK_NORMS), "TextModel"),
+    _like_llama("granite", "Granite"),
+    _like_llama("llama", "Llama"),
+    _like_llama("mistral", "Mistral"),
+    _like_llama("olmo2", "Olmo2", _OLMO2),
+    _like_llama("phi3", "Phi3", _PHI3),
+    _like_llama("qwen2", "Qwen2"),
+    _like_llama("qwen3", "Qwen3", _LLAMA._replace(qk_norms=_QK_NORMS)),
+    _like_llama("smollm3", "SmolLM3"),
+)
+_BY_STACK = {(family.source, family.stack): family for family in FAMILIES}
+
+
+@functools.lru_cache(1024)
+def family_of(kind: Any) -> Family | None:
+    """That of a base model's class, or of a subclass of one."""
+    found = (_BY_STACK.get((base.__module__, base.__name__)) for base in kind.__mro__)
+    return next(filter(None, found), None)
+
+
+def part_at(module: Any, path: str) -> Any:
+    """The submodule or other attribute at a dotted path, or None."""
+    for name in path.split("."):
+        if not isinstance(module, Module):
+            return None
+        child = children_of(module).get(name)
+        module = module.__dict__.get(name) if child is None else child
+    return module
