@@ -85,10 +85,10 @@ def _load_driver() -> ctypes.CDLL:
 def _faults(
     compiled: CompiledKernel, programs: int, args: tuple[Any, ...], config: list[int], received: Any
 ) -> Iterator[str]:
-    *values, variant = args
-    if config != [programs, 1, 1, 32 * variant.warps, 1, 1, compiled.metadata.shared]:
+    *values, built_for = args
+    if config != [programs, 1, 1, 32 * built_for.warps, 1, 1, compiled.metadata.shared]:
         yield f"the grid, block and shared memory are {config}"
-    if source_of(compiled.src.fn, variant, values).signature != compiled.src.signature:
+    if source_of(compiled.src.fn, built_for, values).signature != compiled.src.signature:
         yield "it was compiled for arguments of other types"
     declaration = compiled.asm["ptx"].split(".entry")[1].split(")")[0]
     declared = re.findall(r"\.param\s+(?:\.align \d+ )?\.(\w+)", declaration)

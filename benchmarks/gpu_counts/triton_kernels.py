@@ -17,7 +17,7 @@ from benchmarks.gpu_counts.wgmma import miscompiles
 from fastattn.backends import triton as backend
 from fastattn.core.problem import Problem, Wanted
 from fastattn.kernels import devices
-from fastattn.kernels.structs import Variant
+from fastattn.kernels.structs import Config
 
 SHARED_KILOBYTES = {80: 163, 86: 99, 90: 227, 100: 227, 120: 99, "gfx942": 64}
 TILED_KERNELS = ("forward_kernel", "keys_kernel", "queries_kernel", "decode_kernel")
@@ -27,7 +27,7 @@ SKIPPED = object()  # in place of a kernel that was not asked for
 @dataclass
 class Built:
     compiled: CompiledKernel
-    variant: Variant
+    config: Config
     adds_to_dq: bool  # `keys_kernel`, in the five-product backward
 
     @functools.cached_property
@@ -45,7 +45,7 @@ class Built:
 
     @property
     def scores_per_warp(self) -> float:
-        return self.variant.held * self.variant.streamed / self.variant.warps
+        return self.config.held * self.config.streamed / self.config.warps
 
     @property
     def needed_products(self) -> int:
@@ -54,7 +54,7 @@ class Built:
             "keys_kernel": (3 if self.adds_to_dq else 2, 2),
             "queries_kernel": (2, 1),
         }.get(self.compiled.name, (1, 1))
-        return (over_keys * self.variant.head_dim + over_values * self.variant.value_dim) // 2
+        return (over_keys * self.config.head_dim + over_values * self.config.value_dim) // 2
 
     def waste(self) -> list[str]:
         """What a 16-bit kernel for mma.sync or wgmma does in a main loop that it should not."""
@@ -88,12 +88,12 @@ class Compiler(devices.Device):
         self.only = only
         self.built: list[Built] = []
 
-    def compile(self, kernel: JITFunction, variant: Variant, args: Any) -> Any:
+    def compile(self, kernel: JITFunction, config: Config, args: Any) -> Any:
         if self.only is not None and kernel.__name__ not in self.only:
             return SKIPPED
-        compiled = super().compile(kernel, variant, args)
+        compiled = super().compile(kernel, config, args)
         adds_to_dq = dict(zip(kernel.arg_names, args, strict=False)).get("query_sums") is not None
-        self.built.append(Built(compiled, variant, adds_to_dq))
+        self.built.append(Built(compiled, config, adds_to_dq))
         return compiled
 
     def run(self, compiled: CompiledKernel, programs: int, args: tuple[Any, ...]) -> None:

@@ -12,8 +12,8 @@ from fastattn._torch import is_profiler_enabled, record_function
 from fastattn.backends import cards, events, tuning, verdicts
 from fastattn.backends.cards import Card
 from fastattn.backends.events import listeners
-from fastattn.backends.variants import Variant, variant_of
 from fastattn.core.problem import Gradients, Problem, Result, Wanted
+from fastattn.core.variants import Variant, variant_of
 
 T = TypeVar("T")
 Candidate = tuple[str, str]  # a back end, and why it would be chosen
@@ -36,7 +36,7 @@ def backward(
     given = problem
     if torch.are_deterministic_algorithms_enabled():
         problem = problem._replace(deterministic=True)
-    chosen = _backend_for(problem, True, wanted)
+    chosen = _backend_for(problem, True, wanted, d_lse is not None)
     may_differ = result.tiles is not None and not problem.q.is_cpu
     if may_differ and (
         verdicts.may_have_changed() or chosen is not _backend_for(given, True, None)
@@ -44,15 +44,20 @@ def backward(
         result = result._replace(tiles=None)  # the forward pass's scan may be in another's format
     if listeners or is_profiler_enabled():
         run = functools.partial(chosen.backward, problem, result, d_out, d_lse, wanted)
-        return _observed(run, problem, True, wanted)
+        return _observed(run, problem, True, wanted, d_lse is not None)
     return chosen.backward(problem, result, d_out, d_lse, wanted)
 
 
-def choose(problem: Problem, with_stats: bool = False, wanted: Wanted | None = None) -> Candidate:
+def choose(
+    problem: Problem,
+    with_stats: bool = False,
+    wanted: Wanted | None = None,
+    with_d_lse: bool = False,
+) -> Candidate:
     """The back end for a pass, and why. It raises when a named one cannot run it."""
     q, name = problem.q, problem.backend
     card = cards.at(q.device)
-    variant = card and variant_of(problem, with_stats, wanted)
+    variant = card and variant_of(problem, with_stats, wanted, with_d_lse)
     if name:
         candidates: tuple[Candidate, ...] = ((name, "it was named"),)
     elif card and variant:
@@ -99,18 +104,26 @@ def _has_counts(variant: Variant) -> bool:
     return variant.dtype.itemsize == 2 and max(variant.head_dim, variant.value_dim) <= 128
 
 
-def _backend_for(problem: Problem, with_stats: bool, wanted: Wanted | None) -> backends.Backend:
+def _backend_for(
+    problem: Problem, with_stats: bool, wanted: Wanted | None, with_d_lse: bool = False
+) -> backends.Backend:
     if problem.q.is_cpu and problem.backend in _MEANS_THE_CPU:
         chosen = backends.working("cpu")  # it runs every call, so there is nothing to weigh
     else:
-        chosen = backends.load(choose(problem, with_stats, wanted)[0])
+        chosen = backends.load(choose(problem, with_stats, wanted, with_d_lse)[0])
     # With no scores there is nothing to fuse, and the formula knows what sinks then give.
     return backends.load("reference") if problem.is_empty else chosen
 
 
-def _observed(run: Callable[[], T], problem: Problem, with_stats: bool, wanted: Wanted | None) -> T:
+def _observed(
+    run: Callable[[], T],
+    problem: Problem,
+    with_stats: bool,
+    wanted: Wanted | None,
+    with_d_lse: bool = False,
+) -> T:
     """Runs a pass as a named event of torch's profiler, and tells `fastattn.report` of it."""
-    name, why = choose(problem, with_stats, wanted)
+    name, why = choose(problem, with_stats, wanted, with_d_lse)
     step, qkv = "backward" if wanted else "forward", (problem.q, problem.k, problem.v)
     with record_function(f"fastattn::{name}_{step}", list(qkv)):
         if not listeners or problem.is_empty or not events.can_time(problem.q):

@@ -13,10 +13,10 @@ from fastattn import _torch
 from fastattn.core import buffers
 from fastattn.core.mods import cells
 from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted, ceil_div
+from fastattn.core.variants import FEW_QUERIES
 
 DEVICE_TYPE = "cuda"
 MAX_HEAD_DIM = 256
-MAX_DECODE_QUERIES = 16
 # A split of the keys must be worth the merge, which reads the splits one after another.
 MIN_SPLIT_KEYS = 256
 MAX_SPLITS = 64
@@ -69,8 +69,8 @@ def unsupported(problem: Problem) -> str | None:
 
 def describe(problem: Problem) -> Description:
     p, queue, kernels = _readable_inputs(problem), _queue(problem), extension()
-    if p.max_q <= MAX_DECODE_QUERIES:
-        kernel, rows, keys = "decode", MAX_DECODE_QUERIES, kernels.DECODE_TILE
+    if p.max_q <= FEW_QUERIES:
+        kernel, rows, keys = "decode", FEW_QUERIES, kernels.DECODE_TILE
         block_mask, detail = _scan(queue, _as_decode_skips(p)), f"the keys in {_splits(p)} splits"
     else:
         kernel, rows, keys = kernels.forward_tiles(queue, p)
@@ -87,7 +87,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
     p, queue, block_mask = _readable_inputs(problem), _queue(problem), None
     out = buffers.new_like(problem, problem.q, p.v.shape[3])
     stats = buffers.new_stats(problem) if with_stats else None
-    if p.max_q <= MAX_DECODE_QUERIES:
+    if p.max_q <= FEW_QUERIES:
         _decode(queue, p, out, stats)
     else:
         block_mask = _scan(queue, p)

@@ -12,8 +12,8 @@ from torch.jit import is_tracing
 from fastattn import _torch, backends
 from fastattn.backends import cards, choice, tuning, verdicts
 from fastattn.backends.tuning import Work
-from fastattn.backends.variants import FEW_QUERIES, Variant
 from fastattn.core.problem import MAX_GPU_HEAD_DIM, MAX_HEAD_DIM
+from fastattn.core.variants import FEW_QUERIES, Variant
 
 __all__ = ["Work", "is_for_another_runtime", "why_torch", "work_of"]
 

@@ -1,6 +1,7 @@
 """Runs a function apart from its caller's state: in another thread, or in another process."""
 
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MOST_SECONDS = 300
+MOST_SECONDS = 300
 # It imports none of the caller's program, and keeps stdout for the result alone.
 _CHILD = """
 import os, pickle, sys
@@ -27,7 +28,11 @@ class ProcessFailed(Exception):
     """The other process gave no result."""
 
 
-def in_new_thread(function: Callable[..., T], *args: Any) -> T:
+class Stuck(Exception):
+    """The function hung, or crashed its process."""
+
+
+def in_new_thread(function: Callable[..., T], *args: Any, limited: bool = True) -> T:
     """The caller's modes, transforms, autocast, checkpoint hooks and profiler stay behind."""
     outcome: Future[T] = Future()
 
@@ -37,9 +42,11 @@ def in_new_thread(function: Callable[..., T], *args: Any) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="fastattn self-check")
+    thread = threading.Thread(target=run, name="fastattn self-check", daemon=True)
     thread.start()
-    thread.join()
+    thread.join(MOST_SECONDS if limited else None)
+    if thread.is_alive():
+        raise Stuck(f"it took over {MOST_SECONDS} s")
     return outcome.result()
 
 
@@ -52,16 +59,18 @@ def in_new_process(function: Callable[..., T], *args: Any) -> T:
             [sys.executable, "-c", _CHILD],
             input=pickle.dumps(sys.path) + pickle.dumps((function, args)),
             capture_output=True,
-            timeout=_MOST_SECONDS,
+            timeout=MOST_SECONDS,
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise ProcessFailed(f"it took over {_MOST_SECONDS} s") from None
+        raise Stuck(f"it took over {MOST_SECONDS} s") from None
     except OSError as error:
         raise ProcessFailed(str(error)) from error
     try:
         return pickle.loads(done.stdout)
     except Exception:
+        if -done.returncode in (signal.SIGSEGV, signal.SIGABRT):
+            raise Stuck(f"it crashed with {signal.Signals(-done.returncode).name}") from None
         lines = done.stderr.decode(errors="replace").strip().splitlines()
         # The last line that is not advice or part of a traceback.
         errors = [line for line in lines if "Error" in line and not line.startswith(" ")]

@@ -1,4 +1,4 @@
-"""Runs one kernel variant on a small input, and compares it with the formula in fp64 on the CPU."""
+"""Runs one kernel variant on small inputs, and compares it with the formula in fp64 on the CPU."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastattn import backends
-from fastattn.backends import reference, score_samples
-from fastattn.backends.variants import Variant, small_problem
+from fastattn.backends import reference, samples, score_samples
 from fastattn.core.problem import Problem, Result, Wanted
+from fastattn.core.variants import Variant
 
 # Of a result's scale. This check looks for broken code, and must never turn down a sound kernel
 # on a card that we have not seen, so it is looser than the conformance rule. It allows for TF32.
@@ -31,7 +31,13 @@ class Declined(Exception):
 
 def find_fault(backend: str, variant: Variant) -> str | None:
     """Which result is wrong and by how much, or None. It uses no autograd on the device."""
-    small = small_problem(variant)
+    faults = (_fault_on(small, backend, variant) for small in samples.small_problems(variant))
+    return next(filter(None, faults), None)
+
+
+def _fault_on(small: Problem, backend: str, variant: Variant) -> str | None:
+    if missing := set(variant.options) - small.options():
+        raise Declined(f"the check at first use has no sample of {', '.join(sorted(missing))}")
     problem = _map_tensors(small, lambda tensor: tensor.to(variant.device))
     if reason := backends.load(backend).unsupported(problem):
         raise Declined(reason)
@@ -39,19 +45,17 @@ def find_fault(backend: str, variant: Variant) -> str | None:
     if small.score_program:
         return _score_program_fault(backend, variant, small, problem, d_out)
     found = _results(backend, problem, d_out.to(variant.device), variant)
-    wide = _in_dtype(small, torch.float64)
-    exact = _results("reference", wide, d_out.double(), variant)
+    exact = _exact(small, d_out, variant)
 
     if small.precision != "int8" or backends.load(backend).describe(problem).precision != "int8":
         return _mismatch(found, exact, _allowed(exact, d_out, _eps(variant.dtype)))
     allowed = _allowed(exact, d_out, _eps(torch.bfloat16))
-    fault = _int8_fault(wide, found["the output"], exact.pop("the output"))
+    fault = _int8_fault(small, found["the output"], exact.pop("the output"))
     # Short calls of the same variant run the exact kernel.
-    settings = tuple("exact" if x == "int8" else x for x in variant.settings)
     return (
         fault
         or _mismatch(found, exact, allowed)
-        or find_fault(backend, variant._replace(settings=settings))
+        or _fault_on(small._replace(precision="exact"), backend, variant)
     )
 
 
@@ -65,7 +69,7 @@ def _score_program_fault(
     """
     smooth = score_samples.smooth_program("score_floats" in variant.options)
     try:
-        exact = _results("reference", _in_dtype(small, torch.float64), d_out.double(), variant)
+        exact = _exact(small, d_out, variant)
         found = _results(backend, problem, d_out.to(variant.device), variant)
         allowed = _allowed(exact, d_out, _eps(variant.dtype))
         fault = _mismatch(found, exact, allowed)
@@ -125,13 +129,18 @@ def _mismatch(found: Results, exact: Results, allowed: dict[str, float]) -> str 
     return None
 
 
-def _int8_fault(wide: Problem, found: Tensor, expected: Tensor) -> str | None:
+def _int8_fault(small: Problem, found: Tensor, expected: Tensor) -> str | None:
+    wide = _in_dtype(small, torch.float64)
     norms = wide._replace(v=wide.v.norm(dim=-1, keepdim=True))
     sizes = reference.forward(norms, False).out[..., 0]
     errors = (found.cpu().double() - expected).norm(dim=-1)
     if (errors <= _INT8_BOUND * sizes).all() and errors.norm() <= _INT8_TYPICAL * expected.norm():
         return None
     return f"the output is off by {errors.norm() / expected.norm():.1%}, past the bound of int8"
+
+
+def _exact(small: Problem, d_out: Tensor, variant: Variant) -> Results:
+    return _results("reference", _in_dtype(small, torch.float64), d_out.double(), variant)
 
 
 def _results(backend: str, problem: Problem, d_out: Tensor, variant: Variant) -> Results:
@@ -149,7 +158,11 @@ def _with_gradients(
         lse = result.stats.sum(0)
         results["the log-sum-exp"] = lse.masked_fill(lse.isneginf(), 0)
     if wanted:
-        gradients: Any = module.backward(problem, result, d_out, None, wanted)
+        d_lse = None
+        if variant.with_d_lse:
+            assert result.stats is not None
+            d_lse = _noise(d_out.shape[:3], seed=4).to(result.stats)
+        gradients: Any = module.backward(problem, result, d_out, d_lse, wanted)
         for name, is_wanted, gradient in zip(Wanted._fields, wanted, gradients, strict=True):
             if is_wanted and getattr(problem, name) is not None:
                 results[f"the gradient of {name}"] = gradient
@@ -173,4 +186,10 @@ def _in_dtype(problem: Problem, dtype: torch.dtype) -> Problem:
 
 
 def _map_tensors(problem: Problem, function: Callable[[Tensor], Tensor]) -> Problem:
-    return Problem._make(function(x) if isinstance(x, Tensor) else x for x in problem)
+    """A tensor keeps its strides of 0, which select code."""
+
+    def mapped(x: Tensor) -> Tensor:
+        distinct = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+        return function(distinct).expand(x.shape)
+
+    return Problem._make(mapped(x) if isinstance(x, Tensor) else x for x in problem)

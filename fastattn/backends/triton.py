@@ -18,6 +18,7 @@ from fastattn.core.problem import (
     Wanted,
     ceil_div,
 )
+from fastattn.core.variants import FEW_QUERIES
 
 _OLDEST_TRITON = (3, 6)
 _SMALLEST_TILE = 4
@@ -58,8 +59,8 @@ def describe(problem: Problem) -> Description:
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
-    decode = _kernels("decode")
-    run = decode.decode if problem.max_q <= decode.MAX_QUERIES else _kernels("forward").forward
+    has_few_queries = problem.max_q <= FEW_QUERIES
+    run = _kernels("decode").decode if has_few_queries else _kernels("forward").forward
     return _on_device(run, problem)
 
 

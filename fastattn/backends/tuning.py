@@ -17,7 +17,7 @@ import torch
 from fastattn import backends, files
 from fastattn.backends import cards
 from fastattn.backends.cards import Card
-from fastattn.backends.variants import Variant
+from fastattn.core.variants import Variant
 
 FORMAT = 1
 GPU_BACKENDS = ("triton", "cuda")
@@ -28,7 +28,26 @@ SHIPPED = Path(__file__).with_name("tuned")
 # packing. "bias" adds to every score. "unfused" is what none of torch's attention kernels has:
 # softcap, sinks and score functions.
 Work = Literal["dense", "causal", "masked", "bias", "unfused"]
-_MAY_SKIP_TILES = {"left", "q_lengths", "kv_lengths", "cu_seqlens_q", "mask_cells"}
+# The options that each work's timings stand for. Any other of `Problem.options()`, such as a new
+# one, makes a call "unfused", which is never timed.
+_TIMED_OPTIONS: dict[Work, tuple[str, ...]] = {
+    "dense": (
+        "q_offsets",
+        "page_table",
+        "seed",
+        "deterministic",
+        "precision",
+        "k_scales",
+        "v_scales",
+    ),
+    "causal": ("right",),
+    "masked": (
+        *("left", "q_lengths", "kv_lengths", "cu_seqlens_q", "cu_seqlens_k"),
+        *("mask_cells", "mask_bits"),
+    ),
+    "bias": ("relative_bias", "alibi_slopes"),
+}
+_WORK_OF = {name: work for work, names in _TIMED_OPTIONS.items() for name in names}
 
 
 class Kind(NamedTuple):
@@ -47,14 +66,11 @@ def kind_of(work: Work, dtype: torch.dtype, head_dim: int, decoding: bool, train
 
 
 def kind_of_variant(variant: Variant) -> Kind:
-    options, varies_by_head = set(variant.options), variant.bias and variant.bias[0]
-    work: Work = "causal" if "right" in options else "dense"
-    if variant.score_program or options & {"softcap", "sinks"}:
-        work = "unfused"
-    elif varies_by_head or options & {"relative_bias", "alibi_slopes"}:
-        work = "bias"  # whereas an additive mask is shared by the heads
-    elif variant.mask or variant.bias or options & _MAY_SKIP_TILES:
-        work = "masked"
+    works: list[Work] = [_WORK_OF.get(name, "unfused") for name in variant.options]
+    if variant.mask or variant.bias:
+        # An additive mask is shared by the heads.
+        works.append("bias" if variant.bias and variant.bias[0] else "masked")
+    work: Work = max(["dense", *works], key=get_args(Work).index)
     width = max(variant.head_dim, variant.value_dim)
     return kind_of(work, variant.dtype, width, variant.few_queries, variant.with_stats)
 

@@ -1,22 +1,16 @@
 """Checks each kernel variant at its first use on a card, and remembers how that went."""
 
 import contextlib
-import hashlib
-import importlib.util
-import json
 import threading
 import warnings
-from pathlib import Path
-from typing import Any
 
 import torch
 
-from fastattn import backends, files
+from fastattn import backends
 from fastattn.backends import cards, isolation, selfcheck, tuning
 from fastattn.backends.cards import Card
-from fastattn.backends.variants import Variant
-
-_CODE = {"triton": "fastattn.kernels", "cuda": "fastattn._cuda"}
+from fastattn.backends.verdict_files import VerdictFile
+from fastattn.core.variants import Variant
 
 _Key = tuple[str, Variant, tuning.Tuning | None]
 _refusals: dict[_Key, str | None] = {}
@@ -76,28 +70,56 @@ def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | No
     tuned = tuning.for_card(card)
     if tuned and tuned.found_wrong(backend, tuning.kind_of_variant(variant)):
         return "fastattn tune found it wrong"
-    subject = _subject(backend, card, variant)
-    digest = hashlib.sha256(json.dumps(subject).encode()).hexdigest()
-    path = cards.folder(card) / "verdicts" / f"{backend}-{digest[:24]}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads(path.read_bytes())["fault"]
-    if _is_capturing(variant.device):
-        # A check allocates and waits for the device. In any thread, that could end the capture.
-        fault, is_lasting = isolation.in_new_process(
-            _set_up_and_check, backend, card, variant, tuned
-        )
-    else:
-        fault, is_lasting = isolation.in_new_thread(_check, backend, variant)
-    if is_lasting:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            files.write_whole(path, json.dumps(subject | {"fault": fault}, indent=1).encode())
+    file = VerdictFile(backend, card, variant)
+    with contextlib.suppress(LookupError):
+        return file.read()
+    # A check allocates and waits for the device. In any thread, that could end a capture.
+    is_capturing = _is_capturing(variant.device)
+    if not is_capturing:
+        isolation.in_new_thread(_wait_for, variant.device, limited=False)  # for the caller's work
+    with file.attempt() as was_abandoned:
+        fault: str | None
+        if is_capturing:
+            fault, is_lasting = _check_elsewhere(backend, card, variant)
+        elif was_abandoned:
+            try:
+                fault, is_lasting = _check_elsewhere(backend, card, variant)
+            except isolation.ProcessFailed as failure:
+                return f"an earlier check never ended, and a new process failed ({failure})"
+        else:
+            fault, is_lasting = _check_here(backend, card, variant)
+        if is_lasting:
+            file.write(fault)
     return fault
 
 
+def _check_here(backend: str, card: Card, variant: Variant) -> tuple[str | None, bool]:
+    """As `_check`. The caller's other streams can spoil it, so a fault lasts only if confirmed."""
+    try:
+        fault, is_lasting = isolation.in_new_thread(_check, backend, variant)
+    except isolation.Stuck as stuck:
+        fault, is_lasting = str(stuck), True
+    if fault is None or not is_lasting:
+        return fault, is_lasting
+    try:
+        confirmed, is_lasting = _check_elsewhere(backend, card, variant)
+    except isolation.ProcessFailed:
+        return fault, False
+    if confirmed is None:
+        return f"{fault}. It passes in a new process, so look for the cause in this program", False
+    return confirmed, is_lasting
+
+
+def _check_elsewhere(backend: str, card: Card, variant: Variant) -> tuple[str | None, bool]:
+    tuned = tuning.for_card(card)
+    try:
+        return isolation.in_new_process(_set_up_and_check, backend, card, variant, tuned)
+    except isolation.Stuck as stuck:
+        return str(stuck), True
+
+
 def _check(backend: str, variant: Variant) -> tuple[str | None, bool]:
-    """The fault, and whether it is the kernel's own and will be there in the next process too."""
-    _wait_for(variant.device)  # an error of the caller's earlier work is not the kernel's
+    """The fault, and whether it will be there in the next process too."""
     try:
         return selfcheck.find_fault(backend, variant), True
     except (selfcheck.Declined, MemoryError, torch.OutOfMemoryError):
@@ -119,24 +141,9 @@ def _set_up_and_check(
         raise RuntimeError(f"{variant.device} is another card there")
     torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"
     tuning.use(card, tuned)
+    _wait_for(variant.device)  # a card that this process cannot use is not the kernel's fault
     return _check(backend, variant)
 
 
 def _wait_for(device: torch.device) -> None:
     torch.ones(1, device=device).item()
-
-
-def _subject(backend: str, card: Card, variant: Variant) -> dict[str, Any]:
-    """All that a verdict depends on. The kernels' files tell builds of one version apart."""
-    spec = importlib.util.find_spec(_CODE[backend])
-    code = Path(spec.origin) if spec and spec.origin else None
-    paths = [] if code is None else code.parent.glob("*.py") if code.suffix == ".py" else [code]
-    tuned = tuning.for_card(card)
-    return {
-        "card": card._asdict(),
-        "backend": backend,
-        "versions": tuning.versions(),
-        "code": sorted(f"{p.name} {p.stat().st_size} {p.stat().st_mtime_ns}" for p in paths),
-        "tiles": tuned.tiles if tuned and backend == "triton" else [],
-        "variant": {name: str(x) for name, x in variant._asdict().items() if name != "device"},
-    }

@@ -12,13 +12,13 @@ import torch
 
 from fastattn.backends import tuning
 from fastattn.backends.tuning import MeasuredTiles, Timing, Tuning, Work
-from fastattn.backends.variants import FEW_QUERIES
 from fastattn.bench.contenders import BASELINE
 from fastattn.bench.inputs import Inputs
 from fastattn.bench.measure import FORWARD, TRAINING, Job
 from fastattn.bench.results import Row
 from fastattn.bench.timing import Effort
 from fastattn.bench.workloads import Workload
+from fastattn.core.variants import FEW_QUERIES
 
 Size = tuple[int, int, int, int]  # batch, heads, queries, keys
 

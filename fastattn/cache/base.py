@@ -245,7 +245,8 @@ class Cache(ABC):
             # A block mask cannot be cut, so the call covers as many keys as it does.
             uncut = tables["mask"] if is_block_mask(options.get("mask")) else 0
             width = self._width(max(longest, min(uncut, self.capacity)))
-            if known.count(width) == len(known):
+            # On a GPU this would be another variant than the one that a graph then captures.
+            if self._is_on_cpu and known.count(width) == len(known):
                 lengths = None
         for name in tables:
             options[name] = fitting.fitted(name, options[name], longest, width)

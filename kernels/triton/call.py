@@ -8,45 +8,26 @@ from torch import Tensor
 
 from fastattn.core import dropout
 from fastattn.core.problem import Problem, ceil_div
+from fastattn.core.variants import variant_of
 from fastattn.kernels import devices, structs, tiles
-from fastattn.kernels.plan import LARGEST_FOLDED_SCALE, SMALLEST_FOLDED_SCALE, plan_for
+from fastattn.kernels.plan import plan_for
 from fastattn.kernels.structs import Operands, Table, Tiles, View
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-_TENSORS = Operands._fields.index("batch")
 _NO_DESCRIPTORS = (None,) * 4
 _new: Any = tuple.__new__  # makes a named tuple in half the time that its constructor takes
 
 
 class Call:
-    """`few_queries` is for the decode kernel, which takes masks and biases as they lie."""
+    """A problem's operands and plan. `few_queries` is for the decode kernel."""
 
     def __init__(self, problem: Problem, few_queries: bool = False) -> None:
         p = self.problem = problem
         self.device = devices.device_at(p.q.get_device())
-        mask, mask_form = _per_score(p.mask, few_queries)
-        bias, bias_form = _per_score(p.bias, few_queries)
+        plan = self.plan = plan_for(self.device, variant_of(p), few_queries)
+        mask, bias = _per_score(p.mask, plan.mask_form), _per_score(p.bias, plan.bias_form)
         self.operands = _operands(p, mask, bias)
-        dtype = p.q.dtype
-        self.plan = plan_for(
-            self.device,
-            dtype,
-            p.q.shape[3],
-            p.v.shape[3],
-            tuple([x is not None for x in self.operands[:_TENSORS]]),
-            few_queries,
-            mask_form,
-            p.has_key_mask,
-            bias_form,
-            bias and bias.data.dtype,
-            bias is not None and bias.data.shape[1] == 1,
-            p.softcap > 0,
-            p.score_program,
-            None if p.score_integers is None else p.score_integers.dtype,
-            SMALLEST_FOLDED_SCALE < p.scale <= LARGEST_FOLDED_SCALE,
-            dtype is torch.float32 and _allows_tf32(p),
-        )
 
     def slot(self, kernel: str) -> tiles.Slot:
         return self.plan.slots[kernel]
@@ -55,18 +36,23 @@ class Call:
         return tiles.choose(self.plan.slots[kernel])
 
     def launch(self, kernel: JITFunction, programs: int, shape: Tiles, *args: Any) -> None:
-        self.device.launch(kernel, programs, self.plan.variant(shape), self.operands, *args)
+        self.device.launch(kernel, programs, self.plan.config(shape), self.operands, *args)
 
-    def descriptors(self, first: View, second: View, rows: int) -> tuple[Any, ...]:
-        """For streaming by TMA two tensors that are as wide as q and v: one for each piece of each.
-
-        All four are None where that cannot be done.
-        """
-        if not self.plan.has_descriptors:
+    def key_descriptors(self, rows: int) -> tuple[Any, ...]:
+        """For streaming k and v by TMA: one for each piece of each, or else four of None."""
+        if not self.plan.streams_keys_by_tma:
             return _NO_DESCRIPTORS
+        return self._descriptors(self.operands.k, self.operands.v, rows)
+
+    def query_descriptors(self, d_out: View, rows: int) -> tuple[Any, ...]:
+        """The same for q and the output's gradient."""
+        if not self.plan.streams_queries_by_tma:
+            return _NO_DESCRIPTORS
+        return self._descriptors(self.operands.q, d_out, rows)
+
+    def _descriptors(self, first: View, second: View, rows: int) -> tuple[Any, ...]:
         first_pieces, second_pieces = self.plan.pieces
-        found = _descriptors(first, rows, first_pieces) + _descriptors(second, rows, second_pieces)
-        return found if len(found) == 4 else _NO_DESCRIPTORS
+        return _descriptors(first, rows, first_pieces) + _descriptors(second, rows, second_pieces)
 
     def section(self, heads: int, streamed: int, group: int = 1) -> int:
         """How many of `heads` can run together, with their streamed rows in half of the cache."""
@@ -117,31 +103,25 @@ def _is_aligned(tensor: Tensor, multiple: int) -> bool:
     return (column == 1 or tensor.shape[3] == 1) and (batch | head | row) % multiple == 0
 
 
-def _per_score(tensor: Tensor | None, few_queries: bool) -> tuple[View | None, int]:
+def _per_score(tensor: Tensor | None, form: int) -> View | None:
     if tensor is None:
-        return None, structs.ABSENT.value
+        return None
     if tensor.dtype == torch.bool:
         tensor = tensor.view(torch.uint8)
     if 0 in tensor.stride():
         tensor = _distinct_rows(tensor)
-    _, heads, queries, keys = tensor.shape
-    if few_queries and (heads > 1 or queries > 1):
-        return broadcast_view(tensor), structs.STRIDED.value
-    if queries == 1:
-        return broadcast_view(tensor), structs.PER_KEY.value
-    if keys == 1:
-        return broadcast_view(tensor), structs.PER_QUERY.value
-    multiple = 16 // tensor.element_size()
-    if keys % multiple or not _is_aligned(tensor, multiple):
-        copy = tensor.new_empty(*tensor.shape[:3], ceil_div(keys, multiple) * multiple)
-        copy[..., :keys] = tensor
-        copy[..., keys:] = 0
-        tensor = copy
-    return broadcast_view(tensor), structs.ALIGNED.value
+    if form == structs.ALIGNED.value:
+        keys, multiple = tensor.shape[3], 16 // tensor.element_size()
+        if keys % multiple or not _is_aligned(tensor, multiple):
+            copy = tensor.new_empty(*tensor.shape[:3], ceil_div(keys, multiple) * multiple)
+            copy[..., :keys] = tensor
+            copy[..., keys:] = 0
+            tensor = copy
+    return broadcast_view(tensor)
 
 
 def _descriptors(source: View, rows: int, pieces: tuple[int, ...]) -> tuple[Any, ...]:
-    """One for each piece and None for a missing one, or nothing for a broadcast tensor."""
+    """One for each piece and None for a missing one."""
     tensor, batch, head, row, _ = source
     shape = list(tensor.shape)
     # The stride of an axis of size 1 is never used, but it must look valid.
@@ -151,18 +131,10 @@ def _descriptors(source: View, rows: int, pieces: tuple[int, ...]) -> tuple[Any,
         row if shape[2] > 1 else 8,
         1,
     ]
-    if 0 in strides:
-        return ()
     first = _Descriptor(tensor, shape, strides, [1, 1, rows, pieces[0]])
     if len(pieces) == 1:
         return first, None
     return first, _Descriptor(tensor, shape, strides, [1, 1, rows, pieces[1]])
-
-
-def _allows_tf32(p: Problem) -> bool:
-    if p.precision is None:
-        return torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return p.precision == "high"
 
 
 def _operands(p: Problem, mask: View | None, bias: View | None) -> Operands:

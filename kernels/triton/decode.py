@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from fastattn.core import buffers
 from fastattn.core.problem import Problem, Result, ceil_div
+from fastattn.core.variants import FEW_QUERIES
 from fastattn.kernels.call import Call, planes_view, view
 from fastattn.kernels.memory import stream_keys
 from fastattn.kernels.primitives import INF
@@ -29,7 +30,6 @@ from fastattn.kernels.softmax import (
 from fastattn.kernels.structs import BlockBits, Operands, TileLists, Tiles, View
 from fastattn.kernels.tile_lists import list_tiles
 
-MAX_QUERIES = 16
 PROGRAMS_PER_PROCESSOR = 2
 FEWEST_KEYS_PER_SPLIT = 256
 MAX_SPLITS = tl.constexpr(128)
@@ -149,7 +149,7 @@ def decode(problem: Problem) -> Result:
     lists = bits = None
     if p.mask_cells is not None:
         scanned = scan(call)
-        lists, bits = list_tiles(call, scanned, shape._replace(held=MAX_QUERIES)), scanned.bits
+        lists, bits = list_tiles(call, scanned, shape._replace(held=FEW_QUERIES)), scanned.bits
     call.launch(decode_kernel, programs * splits, shape, lists, bits, *args)
     # Also when there is nothing to merge, so that no step waits for the compiler as a cache grows.
     call.launch(merge_kernel, merged, _MERGE_TILES, *args)

@@ -1,6 +1,7 @@
 """Describes a forward pass without running it."""
 
 from fastattn.core.problem import Description, Problem
+from fastattn.core.variants import FEW_QUERIES
 from fastattn.kernels import decode
 from fastattn.kernels.call import Call
 from fastattn.kernels.int8 import int8_tiles, runs_in_int8
@@ -10,7 +11,7 @@ from fastattn.kernels.tile_lists import list_tiles
 
 
 def describe(problem: Problem) -> Description:
-    few_queries = problem.max_q <= decode.MAX_QUERIES
+    few_queries = problem.max_q <= FEW_QUERIES
     call = Call(problem, few_queries)
     shape = call.tiles("decode" if few_queries else "forward")
     precision = "high" if call.plan.uses_tf32 else "exact"
@@ -24,7 +25,7 @@ def describe(problem: Problem) -> Description:
     if few_queries:
         _, splits = decode.count_programs(call, shape)
         detail = f"decode with {detail}, keys split {splits} ways"
-    elif call.descriptors(call.operands.k, call.operands.v, shape.streamed)[0] is not None:
+    elif call.plan.streams_keys_by_tma:
         detail += ", read through tensor descriptors"
     skipped = 1 - counts.sum().item() / room.numel()
     return Description(call.device.name, skipped, detail, precision)

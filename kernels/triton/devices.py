@@ -1,7 +1,7 @@
 """Compiles and launches kernels.
 
 Triton's own launcher compiles again whenever an integer becomes 1 or a multiple of 16, and takes
-long over this many arguments. Here the signature is stated: no number ever selects a variant.
+long over this many arguments. Here the signature is stated: no number ever selects code.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 
 import triton
 from fastattn.kernels.primitives import INTERPRETED
-from fastattn.kernels.structs import Bits, Table, TableSums, TileLists, Variant, View
+from fastattn.kernels.structs import Bits, Config, Table, TableSums, TileLists, View
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
@@ -28,7 +28,7 @@ _OF_ANY_DTYPE = frozenset((View, TableSums))
 
 
 class Device:
-    """A target to compile for. The last parameter of each kernel is its `Variant`."""
+    """A target to compile for. The last parameter of each kernel is its `Config`."""
 
     def __init__(
         self, target: GPUTarget, shared_memory: int, processors: int, cache: int, index: int = 0
@@ -47,25 +47,25 @@ class Device:
         self.has_vector_atomics = self.ptx and target.arch >= 90
         self.kernels: dict[tuple[Any, ...], CompiledKernel] = {}
 
-    def launch(self, kernel: JITFunction, programs: int, variant: Variant, *args: Any) -> None:
+    def launch(self, kernel: JITFunction, programs: int, config: Config, *args: Any) -> None:
         """With no programs the kernel is only compiled."""
-        # The variant fixes the operands' types, but not those of the other arguments.
+        # The config fixes the operands' types, but not those of the other arguments.
         types = [x.data.dtype if type(x) in _OF_ANY_DTYPE else type(x) for x in args]
-        key = (kernel.fn, variant, *types)
+        key = (kernel.fn, config, *types)
         compiled = self.kernels.get(key)
         if compiled is None:
-            compiled = self.kernels[key] = self.compile(kernel, variant, args)
+            compiled = self.kernels[key] = self.compile(kernel, config, args)
         if programs:
-            self.run(compiled, programs, (*args, variant))
+            self.run(compiled, programs, (*args, config))
 
-    def compile(self, kernel: JITFunction, variant: Variant, args: Any) -> CompiledKernel:
-        """With as many of the variant's pipeline stages as shared memory holds."""
-        source = source_of(kernel, variant, args)
+    def compile(self, kernel: JITFunction, config: Config, args: Any) -> CompiledKernel:
+        """With as many of the config's pipeline stages as shared memory holds."""
+        source = source_of(kernel, config, args)
         # Where it has to spill and is given no limit, ptxas may fall back to 32 registers.
         limits = {"maxnreg": 255} if self.ptx and kernel.__name__ == "keys_kernel" else {}
-        for stages in range(variant.stages, 0, -1):
+        for stages in range(config.stages, 0, -1):
             # Fusion would round a score differently from one kernel to the next.
-            options = {"num_warps": variant.warps, "num_stages": stages, "enable_fp_fusion": False}
+            options = {"num_warps": config.warps, "num_stages": stages, "enable_fp_fusion": False}
             compiled = triton.compile(source, self.target, options | limits)
             if compiled.metadata.shared <= self.shared_memory:
                 return compiled
@@ -90,9 +90,9 @@ class Interpreter(Device):
         super().__init__(GPUTarget("cuda", 90, 32), 0, processors=4, cache=2**18)
         self.name, self.ptx = "interpreter", False
 
-    def launch(self, kernel: JITFunction, programs: int, variant: Variant, *args: Any) -> None:
+    def launch(self, kernel: JITFunction, programs: int, config: Config, *args: Any) -> None:
         with numpy.errstate(all="ignore"):
-            kernel[(programs,)](*args, variant)
+            kernel[(programs,)](*args, config)
 
 
 @functools.cache
@@ -106,8 +106,8 @@ def device_at(index: int) -> Device:
     return Device(target, shared_memory, card.multi_processor_count, card.L2_cache_size, index)
 
 
-def source_of(kernel: JITFunction, variant: Variant, args: Any) -> ASTSource:
-    constants: dict[tuple[int, ...], Any] = {(len(args),): variant}
+def source_of(kernel: JITFunction, config: Config, args: Any) -> ASTSource:
+    constants: dict[tuple[int, ...], Any] = {(len(args),): config}
     attributes: dict[tuple[int, ...], Any] = {}
     types = [_type(arg, (n,), constants, attributes) for n, arg in enumerate(args)]
     signature = dict(zip(kernel.arg_names, [*types, "constexpr"], strict=True))

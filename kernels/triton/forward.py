@@ -99,7 +99,7 @@ def forward(problem: Problem) -> Result:
         forward_kernel,
         p.batch * operands.heads * ceil_div(p.max_q, shape.held),
         shape,
-        *call.descriptors(operands.k, operands.v, shape.streamed),
+        *call.key_descriptors(shape.streamed),
         round_keys(call, shape) if is_rounded else None,
         list_tiles(call, scanned, shape) if scanned.needs_lists else None,
         scanned.bits,

@@ -10,7 +10,7 @@ A warp holds blocks of 16 x 8. In each, lane 4g + t has rows g and g + 8, and co
 import triton
 import triton.language as tl
 from fastattn.kernels.rows import piece_width
-from fastattn.kernels.structs import Variant
+from fastattn.kernels.structs import Config
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def is_transposed(width: int, queries: int) -> bool:
 
 
 @triton.constexpr_function
-def divides_by_rows(c: Variant) -> bool:
+def divides_by_rows(c: Config) -> bool:
     """Whether the warps can divide the products that give dQ by rows, as they do the others.
 
     wgmma divides the columns too when it runs out of rows.
@@ -55,7 +55,7 @@ def divides_by_rows(c: Variant) -> bool:
 
 
 @triton.constexpr_function
-def _axes(c: Variant, of_fragments: bool) -> tuple[str, ...]:
+def _axes(c: Config, of_fragments: bool) -> tuple[str, ...]:
     """The digits of an element's index in the matrix, or among the fragments, highest first."""
     if not of_fragments:
         across = ("warps across", "blocks across") if c.wgmma else ("blocks across", "warps across")
@@ -67,13 +67,13 @@ def _axes(c: Variant, of_fragments: bool) -> tuple[str, ...]:
 
 
 @triton.constexpr_function
-def _order(c: Variant, of_fragments: bool) -> tuple[int, ...]:
+def _order(c: Config, of_fragments: bool) -> tuple[int, ...]:
     """The permutation that leads from these axes to the others."""
     return tuple(map(_axes(c, of_fragments).index, _axes(c, not of_fragments)))
 
 
 @triton.constexpr_function
-def _sizes(rows: int, columns: int, c: Variant, of_fragments: bool) -> tuple[int, ...]:
+def _sizes(rows: int, columns: int, c: Config, of_fragments: bool) -> tuple[int, ...]:
     """Divides the product among the warps as Triton does."""
     high, wide, down, across = rows // 16, columns // 8, 1, 1
     while down * across < c.warps and high * wide > 1:

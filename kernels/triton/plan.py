@@ -1,95 +1,79 @@
-"""What is worked out once for each kind of call, whatever its lengths, strides and addresses."""
+"""What is worked out once for each variant, whatever its lengths, strides and addresses."""
 
 import functools
-import math
-from typing import NamedTuple
 
-import torch
-
+from fastattn.core.variants import Axes, Variant
 from fastattn.kernels import structs, tiles
 from fastattn.kernels.devices import Device
 from fastattn.kernels.rows import pieces_of
 from fastattn.kernels.score_hooks import SOFT_CAP, hook_for
-from fastattn.kernels.structs import Operands, Tiles, Variant
+from fastattn.kernels.structs import Config, Operands, Tiles
 
-# Between these, scale * log2(e) is not flushed to zero, and is at most 1 as `softmax` needs.
-SMALLEST_FOLDED_SCALE = 1e-30
-LARGEST_FOLDED_SCALE = math.log(2)
 _COPY_ELEMENTS = 4096  # in a tile of a kernel that only moves rows
-
-
-class Kind(NamedTuple):
-    device: Device
-    dtype: torch.dtype
-    head_dim: int
-    value_dim: int
-    tensors: tuple[bool, ...]  # which of the tensors among the `Operands` are given
-    few_queries: bool
-    mask_form: int
-    key_mask: bool
-    bias_form: int
-    bias_dtype: torch.dtype | None
-    heads_share_bias: bool
-    softcap: bool
-    score_program: str | None
-    integers_dtype: torch.dtype | None
-    can_fold_scale: bool
-    allows_tf32: bool
+_TENSORS = Operands._fields[: Operands._fields.index("batch")]
+# Variants that differ only in what these kernels read as they run get the same object.
+_config = functools.cache(Config)
 
 
 class Plan:
-    def __init__(self, kind: Kind) -> None:
-        self.device = device = kind.device
-        fields = zip(Operands._fields, kind.tensors, strict=False)
-        given = {name for name, is_given in fields if is_given}
-        self.few_queries = kind.few_queries
-        hook = SOFT_CAP if kind.softcap else None
-        if kind.score_program is not None:
-            hook = hook_for(kind.score_program)
+    """`few_queries` is for the decode kernel, which takes masks and biases as they lie."""
+
+    def __init__(self, device: Device, variant: Variant, few_queries: bool) -> None:
+        self.device, self.few_queries = device, few_queries
+        given = {"q", "k", "v", *variant.options}.intersection(_TENSORS)
+        given.update(name for name in ("mask", "bias") if getattr(variant, name))
+        self.mask_form = _form(variant.mask, few_queries)
+        self.bias_form = _form(variant.bias, few_queries)
+        self.has_key_mask = variant.has_key_mask
+        hook = SOFT_CAP if "softcap" in variant.options else None
+        if variant.score_program is not None:
+            hook = hook_for(variant.score_program)
         self.reads_floats = hook is not None and hook.add_gradients is not None
-        self.mask_is_scanned = "mask" in given and not kind.few_queries
+        self.mask_is_scanned = "mask" in given and not few_queries
         # A bias that serves as a mask is shared by the heads, so its scan is cheap. But the scan's
         # bound on the scores would not hold after a score function.
-        self.bias_is_scanned = kind.heads_share_bias and not (
-            kind.few_queries or kind.score_program
-        )
-        size = kind.dtype.itemsize
-        self.row_bytes = (kind.head_dim + kind.value_dim) * size
-        self.pieces = pieces_of(kind.head_dim), pieces_of(kind.value_dim)
-        self.has_descriptors = (
+        heads_share_bias = variant.bias is not None and not variant.bias[0]
+        self.bias_is_scanned = heads_share_bias and not (few_queries or variant.score_program)
+        size = variant.dtype.itemsize
+        self.row_bytes = (variant.head_dim + variant.value_dim) * size
+        self.pieces = pieces_of(variant.head_dim), pieces_of(variant.value_dim)
+        has_descriptors = (
             device.has_descriptors
             and not given & {"page_table", "k_scales"}
             and size == 2
-            and kind.head_dim % 8 == kind.value_dim % 8 == 0
+            and variant.head_dim % 8 == variant.value_dim % 8 == 0
         )
-        width = next(w for w in tiles.WIDTHS if w >= max(kind.head_dim, kind.value_dim))
+        self.streams_keys_by_tma = has_descriptors and not variant.repeated_keys
+        self.streams_queries_by_tma = has_descriptors and not variant.repeated_queries
+        width = next(w for w in tiles.WIDTHS if w >= max(variant.head_dim, variant.value_dim))
         self.copy_rows = min(structs.CELL.value, _COPY_ELEMENTS // width)
 
         is_changed = hook is not None or bool(given & {"bias", "relative_bias", "alibi_slopes"})
-        with_options = is_changed or "seed" in given or kind.mask_form == structs.STRIDED.value
+        with_options = is_changed or "seed" in given or self.mask_form == structs.STRIDED.value
         self.slots = {
             kernel: tiles.Slot(device.name, size, width, kernel, with_options)
             for kernel in (*tiles.TUNABLE, "bias")
         }
-        self.uses_tf32 = kind.allows_tf32 and device.ptx
+        self.uses_tf32 = variant.tf32 and device.ptx
+        dtypes = f"{variant.dtype}_{variant.bias_dtype}_{variant.score_integers}"
         fixed = functools.partial(
-            Variant,
-            dtypes=f"{kind.dtype}_{kind.bias_dtype}_{kind.integers_dtype}".replace("torch.", ""),
+            _config,
+            dtypes=dtypes.replace("torch.", ""),
             tensors="_".join(sorted(given)),
-            head_dim=kind.head_dim,
-            value_dim=kind.value_dim,
-            few_queries=kind.few_queries,
-            mask=kind.mask_form,
-            bias=kind.bias_form,
+            head_dim=variant.head_dim,
+            value_dim=variant.value_dim,
+            few_queries=few_queries,
+            mask=self.mask_form,
+            bias=self.bias_form,
             mask_is_scanned=self.mask_is_scanned,
             bias_is_scanned=self.bias_is_scanned,
             block_mask="mask_cells" in given,
-            key_mask=kind.key_mask,
+            key_mask=self.has_key_mask,
             padded_queries=bool(given & {"cu_seqlens_q", "q_lengths"}),
-            padded_keys=bool(given & {"cu_seqlens_k", "kv_lengths"}) or kind.key_mask,
+            padded_keys=bool(given & {"cu_seqlens_k", "kv_lengths"}) or self.has_key_mask,
             relative_bias="relative_bias" in given,
             hook=hook,
-            only_scaled=not is_changed and kind.can_fold_scale and size == 2,
+            only_scaled=not is_changed and not variant.unusual_scale and size == 2,
             precision="tf32" if self.uses_tf32 else "ieee",
             ptx=device.ptx,
             wgmma=device.has_wgmma,
@@ -97,13 +81,22 @@ class Plan:
         )
 
         @functools.cache
-        def variant(shape: Tiles) -> Variant:
+        def config(shape: Tiles) -> Config:
             return fixed(*shape)
 
-        self.variant = variant
+        self.config = config
 
 
-@functools.cache
-def plan_for(*kind: object) -> Plan:
-    """Takes the fields of a `Kind`."""
-    return Plan(Kind._make(kind))
+plan_for = functools.cache(Plan)
+
+
+def _form(varies: Axes | None, few_queries: bool) -> int:
+    """How a mask or bias is read."""
+    if varies is None:
+        return structs.ABSENT.value
+    heads, queries, keys = varies
+    if few_queries and (heads or queries):
+        return structs.STRIDED.value
+    if not queries:
+        return structs.PER_KEY.value
+    return structs.ALIGNED.value if keys else structs.PER_QUERY.value

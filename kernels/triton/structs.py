@@ -1,4 +1,4 @@
-"""What every kernel is given: `Operands` at run time, and a `Variant` at compile time."""
+"""What every kernel is given: `Operands` at run time, and a `Config` at compile time."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -79,7 +79,7 @@ class TileLists(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A `Problem`. The tensors that are None select a variant, and no number does."""
+    """A `Problem`. The tensors that are None select code, and no number does."""
 
     q: View
     k: View
@@ -151,7 +151,7 @@ class ScoreHook:
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class Config:
     """What is fixed at compile time. Each is made once, so a launch hashes only its identity."""
 
     held: int

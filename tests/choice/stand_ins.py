@@ -74,7 +74,7 @@ def pretended(architecture, installed=("triton", "cuda")):
         mock.patch.object(cuda, "_architecture", built_for),
         mock.patch.object(selfcheck, "find_fault", find_fault),
         mock.patch.object(verdicts, "_wait_for"),
-        mock.patch.object(isolation, "in_new_thread", lambda function, *args: function(*args)),
+        mock.patch.object(isolation, "in_new_thread", lambda function, *args, **_: function(*args)),
     ):
         yield
     _forget_the_machine()

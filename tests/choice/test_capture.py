@@ -9,10 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import fastattn
-from fastattn.backends import cards, choice, isolation, selfcheck, triton, tuning, verdicts
-from fastattn.backends.variants import Variant
+from fastattn.backends import cards, choice, isolation, samples, triton, tuning, verdicts
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import Result, Wanted
+from fastattn.core.variants import Variant
 from tests.choice.stand_ins import INTERPRETER, forget, pretended
 from tests.dropin.support import naive
 
@@ -26,7 +26,7 @@ def capturing(interpreted_card, monkeypatch):
     """While it returns True, to allocate for a check or wait for the device fails the test."""
     is_capturing = mock.Mock(return_value=True)
     monkeypatch.setattr(verdicts, "_is_capturing", is_capturing)
-    for module, name in ((verdicts, "_wait_for"), (selfcheck, "small_problem")):
+    for module, name in ((verdicts, "_wait_for"), (samples, "small_problems")):
         real = getattr(module, name)
 
         def guarded(*args, real=real):

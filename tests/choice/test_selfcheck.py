@@ -11,7 +11,17 @@ from torch.utils.checkpoint import checkpoint
 
 import fastattn
 from fastattn import backends, conformance
-from fastattn.backends import cards, handover, selfcheck, triton, tuning, variants, verdicts
+from fastattn.backends import (
+    cards,
+    handover,
+    isolation,
+    samples,
+    selfcheck,
+    triton,
+    tuning,
+    verdicts,
+)
+from fastattn.core import variants
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import Wanted
 from tests.choice.stand_ins import INTERPRETER, forget
@@ -21,6 +31,15 @@ from tests.dropin.support import naive, with_gradients
 
 def inputs(grad=False):
     return [torch.randn(1, 2, 40, 16, requires_grad=grad) for _ in range(3)]
+
+
+@pytest.fixture(autouse=True)
+def _confirmed_in_this_process(monkeypatch):
+    """A new one would not see the faults that these tests plant."""
+    monkeypatch.setattr(isolation, "in_new_process", lambda function, *args: function(*args))
+    monkeypatch.setattr(
+        verdicts, "_set_up_and_check", lambda name, _, x, __: verdicts._check(name, x)
+    )
 
 
 @pytest.fixture
@@ -53,7 +72,7 @@ def test_a_wrong_kernel_is_never_chosen(interpreted_card, wrong_forward, checks)
         with pytest.raises(RuntimeError, match=r"triton back end cannot run .* failed its check"):
             fastattn.attention(q, k, v, causal=True, backend="triton")
         forget()
-    assert checks.call_count == 1
+    assert checks.call_count == 2  # found and confirmed
     assert fastattn.explain(q, k, v).backend == "triton"
 
 
@@ -83,19 +102,6 @@ def test_a_kernel_that_cannot_compile_is_tried_again_by_the_next_process(interpr
         assert "no C compiler" in handover._why_torch_on_a_gpu(q, k, v, "unfused", 0.0)
     forget()
     assert fastattn.explain(q, k, v).backend == "triton"
-
-
-def test_a_kernel_that_spoils_the_device_is_not_run_by_the_next_process(interpreted_card, checks):
-    illegal = RuntimeError("an illegal memory access was encountered")
-    with (
-        mock.patch.object(triton, "forward", side_effect=illegal),
-        mock.patch.object(verdicts, "_wait_for", side_effect=[None, illegal]),
-    ):
-        for _ in range(2):
-            with pytest.warns(UserWarning, match="left the GPU unusable"):
-                assert fastattn.explain(*inputs()).backend == "reference"
-            forget()
-    assert checks.call_count == 1
 
 
 def test_a_full_card_gives_no_verdict(interpreted_card):
@@ -156,23 +162,33 @@ def variant_of_case(case, device="cpu"):
     problem = conformance.make_call(case, device).problem()
     tensors = [getattr(problem, name) for name in Wanted._fields]
     wanted = Wanted(*(tensor is not None and tensor.requires_grad for tensor in tensors))
-    return variants.variant_of(problem, any(wanted), wanted if any(wanted) else None)
+    with_d_lse = any(wanted) and ("lse", "on") in case.features
+    return variants.variant_of(problem, any(wanted), wanted if any(wanted) else None, with_d_lse)
 
 
 def test_the_small_call_has_the_variant_that_it_stands_for_and_a_sound_kernel_passes():
     limits = conformance.Limits(head_dim=128, length=257)
     cases = conformance.option_cases(limits)
-    cases = [*cases[::3], *cases[-6:], *(conformance.random_case(limits, n) for n in range(12))]
+    shared = conformance.Case(torch.float16, features=(("strides", "shared"), ("layout", "packed")))
+    cases = [
+        *cases[::3],
+        *cases[-6:],
+        shared,
+        *(conformance.random_case(limits, n) for n in range(12)),
+    ]
     for case in cases:
         variant = variant_of_case(case)
-        small = variants.small_problem(variant)
-        assert variants.variant_of(small, variant.with_stats, variant.wanted) == variant, case
+        for small in samples.small_problems(variant):
+            assert variants.variant_of(small, *variant[-3:]) == variant, case
         assert selfcheck.find_fault("cpu", variant) is None, case
 
 
-def test_every_tensor_of_a_problem_has_a_small_stand_in():
-    annotations = build_problem(*inputs()).__class__.__annotations__
-    assert not [name for name in variants.SETTINGS if "Tensor" in str(annotations[name])]
+def test_it_sees_a_lost_gradient_of_the_log_sum_exp(monkeypatch):
+    cpu = backends.load("cpu")
+    backward = cpu.backward
+    monkeypatch.setattr(cpu, "backward", lambda p, r, d_out, _, w: backward(p, r, d_out, None, w))
+    variant = variant_of_case(conformance.Case(torch.bfloat16, features=(("lse", "on"),)))
+    assert "the gradient of q is off" in selfcheck.find_fault("cpu", variant)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fastattn import backends
-from fastattn.backends import score_samples, selfcheck, tuning, variants
+from fastattn.backends import samples, score_samples, selfcheck, tuning
+from fastattn.core import variants
 from fastattn.core.arguments import build_problem
 from fastattn.core.mods import validation
 from fastattn.core.problem import Wanted
@@ -63,10 +64,10 @@ def learned_slopes(s):
 def test_a_usual_function_passes_the_strict_check_with_its_own_program(score):
     for mask, queries in ((patterns.dilated, 70), (None, 3)):
         variant = variant_of(score, mask, queries=queries)
-        small = variants.small_problem(variant)
+        small = next(samples.small_problems(variant))
         validation.check(small)
         assert variants.variant_of(small, True, variant.wanted) == variant
-        with mock.patch.object(selfcheck, "small_problem", wraps=variants.small_problem) as made:
+        with mock.patch.object(samples, "small_problems", wraps=samples.small_problems) as made:
             assert selfcheck.find_fault("cpu", variant) is None
         assert made.call_count == 1
 
@@ -85,7 +86,7 @@ def test_a_variant_holds_the_program_but_no_value_or_length():
 
 def test_the_small_problem_is_the_same_each_time_and_leaves_the_generator_alone():
     variant, state = variant_of(patterns.graph_distance, patterns.tree), torch.get_rng_state()
-    first, second = (variants.small_problem(variant) for _ in range(2))
+    first, second = (next(samples.small_problems(variant)) for _ in range(2))
     assert all(torch.equal(a, b) for a, b in zip(first, second, strict=True) if torch.is_tensor(a))
     assert torch.equal(state, torch.get_rng_state())
 
@@ -177,7 +178,7 @@ def test_it_sees_a_wrong_gradient_of_a_captured_tensor(monkeypatch):
 
 
 def test_a_nudged_program_is_still_a_program():
-    small = variants.small_problem(variant_of(patterns.forgetting))
+    small = next(samples.small_problems(variant_of(patterns.forgetting)))
     validation.check(
         small._replace(score_program=score_samples.nudged(small.score_program, 1, 0.1))
     )

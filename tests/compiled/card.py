@@ -33,9 +33,9 @@ class Card(Compiler):
         self.processors = 4  # so that short calls split too
         self.launched = []
 
-    def compile(self, kernel, variant, args):
+    def compile(self, kernel, config, args):
         with _down_to_the_ir(kernel.__name__):
-            return super().compile(kernel, variant, args)
+            return super().compile(kernel, config, args)
 
     def run(self, compiled, programs, args):
         leaves = _leaves(args[:-1])

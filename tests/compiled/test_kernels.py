@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import fastattn.kernels
-from fastattn.backends.variants import FEW_QUERIES
 from fastattn.cache import quantize
 from fastattn.conformance import Case, Limits, make_call, option_cases, verify
 from fastattn.conformance.cases import FEATURES
+from fastattn.core.variants import FEW_QUERIES
 from tests.cpu.test_precision import INT8_BOUNDS, assert_int8_is_within_its_bound
 from tests.flex import judging, patterns
 from tests.triton.test_mods import every_address
