@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,6 +27,18 @@ def check(target, case, launches):
 # The plain cases and those with every feature reach each kernel and each option.
 @sampled(lambda t: option_cases(t.limits), always=lambda case: len(case.features) not in (1, 2))
 def test_option(target, case, launches):
+    check(target, case, launches)
+
+
+def alone_and_small(target):
+    """Every form of every option, at a size that even an emulator runs in a moment."""
+    cases = [case for case in option_cases(target.limits) if len(case.features) in (1, 2)]
+    sizes = {"queries": 21, "keys": 45, "head_dim": 16, "value_dim": 16}
+    return [replace(case, **sizes) for case in cases if case.queries > sizes["queries"]]
+
+
+@sampled(alone_and_small, always=lambda case: True)
+def test_option_alone(target, case, launches):
     check(target, case, launches)
 
 

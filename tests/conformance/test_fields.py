@@ -3,22 +3,22 @@
 import pytest
 import torch
 
-from fastattn.autograd import operators
-from fastattn.backends import choice
+from fastattn.autograd import function, operators
+from fastattn.backends import tuning
 from fastattn.cache import quantize
-from fastattn.conformance import tolerance
+from fastattn.conformance import compare
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import FIELDS, SIZES, Wanted
 from fastattn.flex.attention import with_score_mod
 from fastattn.reference import chunked
-from tests.conformance.every_target import each_target
+from tests.conformance.every_target import TARGETS, marks
 
 # These choose how a result is computed, not what it is.
 TESTED_ELSEWHERE = {"backend", "deterministic", "precision"}
 WITHOUT_INT8_KEYS = ("cuda",)
 
 
-def examples(device, dtype):
+def examples(device, dtype, queries=20):
     """For each field, the problem without it and the problem with it."""
 
     def normal(*shape, dtype=dtype):
@@ -27,12 +27,12 @@ def examples(device, dtype):
     def integers(*values):
         return torch.tensor(values, device=device)
 
-    dense = build_problem(normal(2, 2, 20, 16), normal(2, 2, 32, 16), normal(2, 2, 32, 16))
+    dense = build_problem(normal(2, 2, queries, 16), normal(2, 2, 32, 16), normal(2, 2, 32, 16))
     causal = dense._replace(right=0)
     dropped = dense._replace(dropout_p=0.5, seed=integers(1))
     packed = dense._replace(
         **{name: getattr(dense, name)[:1] for name in "qkv"},
-        cu_seqlens_q=integers(0, 9, 20),
+        cu_seqlens_q=integers(0, queries // 2, queries),
         cu_seqlens_k=integers(0, 9, 32),
     )
     paged = dense._replace(page_table=integers([0], [1]))
@@ -43,28 +43,29 @@ def examples(device, dtype):
     blocked = dense._replace(mask_cells=cells, mask_bits=bits)
     table, places = normal(32, dtype=torch.float32), torch.arange(32, device=device)
     scored, _ = with_score_mod(dense, lambda x, b, h, i, j: x + 2.0 * table[places[j]])
+    negated, _ = with_score_mod(dense, lambda x, b, h, i, j: x - 2.0 * table[places[j]])
     changes = {
         "mask_cells": (blocked, cells.flip(0)),
         "mask_bits": (blocked, ~bits),
-        "score_program": (scored, scored.score_program.replace("add ", "subtract ", 1)),
+        "score_program": (scored, negated.score_program),
         "score_constants": (scored, torch.cat([integers(0), scored.score_constants[1:]])),
         "score_floats": (scored, -table),
         "score_integers": (scored, places.flip(0)),
         "k_scales": (quantized, k_scales.flip(2) * 2),
         "v_scales": (quantized, v_scales.flip(2) * 2),
-        "q": (dense, normal(2, 2, 20, 16)),
+        "q": (dense, normal(2, 2, queries, 16)),
         "k": (dense, normal(2, 2, 32, 16)),
         "v": (dense, normal(2, 2, 32, 16)),
-        "bias": (dense, normal(1, 2, 20, 32)),
+        "bias": (dense, normal(1, 2, queries, 32)),
         "relative_bias": (dense, normal(2, 21, dtype=torch.float32)),
         "sinks": (dense, 4 + normal(2, dtype=torch.float32)),
         "alibi_slopes": (dense, torch.full((1, 2), 0.5, device=device)),
-        "mask": (dense, normal(2, 1, 20, 32) > 0),
+        "mask": (dense, normal(2, 1, queries, 32) > 0),
         "seed": (dropped, integers(2)),
-        "q_lengths": (dense, integers(20, 3)),
+        "q_lengths": (dense, integers(queries, 3)),
         "kv_lengths": (dense, integers(32, 3)),
         "q_offsets": (causal, integers(0, 5)),
-        "cu_seqlens_q": (packed, integers(0, 15, 20)),
+        "cu_seqlens_q": (packed, integers(0, queries * 3 // 4, queries)),
         "cu_seqlens_k": (packed, integers(0, 20, 32)),
         "page_table": (paged, integers([1], [0])),
         "q_offset": (causal, 0),
@@ -106,34 +107,31 @@ def test_the_operator_and_its_batching_rule_read_the_field(name):
     torch.testing.assert_close(mapped(torch.stack([-problem.q, problem.q]))[1], expected)
 
 
-@each_target()
+def passes():
+    """On a GPU, deterministic mode takes the gradient of q from another kernel."""
+    return [
+        pytest.param(target, way, id=f"{target.name}-{way}", marks=marks(target))
+        for target in TARGETS
+        for way in ("training", "decoding", "deterministic")
+        if way != "deterministic" or target.backend in tuning.GPU_BACKENDS
+    ]
+
+
+@pytest.mark.parametrize(("target", "way"), passes())
 @pytest.mark.parametrize("name", NAMES)
-def test_the_back_end_reads_the_field_in_both_passes(target, launches, name):
-    _, problem = examples(target.device, torch.float16)[name]
-    problem = problem._replace(backend=target.backend)
-    if problem.is_quantized and target.backend in WITHOUT_INT8_KEYS:
-        with pytest.raises(RuntimeError, match="does not read int8 keys"):
-            choice.forward(problem, with_stats=True)
+def test_the_back_end_reads_the_field_in_every_result(target, launches, name, way):
+    """The output, the log-sum-exp, and the gradients of q, k, v and the field's own table."""
+    _, problem = examples(target.device, torch.float16, 6 if way == "decoding" else 20)[name]
+    problem = problem._replace(backend=target.backend, deterministic=way == "deterministic")
+    if target.backend == "cuda" and (problem.is_quantized or problem.score_program):
+        with pytest.raises(RuntimeError, match=r"does not read int8 keys|runs no score function"):
+            function.run(problem)
         return
-    if problem.score_program and target.backend == "cuda":
-        with pytest.raises(RuntimeError, match="runs no score function"):
-            choice.forward(problem, with_stats=True)
-        return
-    result = choice.forward(problem, with_stats=True)
-    d_out = torch.randn_like(result.out)
-    found = {"out": result.out}
-    if not (problem.is_paged or problem.is_quantized):
-        wanted = Wanted(*(field == "v" for field in Wanted._fields))
-        found["d_v"] = choice.backward(problem, result, d_out, None, wanted).v
-
-    def expected(dtype):
-        v = problem.v.to(dtype, copy=True).requires_grad_()
-        out = formula(problem._replace(v=v), dtype)
-        return {"out": out.detach(), "d_v": torch.autograd.grad(out, v, d_out.to(dtype))[0]}
-
-    exact, naive = expected(torch.float64), expected(torch.float16)
-    for part, value in found.items():
-        error = tolerance.largest_error(naive[part], exact[part])
-        scale = tolerance.magnitude(exact[part])
-        tolerance.assert_within(part, value, exact[part], error, scale, torch.float16)
+    if way != "decoding" and not (problem.is_paged or problem.is_quantized):
+        for field in Wanted._fields:
+            if getattr(problem, field) is not None:
+                getattr(problem, field).requires_grad_()
+    d_out = torch.randn(problem.q.shape).to(problem.q)
+    probe = compare._Probe(None, d_out, None)
+    compare._compare(problem, lambda p: function.run(p, with_lse=True), probe)
     assert launches() > 0
