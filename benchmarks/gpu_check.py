@@ -26,7 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARES = {"build": 0, "tests": 4, "sanitizer": 2, "tune": 2, "bench": 2}
 SECONDS = 530  # which leaves ten of nine minutes for starting and ending
 FEW_ROWS = ["causal-4096", "dense-4096-d128", "window-8192-d128", "decode-32768"]
-_LAST_TEST_SHARE = 0.8  # of the stage's time, after which no test starts
+_SUMMARY_SECONDS = 3  # of the tests' stage, kept for counting what did not run
 _REQUIRE_BACKENDS = """
 import sys
 from fastattn import backends, cli
@@ -64,11 +64,10 @@ def steps(stage: str, args: argparse.Namespace, seconds: float) -> list[Step]:
         print(f"gpu-check: without {' and '.join(missing)}, fastattn check stands for the tests")
         command = [*fastattn, "check", *on_device, *(["--full"] if args.full else [])]
         return [Step(f"check-{name}", [*command, "--backend", name]) for name in args.backend]
-    command = [python, "-m", "pytest", "-p", "benchmarks.gpu_tests", "-m", "gpu and not hub"]
-    command += ["-q", "--tb=short", "-rfEs", f"--until={time.time() + _LAST_TEST_SHARE * seconds}"]
+    command = [python, "-m", "benchmarks.gpu_tests", f"--seconds={seconds - _SUMMARY_SECONDS}"]
+    command += [f"--workers={min(os.cpu_count() or 1, 12)}"]
     command += [f"--require={name}-gpu" for name in args.backend]
-    if importlib.util.find_spec("xdist"):
-        command += ["-n", str(min(os.cpu_count() or 1, 12))]
+    command += ["-m", "gpu and not hub", "-q", "--tb=short", "-rs"]
     return [Step("pytest", [*command, *["--full"] * args.full], (("OMP_NUM_THREADS", "1"),))]
 
 

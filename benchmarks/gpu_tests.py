@@ -1,83 +1,79 @@
-"""The pytest plugin with which gpu_check.py runs the GPU tests on a bare machine, against time."""
+"""Runs the GPU tests against time, in workers that are replaced when a test spoils them.
 
-import random
-import re
+A test that crashes, hangs or leaves the GPU unusable fails alone. Other arguments go to pytest.
+"""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import pytest
-
-OUT_OF_TIME = "gpu-check had no time left for it"
-# A file marks them itself, or its tests take the `target` fixture, some of whose values are marked.
-_HOLDS_GPU_TESTS = re.compile(r"mark\.gpu|every_target|def test\w*\([^)]*\btarget\b")
-# Their GPU tests need packages from our extras, which a bare machine may lack.
-_OPTIONAL_PATHS = ("tests/hf", "tests/models", "tests/cuda/test_pretrained.py")
+_LAST_TEST_SHARE = 0.85  # of the time, after which no test starts
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--until", type=float, help="the time.time() after which no test starts")
-    parser.addoption("--require", action="append", default=[], help="a target that must pass tests")
+def records(queue: Path) -> list[dict[str, Any]]:
+    found = []
+    for path in queue.glob("*.test"):
+        with contextlib.suppress(ValueError):  # its worker is writing it
+            found.append(json.loads(path.read_text()))
+    return found
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Tally(config))
+def work(command: list[str], queue: Path, end: float) -> list[str]:
+    """Keeps one worker going. Gives the tests that ended one, or why one could not start."""
+    fatal: list[str] = []
+    while time.time() < end:
+        with subprocess.Popen(command) as worker:
+            try:
+                status = worker.wait(end - time.time())
+            except subprocess.TimeoutExpired:
+                worker.kill()
+                break
+        own = [record for record in records(queue) if record["pid"] == worker.pid]
+        unfinished = [record["test"] for record in own if record["outcome"] == "running"]
+        if not unfinished:
+            return fatal if own or status == 0 else [*fatal, f"pytest, with status {status}"]
+        print(f"\nFAILED {unfinished[0]}, whose worker is replaced", flush=True)
+        fatal += unfinished
+    return fatal
 
 
-def pytest_ignore_collect(collection_path: Path) -> bool | None:
-    """A file is imported only if it may have GPU tests."""
-    paths = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
-    texts = (path.read_text("utf-8") for path in paths if path.suffix == ".py")
-    return None if any(map(_HOLDS_GPU_TESTS.search, texts)) else True
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--require", action="append", default=[], help="a target that must pass")
+    args, for_pytest = parser.parse_known_args(argv)
+    end, until = (time.time() + share * args.seconds for share in (1, _LAST_TEST_SHARE))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.workers) as pool:
+        queue = Path(folder)
+        command = [sys.executable, "-m", "pytest", "-p", "benchmarks.gpu_test_worker"]
+        command += ["-p", "no:cacheprovider", f"--queue={queue}", f"--until={until}", *for_pytest]
+        workers = [pool.submit(work, command, queue, end) for _ in range(args.workers)]
+        fatal = [test for worker in workers for test in worker.result()]
+        found, totals = records(queue), [int(path.stem) for path in queue.glob("*.total")]
+
+    counts, total = Counter(record["outcome"] for record in found), max(totals, default=0)
+    failed = [*fatal, *(record["test"] for record in found if record["outcome"] == "failed")]
+    passed = [record["test"] for record in found if record["outcome"] == "passed"]
+    by_target = {target: sum(target in test for test in passed) for target in args.require}
+    not_run = max(0, total - len(passed) - len(failed) - counts["skipped"])
+    print("", *(f"FAILED {test}" for test in failed), sep="\n")
+    print(*(f"{target} passed {count} tests" for target, count in by_target.items()), sep="\n")
+    print(
+        f"Of {total} tests, {len(passed)} passed, {len(failed)} failed, {counts['skipped']} were "
+        f"skipped and {not_run} did not run" + ": run this stage alone for more" * bool(not_run)
+    )
+    return int(bool(failed) or not all(by_target.values()))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Any:
-    report = yield
-    if report.failed and collector.nodeid.startswith(_OPTIONAL_PATHS):
-        missing = re.search(r"ModuleNotFoundError: (.*)", report.longreprtext)
-        if missing and "fastattn" not in missing[1].partition(":")[0]:
-            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, missing[1])
-    return report
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A run that is cut short has then seen a fair share of every file and back end."""
-    random.Random(0).shuffle(items)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    until = item.config.getoption("--until")
-    if until is not None and time.time() > until:
-        pytest.skip(OUT_OF_TIME)
-
-
-class _Tally:
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.passed = Counter(dict.fromkeys(config.getoption("--require"), 0))
-        self.unreached = 0
-
-    def write(self, text: str) -> None:
-        terminal: Any = self.config.pluginmanager.get_plugin("terminalreporter")
-        terminal.write(f"\n{text}\n", flush=True)
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed:  # now, since the run may be ended before its summary
-            self.write(f"FAILED {report.nodeid}\n{report.longreprtext}")
-        elif report.skipped:
-            self.unreached += OUT_OF_TIME in report.longreprtext
-        elif report.when == "call":
-            self.passed.update(target for target in self.passed if target in report.nodeid)
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        for target, count in self.passed.items():
-            self.write(f"{target} passed {count} tests")
-        if self.unreached:
-            self.write(f"{self.unreached} tests were not reached: run this stage alone for more")
-        if not all(self.passed.values()):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,10 +1,11 @@
 """The jobs of `fastattn tune`, and the `Tuning` that follows from their rows."""
 
 import importlib
+import itertools
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -65,31 +66,28 @@ class TunedJob(Job):
         return super().inputs()
 
 
-def tile_jobs(
-    base: Tuning, device: torch.device, dtype: str, widths: Sequence[int]
-) -> list[TunedJob]:
+def tile_jobs(base: Tuning, device: torch.device, dtype: str, width: int) -> list[TunedJob]:
     """Each tries one candidate on one workload. Within a slot, the table's tiles come first."""
     tiles: Any = importlib.import_module("fastattn.kernels.tiles")
     attending, decoding = SIZES[device.type]
     jobs = []
-    for width in widths:
-        for kernel, with_options in (*SLOTS, *SLOTS_WITH_OPTIONS):
-            if kernel == "decode":
-                workloads = [_workload("dense", size, width, dtype) for size in decoding[-2:]]
-            elif with_options:
-                size = [size for size in attending if size[3] <= _LONGEST_WITH_BIAS][-1]
-                workloads = [_workload("bias", size, width, dtype)]
-            else:
-                dense = _workload("dense", attending[:2][-1], width, dtype)
-                workloads = [dense, _workload("causal", attending[-1], width, dtype)]
-            element_size = getattr(torch, dtype).itemsize
-            slot = tiles.Slot(base.card.architecture, element_size, width, kernel, with_options)
-            steps = (TRAINING if kernel == "backward" else FORWARD,)
-            for shape in tiles.candidates(slot):
-                tuned = replace(base, tiles=[MeasuredTiles(*slot, *shape)])
-                jobs += [
-                    TunedJob(w, ["triton"], device, _EFFORT, steps, tuned=tuned) for w in workloads
-                ]
+    for kernel, with_options in (*SLOTS, *SLOTS_WITH_OPTIONS):
+        if kernel == "decode":
+            workloads = [_workload("dense", size, width, dtype) for size in decoding[-2:]]
+        elif with_options:
+            size = [size for size in attending if size[3] <= _LONGEST_WITH_BIAS][-1]
+            workloads = [_workload("bias", size, width, dtype)]
+        else:
+            dense = _workload("dense", attending[:2][-1], width, dtype)
+            workloads = [dense, _workload("causal", attending[-1], width, dtype)]
+        element_size = getattr(torch, dtype).itemsize
+        slot = tiles.Slot(base.card.architecture, element_size, width, kernel, with_options)
+        steps = (TRAINING if kernel == "backward" else FORWARD,)
+        for shape in tiles.candidates(slot):
+            tuned = replace(base, tiles=[MeasuredTiles(*slot, *shape)])
+            jobs += [
+                TunedJob(w, ["triton"], device, _EFFORT, steps, tuned=tuned) for w in workloads
+            ]
     return jobs
 
 
@@ -114,7 +112,7 @@ def best_tiles(jobs: Sequence[TunedJob], rows: Sequence[Row]) -> list[MeasuredTi
 
 
 def timing_jobs(
-    tuned: Tuning, device: torch.device, dtype: str, widths: Sequence[int], names: Sequence[str]
+    tuned: Tuning, device: torch.device, dtype: str, width: int, names: Sequence[str]
 ) -> list[TunedJob]:
     attending, decoding = SIZES[device.type]
     pairs = [(work, size) for work in _WORKS for size in attending]
@@ -123,8 +121,17 @@ def timing_jobs(
     ]
     decoding_works: tuple[Work, ...] = ("dense", "masked")
     pairs += [(work, size) for work in decoding_works for size in decoding]
-    workloads = [_workload(work, size, width, dtype) for width in widths for work, size in pairs]
+    workloads = [_workload(work, size, width, dtype) for work, size in pairs]
     return [TunedJob(w, names, device, _EFFORT, tuned=tuned) for w in workloads]
+
+
+def by_kind(jobs: Sequence[TunedJob], rows: Iterable[list[Row]]) -> Iterator[list[Row]]:
+    """The rows of `timing_jobs`, as soon as a kind has all its sizes. Fewer would mislead."""
+    found = iter(rows)
+    kinds = ((job.workload.name, job.workload.backward) for job in jobs)
+    for _, sizes in itertools.groupby(kinds):
+        yield [row for _ in sizes for row in next(found)]
+    next(found, None)  # so that its workers end
 
 
 def timing_of(row: Row) -> Timing:

@@ -63,37 +63,48 @@ def run(args: argparse.Namespace) -> int:
 
     # What this run does not measure stays as it was.
     earlier = tuning.for_card(card) or Tuning(card, {}, [], [])
-    tuned = Tuning(card, tuning.versions(), earlier.tiles, [])
+    tuned = replace(earlier, versions=tuning.versions())
+    faults: list[str] = []
+    kinds: list[Kind] = []
     with display.progress() as progress:
 
-        def rows_of(jobs: Any) -> list[Row]:
-            return [row for rows in bench.measured(jobs, processes, progress) for row in rows]
+        def saved(result: Tuning) -> Tuning:
+            for path in paths:
+                result.save(path)
+            return result
 
-        if not args.no_tiles and dtype != "float32" and _runs_triton(device, names):
-            jobs = tune.tile_jobs(tuned, device, dtype, widths)
-            with _scratch_cache_folder():
-                trials = rows_of(jobs)
-            kept = [entry for entry in earlier.tiles if entry.width not in widths]
-            tuned = replace(tuned, tiles=kept + tune.best_tiles(jobs, trials))
-            notes += _rejected_tiles(jobs, trials)
-        rows = rows_of(tune.timing_jobs(tuned, device, dtype, widths, names))
+        for width in widths:
+            # Without the old timings, a kernel that they found wrong is tried again.
+            if not args.no_tiles and dtype != "float32" and _runs_triton(device, names):
+                jobs = tune.tile_jobs(replace(tuned, timings=[]), device, dtype, width)
+                with _scratch_cache_folder():
+                    trials = [row for (row,) in bench.measured(jobs, processes, progress)]
+                kept = [entry for entry in tuned.tiles if entry.width != width]
+                tuned = saved(replace(tuned, tiles=kept + tune.best_tiles(jobs, trials)))
+                notes += _rejected_tiles(jobs, trials)
+            jobs = tune.timing_jobs(replace(tuned, timings=[]), device, dtype, width, names)
+            for rows in tune.by_kind(jobs, bench.measured(jobs, processes, progress)):
+                timings = list(map(tune.timing_of, rows))
+                new = dict.fromkeys(timing.kind for timing in timings)
+                others = [timing for timing in tuned.timings if timing.kind not in new]
+                tuned = saved(replace(tuned, timings=others + timings))
+                kinds += new
+                faults += _faults(rows)
 
-    faults = [
-        f"{name} is left out for {row.name} {row.shape}, {row.step}: {cell.note}"
-        for row in rows
-        for name, cell in row.cells.items()
-        if is_ours(name) and cell.is_fault
-    ]
-    timings = list(map(tune.timing_of, rows))
-    kinds = list(dict.fromkeys(timing.kind for timing in timings))
-    tuned = replace(tuned, timings=[t for t in earlier.timings if t.kind not in kinds] + timings)
-    for path in paths:
-        tuned.save(path)
     notes += [*map(_describe_tiles, tuned.tiles), *faults, f"Stored in {paths[0]}"]
     header = ["work", "head dim", "pass", "our fastest", "over torch, by size", "models use ours"]
     lines = [_line(tuned, kind) for kind in kinds]
     display.show(Table(f"{card.name}, {dtype}", header, lines, notes))
     return int(bool(faults))
+
+
+def _faults(rows: list[Row]) -> list[str]:
+    return [
+        f"{name} is left out for {row.name} {row.shape}, {row.step}: {cell.note}"
+        for row in rows
+        for name, cell in row.cells.items()
+        if is_ours(name) and cell.is_fault
+    ]
 
 
 def _runs_triton(device: torch.device, names: list[str]) -> bool:

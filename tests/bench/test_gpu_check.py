@@ -3,13 +3,14 @@
 import importlib.machinery
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 
 import pytest
 
-from benchmarks import gpu_check, small_set
+from benchmarks import gpu_check, gpu_tests, small_set
 from benchmarks.gpu_check import Step
 from fastattn.backends.tuning import Tuning
 from fastattn.bench.results import Report
@@ -120,7 +121,7 @@ def run_pytest(folder, *arguments, prelude="", plugin=True):
         script,
         "-q",
         "-rs",
-        *["-p", "benchmarks.gpu_tests"] * plugin,
+        *["-p", "benchmarks.gpu_test_worker"] * plugin,
         *arguments,
     ]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -128,27 +129,98 @@ def run_pytest(folder, *arguments, prelude="", plugin=True):
     return done.returncode, done.stdout
 
 
-def test_the_plugin_names_what_did_not_run(tmp_path):
-    gpu_test = """
-import pytest
+# In its workers, a flag stands for a CUDA context that an illegal access has spoiled.
+CONFTEST = """
+import os
+from benchmarks import gpu_test_worker
+gpu_test_worker.device_error = lambda: os.environ.get("SPOILED")
+gpu_test_worker.HUNG_SECONDS = float(os.environ.get("HUNG_SECONDS", 600))
+"""
+
+
+@pytest.fixture
+def run_tests(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    (tmp_path / "tests" / "hf").mkdir(parents=True)
+    (tmp_path / "conftest.py").write_text(CONFTEST)
+
+    def run_tests(source, *arguments):
+        (tmp_path / "tests" / "test_kernels.py").write_text(f"import os, time, pytest{source}")
+        status = gpu_tests.main(["--seconds=600", "-q", "-rs", "--rootdir=.", *arguments])
+        return status, capfd.readouterr().out
+
+    return run_tests
+
+
+def test_what_did_not_run_is_counted(run_tests, tmp_path, monkeypatch):
+    source = """
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton-gpu", "cuda-gpu"])
 def test(target):
     if target == "cuda-gpu":
         pytest.skip("not built")
 """
-    (tmp_path / "tests" / "hf").mkdir(parents=True)
-    (tmp_path / "tests" / "test_kernels.py").write_text(gpu_test)
     (tmp_path / "tests" / "test_scores.py").write_text("import a_package_that_is_not_needed")
-    (tmp_path / "tests" / "hf" / "test_models.py").write_text("import an_extra" + gpu_test)
-
-    status, output = run_pytest(tmp_path, "--require=triton-gpu")
+    (tmp_path / "tests" / "hf" / "test_models.py").write_text("import an_extra" + source)
+    status, output = run_tests(source, "--require=triton-gpu")
     assert status == 0, output
     assert "No module named 'an_extra'" in output
-    status, output = run_pytest(tmp_path, "--require=cuda-gpu")
+    status, output = run_tests(source, "--require=cuda-gpu")
     assert (status, "cuda-gpu passed 0 tests" in output) == (1, True)
-    status, output = run_pytest(tmp_path, "--require=triton-gpu", "--until=0")
-    assert (status, "2 tests were not reached" in output) == (1, True)
+    status, output = run_tests(source + "import a_package_that_is_needed")
+    assert (status, "FAILED pytest, with status 2" in output) == (1, True)
+    monkeypatch.setattr(gpu_tests, "_LAST_TEST_SHARE", 0)
+    status, output = run_tests(source, "--require=triton-gpu")
+    assert (status, "and 2 did not run" in output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        'os.environ["SPOILED"] = "illegal access"',
+        "os.abort()",
+        pytest.param("time.sleep(600)", marks=pytest.mark.full),
+    ],
+)
+def test_a_test_that_spoils_its_worker_fails_alone(run_tests, fault, monkeypatch):
+    source = f"""
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", range(40))
+def test(n):
+    assert "SPOILED" not in os.environ
+    if n in (3, 4, 20):
+        {fault}
+"""
+    if "sleep" in fault:
+        monkeypatch.setenv("HUNG_SECONDS", "2")
+    status, output = run_tests(source, "--workers=2")
+    assert status == 1
+    assert "37 passed, 3 failed, 0 were skipped and 0 did not run" in output
+    assert "FAILED tests/test_kernels.py::test[20]" in output
+
+
+def test_the_most_telling_tests_come_first_and_the_rest_take_turns(run_tests):
+    source = """
+each = pytest.mark.parametrize("target, n", [(t, n) for t in "TC" for n in (1, 2)])
+@each
+def test_a(target, n): print(f"<a{target}{n}>")
+@each
+def test_b(target, n): print(f"<b{target}{n}>")
+@pytest.mark.gpu
+def test_card(): print("<card>")
+@pytest.mark.telling
+def test_telling(): print("<telling>")
+"""
+    order = re.findall(r"<(\w+)>", run_tests(source, "-s", "--disable-warnings")[1])
+    assert " ".join(order) == "telling card aT1 aC1 bT1 bC1 aT2 aC2 bT2 bC2"
+
+
+def test_no_stage_needs_make_or_xdist():
+    args = gpu_check.parse(["--device", "cpu"])
+    commands = [s.command for stage in PASSED for s in gpu_check.steps(stage, args, 100)]
+    assert all(sys.executable in command and "-n" not in command for command in commands)
 
 
 @pytest.mark.full

@@ -81,8 +81,29 @@ def test_wrong_tiles_and_kernels_are_left_out_and_the_choice_follows_the_rest(mo
         assert fastattn.explain(q, q, q, causal=True).backend == "reference"
 
 
+@pytest.mark.parametrize(("done", "works"), [(0, []), (3, ["dense"]), (4, ["dense", "causal"])])
+def test_a_run_that_is_cut_short_keeps_its_tiles_and_each_kind_that_it_finished(
+    done, works, monkeypatch
+):
+    def measured(jobs, *_):
+        is_timing = len(jobs[0].steps) > 1
+        for n, job in enumerate(jobs):
+            if is_timing and n == done:
+                raise SystemExit
+            cells = {"torch": Cell(samples=[1.0]), "triton": Cell(samples=[1 / (n + 1)])}
+            yield [Row("", "", "", job.steps[0], cells, workload=job.workload)]
+
+    monkeypatch.setattr(bench, "measured", measured)
+    monkeypatch.setitem(tune.SIZES, "cpu", tune.Sizes([(2, 1, 20, 20)] * 2, [(2, 1, 1, 20)]))
+    with pytest.raises(SystemExit):
+        main(ARGUMENTS)
+    stored = Tuning.load(tuning.path_for(CARD))
+    assert len(stored.tiles) == 1
+    assert [timing.kind.work for timing in stored.timings] == [w for w in works for _ in range(2)]
+
+
 def test_the_tables_tiles_stay_unless_others_clearly_win():
-    jobs = tune.tile_jobs(Tuning(CARD, {}, [], []), torch.device("cpu"), "bfloat16", [64])[:3]
+    jobs = tune.tile_jobs(Tuning(CARD, {}, [], []), torch.device("cpu"), "bfloat16", 64)[:3]
 
     def best(*pairs):
         cells = [{"torch": Cell(samples=[a]), "triton": Cell(samples=[b])} for a, b in pairs]

@@ -8,13 +8,14 @@ from fastattn.conformance import make_call, option_cases, random_case, shape_cas
 from tests.conformance.every_target import TARGETS, marks
 
 
-def sampled(cases_of, always=lambda case: False):
+def sampled(cases_of, always=lambda case: False, telling=lambda case: False):
     params = []
     for target in TARGETS:
         rng = random.Random(target.name)
         for case in cases_of(target):
             in_sample = rng.randrange(target.sample) == 0 or always(case)
             case_marks = marks(target) + ([] if in_sample else [pytest.mark.full])
+            case_marks += [pytest.mark.telling] * telling(case)
             params.append(pytest.param(target, case, id=f"{target.name}-{case}", marks=case_marks))
     return pytest.mark.parametrize(("target", "case"), params)
 
@@ -24,8 +25,12 @@ def check(target, case, launches):
     assert launches() > 0
 
 
-# The plain cases and those with every feature reach each kernel and each option.
-@sampled(lambda t: option_cases(t.limits), always=lambda case: len(case.features) not in (1, 2))
+def has_all_or_nothing(case):
+    """The plain cases and those with every feature reach each kernel and each option."""
+    return len(case.features) not in (1, 2)
+
+
+@sampled(lambda t: option_cases(t.limits), always=has_all_or_nothing, telling=has_all_or_nothing)
 def test_option(target, case, launches):
     check(target, case, launches)
 
