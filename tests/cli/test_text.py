@@ -1,10 +1,11 @@
+import csv
 import io
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastattn.text import arriving_lines, read_lines
+from fastattn.text import arriving_lines, read_lines, read_table
 
 LINE = st.text("a ß\t\x0c\x1a\x85\u2028漢😀")
 
@@ -36,6 +37,12 @@ def decode_lines(data, size=100, **limit):
 def test_lines_come_back_however_they_were_saved(lines, end, encoding, last_is_ended, size):
     text = end.join(lines) + (end if last_is_ended or not lines[-1] else "")
     assert decode_lines(text.encode(encoding), size) == lines
+
+
+@given(st.lists(st.lists(LINE, min_size=1), min_size=1), st.integers(1, 9))
+def test_joined_files_lose_their_byte_order_marks(files, size):
+    saved = ["".join(f"{line}\r\n" for line in lines).encode("utf-8-sig") for lines in files]
+    assert decode_lines(b"".join(saved), size) == [line for lines in files for line in lines]
 
 
 def test_only_a_line_end_ends_a_line():
@@ -75,3 +82,26 @@ def test_a_line_is_given_before_the_next_is_read_and_a_long_one_is_never_read_wh
     with pytest.raises(ValueError, match="line 2 of text is too long"):
         next(batches)
     assert file.tell() == 16
+
+
+CELL = st.text('a ,"\t', min_size=1) | st.integers()
+
+
+@given(
+    st.lists(st.tuples(CELL, CELL), min_size=1),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
+)
+def test_a_spreadsheets_cells_come_back(tmp_path_factory, rows, quoting):
+    path = tmp_path_factory.mktemp("tables") / "pairs"
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, "excel-tab", quoting=quoting).writerows(rows)
+    assert read_table(path) == [[str(cell) for cell in row] for row in rows]
+
+
+def test_cells_that_are_quoted_for_a_comma_or_a_line_break(tmp_path):
+    path = tmp_path / "pairs"
+    path.write_text('"Yes, go."\tGeh.\na\tb\n')
+    assert read_table(path) == [["Yes, go.", "Geh."], ["a", "b"]]
+    path.write_text('a\tb\nc\t"two\nlines"\n')
+    with pytest.raises(ValueError, match=r"line 2 of .* line break"):
+        read_table(path)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,10 +14,9 @@ from torch import Tensor
 from fastattn.core.problem import ceil_div
 from fastattn.models.architecture.packing import Packed, pack
 from fastattn.models.text_model import TextModel
-from fastattn.text import read_lines
+from fastattn.text import read_lines, read_table
 
 _MOST_HELD_OUT, _SHARE_HELD_OUT = 1000, 0.05
-_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 
 
 class ParallelText(NamedTuple):
@@ -49,33 +47,19 @@ def read_parallel(source: str | os.PathLike[str], target: str | os.PathLike[str]
 def read_tab_separated(path: str | os.PathLike[str]) -> ParallelText:
     """Each line holds a source, a tab and a target. There is no header."""
     sources, targets = [], []
-    for number, line in enumerate(read_lines(path), 1):
-        source, target, *more = [*line.split("\t"), ""]
-        if line.strip() and ("\t" not in line or "".join(more).strip()):
-            columns = line.count("\t") + 1
+    for number, cells in enumerate(read_table(path), 1):
+        source, target, *more = [*cells, "", ""]
+        if "".join(cells).strip() and (len(cells) == 1 or "".join(more).strip()):
             raise ValueError(
-                f"line {number} of {path} has {columns} column{'s' * (columns > 1)}: "
+                f"line {number} of {path} has {len(cells)} column{'s' * (len(cells) > 1)}: "
                 "each line needs a source, one tab and a target"
             )
         sources.append(source)
         targets.append(target)
-    if _are_quoted(sources + targets):
-        sources, targets = (
-            [cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells]
-            for cells in (sources, targets)
-        )
     count = max(_through_last_text(sources), _through_last_text(targets))
     if count == 0:
         raise ValueError(f"{path} is empty")
     return ParallelText(f"{path} (sources)", f"{path} (targets)", sources[:count], targets[:count])
-
-
-def _are_quoted(cells: list[str]) -> bool:
-    """Whether a spreadsheet quoted them. In other files a quotation mark is part of the text."""
-    marked = [cell for cell in cells if '"' in cell]
-    if not all(map(_QUOTED_CELL.fullmatch, marked)):
-        return False
-    return any('""' in cell for cell in marked) or len(marked) == sum(map(bool, cells))
 
 
 def hold_out(text: ParallelText) -> tuple[ParallelText, ParallelText]:
