@@ -11,7 +11,7 @@ from torch import Tensor
 from fastattn import _torch
 from fastattn.backends import choice
 from fastattn.core import buffers, checks, eager, indices
-from fastattn.core.arguments import build_problem
+from fastattn.core.arguments import build_problem, fields_in_use
 from fastattn.core.problem import (
     MAX_LENGTH,
     UNBOUNDED,
@@ -28,6 +28,9 @@ from fastattn.distributed.blocks import Whole
 from fastattn.distributed.peers import Group, Transfer, agreement, rank_and_size
 
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2
+# The fields of `Problem` that the blocks serve, beside the lengths and the offset.
+_SERVED = {"left", "right", "scale", "softcap", "alibi_slopes", "relative_bias", "sinks"}
+_SERVED |= {"dropout_p", "backend", "deterministic", "precision"}
 
 
 class _Ring(NamedTuple):
@@ -77,7 +80,7 @@ def ring_attention(
     q_shares, k_shares, seeds = zip(*statement.everyone, strict=True)
     queries, keys = zigzag.whole_length("q", [*q_shares]), zigzag.whole_length("k", [*k_shares])
     if local.seed is not None:
-        local = local._replace(seed=torch.full_like(local.seed, seeds[0]))
+        local.seed.fill_(seeds[0])  # every rank draws the same mask
     whole = Whole(queries, keys, *_checked(local.batch, queries, keys, **extents), rank, ranks)
     out, lse = _RingAttention.apply(_Ring(group, whole), local, *differentiable_of(local))
     return (out, lse) if return_lse else out
@@ -87,15 +90,13 @@ def _local_problem(
     q: Tensor, k: Tensor, v: Tensor, group: Group, options: dict[str, Any]
 ) -> tuple[Problem, dict[str, list[int] | None]]:
     """The call on this rank's tensors, and apart from it the options that count tokens."""
-    for name in ("mask", "bias"):
-        if options.get(name) is not None:
-            raise ValueError(
-                f"ring_attention takes no {name}, which would be quadratic in the whole length: "
-                "use causal, window, the lengths, alibi_slopes or relative_bias"
-            )
-    if options.get("k_scales") is not None:
-        raise ValueError("ring_attention takes no int8 keys")
     given = {name: options.pop(name, None) for name in ("q_lengths", "kv_lengths", "q_offset")}
+    if unserved := fields_in_use(q, k, v, options) - _SERVED:
+        names = ", ".join(sorted(unserved))
+        raise ValueError(
+            f"ring_attention takes no {names}. A mask or bias would be quadratic in the whole "
+            "length: use causal, window, the lengths, alibi_slopes or relative_bias"
+        )
     local = build_problem(q, k, v, **options)
     if not eager.extension.hold_their_values(tensors_of(local)):
         raise TypeError("ring_attention takes no DTensor, meta tensor or transformed tensor")

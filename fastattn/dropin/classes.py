@@ -28,6 +28,8 @@ def convert(module: Any, calls_sdpa: bool) -> None:
         module._was_converted = True
     if calls_sdpa:
         subclasses.add(module, with_our_sdpa)
+        if "forward" in vars(module):
+            subclasses.add(module, with_our_sdpa_around_hooks)
 
 
 def convert_encoder_layer(layer: torch.nn.TransformerEncoderLayer) -> None:
@@ -47,15 +49,12 @@ def restore(module: Any) -> None:
 
 def with_our_sdpa(base: Any) -> dict[str, Any]:
     """The recipe for a module in whose methods torch's function is ours."""
-    call_in_scope = _in_scope(base.__call__)
+    return {name: _in_scope(method) for name, method in callers.calling_methods(base).items()}
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # A hook that wrapped `forward` calls the method of the class that the module had then.
-        is_wrapped = "forward" in self.__dict__
-        return (call_in_scope if is_wrapped else base.__call__)(self, *args, **kwargs)
 
-    methods = callers.calling_methods(base)
-    return {"__call__": call} | {name: _in_scope(method) for name, method in methods.items()}
+def with_our_sdpa_around_hooks(base: Any) -> dict[str, Any]:
+    """A wrapper of `forward` may go on calling the method of the class that the module had."""
+    return {"__call__": _in_scope(base.__call__)}
 
 
 def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -99,7 +99,7 @@ def _as_module(model: Any) -> Module:
             "model must be a torch.nn.Module or a pipeline that holds some, "
             f"not {type(model).__name__}"
         )
-    holder = type(type(model).__name__, (Module,), {})()
+    holder = type(type(model).__name__, (Module,), {"__module__": type(model).__module__})()
     for name, part in parts.items():
         holder.add_module(name, part)
     return holder

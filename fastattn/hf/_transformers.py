@@ -21,7 +21,7 @@ _CAN_SWITCH = _find(
 _UPDATE_PAGED_CACHE = _find(
     "transformers.generation.continuous_batching.cache:PagedAttentionCache.update", "generate_batch"
 )
-NAMES.paths += [f"transformers:PreTrainedModel._supports_{name}" for name in ("sdpa", "flash_attn")]
+NAMES.paths.append("transformers:PreTrainedModel._supports_sdpa")
 
 _INTERFACES = [
     _find(f"transformers:{name}._global_mapping", "unpatch")
@@ -51,14 +51,18 @@ def can_switch(model: Any) -> bool:
     return bool(_CAN_SWITCH) and model._can_set_attn_implementation()
 
 
-def reads_hints(model_class: Any) -> bool:
-    """Whether it supports an implementation that takes causality from `is_causal`."""
-    return model_class._supports_sdpa or model_class._supports_flash_attn
+def supports_sdpa(model_class: Any) -> bool:
+    return model_class._supports_sdpa
 
 
 def layers_update_the_paged_cache() -> bool:
     """Older releases leave that to attention functions of their own, and take no other."""
     return "kwargs" in inspect.signature(_UPDATE_PAGED_CACHE).parameters
+
+
+def dropped_mask_length(generation_config: Any) -> int | None:
+    """Newer releases of `generate` note this when they drop an attention mask of ones."""
+    return getattr(generation_config, "_mask_length", None)
 
 
 def unregister(name: str) -> None:

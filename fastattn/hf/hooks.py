@@ -44,6 +44,8 @@ def install(change: Change, watch: Callable[[Any], None]) -> None:
             result = theirs(model, *args, **kwargs)
             if is_ours(model) and call["generation_config"].cache_implementation is None:
                 use_for_generation(model.config, call["model_kwargs"], given)
+            if is_ours(model):
+                _restore_mask(call["model_kwargs"], call["generation_config"], call["batch_size"])
             return result
 
         return prepare
@@ -66,6 +68,19 @@ def install(change: Change, watch: Callable[[Any], None]) -> None:
         # Where a method is missing, transformers goes its own way, which gives no wrong result.
         if hasattr(owner, name):
             change.set_attribute(owner, name, wrap(getattr(owner, name)))
+
+
+def _restore_mask(model_kwargs: dict[str, Any], settings: Any, batch: int) -> None:
+    """`generate` drops a mask of ones, and position ids that fall would then pack the prompt."""
+    positions, length = (
+        model_kwargs.get("position_ids"),
+        _transformers.dropped_mask_length(settings),
+    )
+    if positions is None or not length or model_kwargs.get("attention_mask") is not None:
+        return
+    if settings.use_cache and (positions.diff() < 0).any():
+        rows = batch * max(settings.num_beams, settings.num_return_sequences)
+        model_kwargs["attention_mask"] = positions.new_ones(rows, length)
 
 
 def _implementation_for(model: Any, name: str, change: Change) -> str | None:

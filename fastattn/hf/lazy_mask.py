@@ -11,6 +11,7 @@ from fastattn.core.mods.cells import Cells
 from fastattn.host import dense_cells
 
 T = TypeVar("T")
+aten = torch.ops.aten
 _TENSORS = ("visible", "offset", "cells", "bits")  # in the order of `LazyMask`'s arguments
 
 
@@ -20,6 +21,7 @@ class Pattern(NamedTuple):
     right: int | None
     first_query_at: str  # "start", "end" (the last query at the last key) or "offset"
     is_causal: bool  # it was made for a causal layer, whatever else it shows or hides
+    is_given: bool  # the caller gave an attention mask, which position ids cannot overrule
 
 
 class LazyMask(Tensor):
@@ -60,7 +62,7 @@ class LazyMask(Tensor):
     def dense(self) -> Tensor:
         if self.built is not None:
             return self.built
-        _, left, right, first_query_at, _ = self.pattern
+        _, left, right, first_query_at, *_ = self.pattern
         queries, keys = self.shape[2:]
         visible, offset = tensors_of(self)
         if self.cells is not None:
@@ -82,11 +84,20 @@ class LazyMask(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0] if args else None
-        if isinstance(first, cls) and first.built is None:
-            if func is torch.ops.aten.detach.default:  # as gradient checkpointing does
+        if isinstance(first, cls) and func.overloadpacket is aten.to:  # under inference mode
+            return func.decompose(*args, **kwargs or {})
+        if isinstance(first, cls) and not may_have_changed(first):
+            is_fake = _torch.is_fake_tensor(first.visible)
+            # Gradient checkpointing detaches a layer's arguments, and `device_map` moves them.
+            if func is aten.detach.default and first.built is None:
                 like = first.shape, first.dtype, first.device
                 return cls(like, *tensors_of(first), first.cells, first.bits, *first.pattern)
-            if _torch.is_fake_tensor(first.visible) and writes_in_place(func):
+            # A compiled model clones its mask in order to change it.
+            if func is _torch.to_copy or (func is aten.clone.default and not is_fake):
+                dtype = (kwargs or {}).get("dtype") or first.dtype
+                if dtype.is_floating_point:
+                    return _copy(first, dtype, (kwargs or {}).get("device") or first.device)
+            if is_fake and writes_in_place(func):
                 raise RuntimeError("a compiled model cannot change its mask in place: clone it")
         args, kwargs = _torch.map_tensors(cls, cls.dense, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -104,8 +115,21 @@ class LazyMask(Tensor):
         return mask
 
 
+def _copy(mask: LazyMask, dtype: torch.dtype, device: torch.device) -> LazyMask:
+    tensors = unexpanded_visible(mask), tensors_of(mask)[1], mask.cells, mask.bits
+    parts: list[Any] = [x if x is None else x.to(device) for x in tensors]
+    parts[0] = parts[0].expand(mask.shape)
+    return LazyMask((mask.shape, dtype, parts[0].device), *parts, *mask.pattern)
+
+
 def tensors_of(mask: LazyMask) -> tuple[Tensor, Tensor]:
     return as_tensors(mask.shape, mask.device, mask.visible, mask.offset)
+
+
+def unexpanded_visible(mask: LazyMask) -> Tensor:
+    """`visible`, with one row where all are alike."""
+    visible = tensors_of(mask)[0]
+    return visible if mask.pattern.varies_by == "both" and mask.cells is None else visible[:, :, :1]
 
 
 def as_tensors(shape: Any, device: Any, visible: Any, offset: Any) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from fastattn.core.arguments import Window
 from fastattn.core.mods.block_masks import is_block_mask
 from fastattn.core.mods.cells import Cells
 from fastattn.hf import block_masks
-from fastattn.hf._transformers import is_tracing, reads_hints
+from fastattn.hf._transformers import is_tracing, supports_sdpa
 from fastattn.hf.lazy_mask import LazyMask, as_tensors, may_have_changed
 from fastattn.host.on_torch import Options, with_bool_mask
 
@@ -70,7 +70,7 @@ def build_mask(
     visible = None if visible is None else visible.expand(shape)
     if is_compiling or first_query_at == "offset":
         visible, offset = as_tensors(shape, device, visible, offset)
-    pattern = varies_by, *window, first_query_at, is_causal
+    pattern = varies_by, *window, first_query_at, is_causal, attention_mask is not None
     return LazyMask((shape, dtype, device), visible, offset, *(blocks or (None, None)), *pattern)
 
 
@@ -137,7 +137,7 @@ def options_of_mask(mask: Any, q: Tensor, k: Tensor) -> Options:
         raise TypeError(f"the attention mask must be a tensor or a BlockMask, not {kind}")
     if not isinstance(mask, LazyMask):
         return {"bias" if mask.is_floating_point() else "mask": as_rank_4(mask)}
-    varies_by, left, right, first_query_at, _ = mask.pattern
+    varies_by, left, right, first_query_at, *_ = mask.pattern
     # `eager` gets None for a mask that hides nothing, so the sizes of such a mask need not fit.
     hides = varies_by != "nothing" or left is not None or right is not None
     if may_have_changed(mask) or (hides and mask.shape[2:] != (queries, keys)):
@@ -157,28 +157,24 @@ def options_of_mask(mask: Any, q: Tensor, k: Tensor) -> Options:
 def options_of_hints(module: Any, queries: int, kwargs: dict[str, Any]) -> Options:
     """For a layer that was given no mask at all, as when it is called without its model.
 
-    Such a caller relies on the hints that `sdpa` and flash-attn read. Causality is aligned
-    top-left, except that a single query sees every key.
+    `sdpa` then reads `is_causal`, and aligns it top-left, except that a single query sees every
+    key. Neither it nor `eager` reads any other hint, such as `sliding_window`.
     """
-    if not _has_tested_hints(type(module).__module__):
-        return {}
-    is_causal, width = kwargs.get("is_causal"), kwargs.get("sliding_window")
+    is_causal = kwargs.get("is_causal")
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    # Anything but a width is a setting that the model keeps for its own mask function.
-    reach = width - 1 if isinstance(width, int) and width > 0 else None
-    if is_causal and queries > 1:
-        return {"window": (reach, 0), "q_offset": 0}
-    return {} if reach is None else {"window": (reach, reach)}
+    if is_causal and queries > 1 and _has_tested_hints(type(module).__module__):
+        return {"window": (None, 0), "q_offset": 0}
+    return {}
 
 
 @_torch.constant_when_compiled
 def _has_tested_hints(source_file: str) -> bool:
-    """In a file whose models run on `eager` alone, nothing reads the hints, and some are wrong."""
+    """In a file whose models cannot run on `sdpa`, some layers' `is_causal` is wrong."""
     if source_file not in _TESTED:
         defined = getattr(sys.modules.get(source_file), "__dict__", {}).values()
         models = [c for c in defined if isinstance(c, type) and issubclass(c, PreTrainedModel)]
         models = [model for model in models if model.__module__ == source_file]
-        _TESTED[source_file] = not models or any(map(reads_hints, models))
+        _TESTED[source_file] = not models or any(map(supports_sdpa, models))
     return _TESTED[source_file]
 
 

@@ -1,21 +1,23 @@
 """Keeps the sequences of a packed batch apart.
 
-transformers puts their boundaries into the mask only when the model has no cache and was given no
-padding mask. Otherwise they show only in `cu_seq_lens_q` or in `position_ids`.
+The host's mask is the meaning. `cu_seq_lens_q` adds boundaries to it, or is refused. `position_ids`
+do so only where the caller gave no attention mask and the cache is empty.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastattn import _torch
 from fastattn.core.arguments import Packing, fields_in_use
 from fastattn.core.mods.cells import Cells
 from fastattn.hf import block_masks
 from fastattn.hf._transformers import is_tracing
-from fastattn.hf.lazy_mask import LazyMask, once, tensors_of
+from fastattn.hf.lazy_mask import LazyMask, once, tensors_of, unexpanded_visible
 from fastattn.hf.masks import hide
+from fastattn.hf.sequences import Sequences
 from fastattn.host import route
 from fastattn.host.on_torch import Options
 
@@ -24,30 +26,32 @@ _PER_SEQUENCE = {"left", "right", "q_offset", "q_offsets", "scale", "softcap", "
 _PER_SEQUENCE |= {"dropout_p", "backend"}
 
 
-class Sequences(NamedTuple):
-    """A query sees only the keys that have its number."""
-
-    of_queries: Tensor  # (B,L)
-    of_keys: Tensor  # (B,S)
-    packing: Packing | None  # None where the packed kernels cannot take the call
+_BAD_OFFSETS = (
+    "cu_seq_lens_q and cu_seq_lens_k must rise from 0 to the number of tokens in the batch, with "
+    "or without its padding, and no sequence may span two rows"
+)
 
 
 def find_sequences(
     module: Any, mask: Tensor | None, options: Options, q: Tensor, k: Tensor, kwargs: dict[str, Any]
 ) -> Sequences | None:
     """None if the call is not packed. A traced call, which cannot branch, always may be."""
-    if (rows := kwargs.get("fastattn_rows")) is not None:
-        return Sequences(rows, rows, given_offsets(kwargs))  # `unpad=True` made this packing.
+    if (unpadded := kwargs.get("fastattn_unpadded")) is not None:
+        unpadded.reached.add(module)
+        return unpadded.sequences
     cu_q, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
     if cu_q is None and (positions is None or q.shape[2] == 1):
         return None
-    is_causal = _is_causal(mask, options)
-    if cu_q is not None and (is_causal or _reads_the_text(module)):
-        found = once(mask, "offsets", cu_q, lambda: _from_offsets(mask, is_causal, q, k, kwargs))
-        if found is not None:
-            return found
     batch, _, length, _ = q.shape
-    if not is_causal or not isinstance(positions, Tensor) or length == 1:
+    if isinstance(mask, LazyMask):
+        is_causal, is_given = mask.pattern.is_causal, mask.pattern.is_given
+    else:
+        is_causal, is_given = "window" in options, mask is not None
+    if cu_q is not None:
+        if not (is_causal or _reads_the_text(module)):
+            return None
+        return once(mask, "offsets", cu_q, lambda: _from_offsets(mask, q, k, kwargs))
+    if is_given or not is_causal or not isinstance(positions, Tensor):
         return None
     if positions.shape not in ((1, length), (batch, length)):
         return None
@@ -65,13 +69,6 @@ def given_offsets(kwargs: dict[str, Any]) -> Packing:
     )
 
 
-def _is_causal(mask: Tensor | None, options: Options) -> bool:
-    """A 4D mask of the user's own does not count: it is the whole rule."""
-    if isinstance(mask, LazyMask):
-        return mask.pattern.is_causal
-    return "window" in options and options["window"][1] == 0
-
-
 def _reads_the_text(module: Any) -> bool:
     """A collator's offsets reach the image and audio layers too, whose sizes may happen to fit."""
     config = getattr(module, "config", None)
@@ -83,77 +80,82 @@ def _reads_the_text(module: Any) -> bool:
     return hasattr(config, "vocab_size") and not is_cross
 
 
-def _from_offsets(
-    mask: Tensor | None, is_causal: bool, q: Tensor, k: Tensor, kwargs: dict[str, Any]
-) -> Sequences | None:
-    """None if the offsets describe some other layer."""
-    offsets = given_offsets(kwargs)
-    of_queries, fits = _numbers(offsets.cu_seqlens_q, q)
-    of_keys, keys_fit = _numbers(offsets.cu_seqlens_k, k)
-    if is_causal and q.shape[2] != k.shape[2] and (is_tracing(fits) or not keys_fit):
-        # The offsets count the new tokens alone, and the other keys lie in a cache.
-        of_keys, keys_fit = _numbers_of_cached_keys(of_queries, mask, k), fits
-        is_whole = False
-    else:
-        is_whole = True
-    fits = fits & keys_fit
+def _from_offsets(mask: Tensor | None, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> Sequences:
+    packing: Any = given_offsets(kwargs)
+    cu_q, cu_k = (offsets.to(q.device, torch.int64) for offsets in packing[:2])
+    if cu_q.dim() != 1 or cu_q.shape != cu_k.shape or cu_q.shape[0] < 2:
+        raise ValueError(f"{_BAD_OFFSETS}, but have shapes {cu_q.shape} and {cu_k.shape}")
+    real_keys = _real_keys(mask, k)
+    of_queries, fits, counts_padding = _numbers(cu_q, real_keys.gather(1, _own_keys(mask, q, k)))
+    of_keys, keys_fit, keys_count_padding = _numbers(cu_k, real_keys)
+    if q.shape[2] != k.shape[2] and isinstance(mask, LazyMask) and mask.pattern.is_causal:
+        # The offsets may count the new tokens alone, while the other keys lie in a cache.
+        of_keys = torch.where(keys_fit, of_keys, _numbers_of_cached_keys(of_queries, mask, k))
+        keys_count_padding = keys_count_padding & keys_fit
+        keys_fit = keys_fit | (cu_q == cu_k).all()
     if is_tracing(fits):
-        return Sequences(of_queries * fits, of_keys * fits, None)
-    return Sequences(of_queries, of_keys, offsets if is_whole else None) if fits else None
+        _torch.assert_async(fits & keys_fit, _BAD_OFFSETS)
+        return Sequences(of_queries, of_keys, None)
+    if not (fits & keys_fit):
+        raise ValueError(
+            f"{_BAD_OFFSETS}. They end at {int(cu_q[-1])} and {int(cu_k[-1])}, and the layer has "
+            f"{q.shape[0]} rows of {q.shape[2]} queries and {k.shape[2]} keys"
+        )
+    return Sequences(of_queries, of_keys, packing if counts_padding & keys_count_padding else None)
 
 
-def _numbers(offsets: Any, tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's sequence, and whether every row of `tensor` ends at one of the offsets."""
-    batch, _, length, _ = tensor.shape
-    tokens = torch.arange(batch * length, device=tensor.device).view(batch, length)
-    offsets = offsets.to(tokens)
-    fits = (tokens[:, -1:] + 1 == offsets).any(1).all() & (offsets[-1] == batch * length)
-    return torch.bucketize(tokens, offsets, right=True), fits
+def _numbers(offsets: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's sequence, whether the offsets fit these rows, and whether they count padding."""
+    counts_padding = offsets[-1] == real.numel()
+    ends = (real | counts_padding).flatten().cumsum(0).view(real.shape)
+    fits = (offsets[0] == 0) & (offsets.diff() >= 0).all() & (offsets[-1] == ends[-1, -1])
+    fits = fits & (ends[:, -1:] == offsets).any(1).all()
+    return torch.bucketize(ends - 1, offsets, right=True), fits, counts_padding
+
+
+def _real_keys(mask: Tensor | None, k: Tensor) -> Tensor:
+    """(B,S). Padding is what no query sees."""
+    batch, _, keys, _ = k.shape
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.shape[3] != keys:
+        return torch.ones(batch, keys, dtype=torch.bool, device=k.device)
+    if isinstance(mask, LazyMask):
+        visible = unexpanded_visible(mask)
+    else:
+        visible = mask > torch.finfo(mask.dtype).min if mask.is_floating_point() else mask.bool()
+    return visible.any(2).any(1).expand(batch, keys).to(k.device)
+
+
+def _own_keys(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
+    """(B,L): where each query stands among the keys."""
+    first: Any = k.shape[2] - q.shape[2]
+    if isinstance(mask, LazyMask):
+        first = tensors_of(mask)[1][:, None].to(q.device)
+    own = torch.arange(q.shape[2], device=q.device) + first
+    return own.clamp(0, k.shape[2] - 1).expand(q.shape[0], -1)
 
 
 def _from_positions(
     positions: Tensor, mask: Tensor | None, q: Tensor, k: Tensor
 ) -> Sequences | None:
-    traced = is_tracing(positions)
-    if not traced and all(row == sorted(row) for row in positions.tolist()):
-        return None
-    positions = positions.to(q.device).expand(q.shape[0], -1)
-    starts = _starts(positions, _real_queries(mask, q))
-    if not traced and not starts.any():
-        return None
-    numbers = starts.cumsum(1)
-    of_keys = _numbers_of_cached_keys(numbers, mask, k)
-    if traced or q.shape[2] != k.shape[2]:
-        return Sequences(numbers, of_keys, None)
-    starts[:, 0] = True
-    offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
-    longest = int(offsets.diff().max())
-    return Sequences(numbers, of_keys, Packing(offsets, offsets, longest, longest))
-
-
-def _starts(positions: Tensor, real: Tensor) -> Tensor:
     """transformers' boundaries, at every step other than 1, in the rows whose positions fall.
 
     Positions that only skip or repeat, as those of image tokens do, are one sequence.
     """
-    index = torch.arange(positions.shape[1], device=positions.device)
-    previous_real = F.pad(torch.where(real, index, -1).cummax(1).values[:, :-1], (1, 0), value=-1)
-    has_previous = real & (previous_real >= 0)
-    steps = positions - positions.gather(1, previous_real.clamp(min=0))
-    falls = (has_previous & (steps < 0)).any(1, keepdim=True)
-    # Padding in the middle of a sequence may or may not be counted in its positions.
-    return has_previous & falls & (steps != 1) & (steps != index - previous_real)
-
-
-def _real_queries(mask: Tensor | None, q: Tensor) -> Tensor:
-    """(B,L). Padding is hidden even from itself."""
-    batch, _, length, _ = q.shape
-    if not isinstance(mask, LazyMask) or mask.shape[0] != batch or mask.shape[2] != length:
-        return torch.ones(batch, length, dtype=torch.bool, device=q.device)
-    visible, offset = tensors_of(mask)
-    own_key = torch.arange(length, device=mask.device) + offset[:, None]
-    own_key = own_key.clamp(0, mask.shape[3] - 1)
-    return visible[:, 0].gather(2, own_key[..., None])[..., 0].to(q.device)
+    traced = is_tracing(positions)
+    if not traced and all(row == sorted(row) for row in positions.tolist()):
+        return None
+    steps = positions.to(q.device).expand(q.shape[0], -1).diff()
+    has_no_past = _own_keys(mask, q, k)[:, :1] == 0
+    starts = F.pad((steps != 1) & (steps < 0).any(1, keepdim=True) & has_no_past, (1, 0))
+    if not traced and not starts.any():
+        return None
+    numbers = starts.cumsum(1)
+    if traced or q.shape[2] != k.shape[2]:
+        return Sequences(numbers, _numbers_of_cached_keys(numbers, mask, k), None)
+    starts[:, 0] = True
+    offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
+    longest = int(offsets.diff().max())
+    return Sequences(numbers, numbers, Packing(offsets, offsets, longest, longest))
 
 
 def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) -> Tensor:

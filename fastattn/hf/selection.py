@@ -15,7 +15,11 @@ from fastattn.host.on_torch import Options
 
 def keep_keys(options: Options, indices: Tensor, q: Tensor, k: Tensor) -> None:
     """`indices` lists each query's keys, as (B,L,n) or (B,H,L,n)."""
-    hide(options, _selected(indices, k.shape[2]), q, k)
+    selected = _selected(indices, k.shape[2])
+    if (bias := options.get("bias")) is None:
+        hide(options, selected, q, k)
+    else:  # As in `eager`, which attends evenly where an additive mask leaves a query no key.
+        options["bias"] = torch.where(selected, bias, bias.clamp(max=torch.finfo(bias.dtype).min))
 
 
 def keep_blocks(options: Options, module: Any, indices: Tensor, q: Tensor, k: Tensor) -> None:
@@ -61,7 +65,7 @@ def withheld_mask(module: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> 
     shape = q.shape[0], 1, q.shape[2], k.shape[2]
     visible = is_real.gather(1, slots)[:, None, None].expand(shape)
     tensors = *as_tensors(shape, q.device, visible, positions[0]), None, None
-    return LazyMask((shape, q.dtype, q.device), *tensors, "key", None, 0, "offset", True)
+    return LazyMask((shape, q.dtype, q.device), *tensors, "key", None, 0, "offset", True, True)
 
 
 def _selected(indices: Tensor, count: int) -> Tensor:

@@ -65,6 +65,24 @@ def test_a_patched_model_keeps_its_precision(asked, kind, unpad):
     assert asked() == {None}
 
 
+@pytest.mark.parametrize("how", ["patch", "enable"])
+@pytest.mark.parametrize(
+    ("kind", "unpad"), [("caller", False), ("torch", False), ("torch", True), ("bert", False)]
+)
+def test_every_host_gets_the_same_precision(asked, kind, unpad, how):
+    model, inputs = host(kind)
+    fastattn.patch(model, unpad, precision="int8" if how == "patch" else None)
+    try:
+        fastattn.enable("int8" if how == "enable" else "high")
+        model(**inputs)[0].sum().backward()
+        assert asked() == {None}
+        with torch.no_grad():
+            model(**inputs)
+        assert asked() == {"int8"}
+    finally:
+        fastattn.disable()
+
+
 def test_a_compiled_model_keeps_its_precision(asked):
     model = fastattn.patch(Caller(), precision="int8")
     torch.compile(model.attend, backend="aot_eager", fullgraph=True)(torch.randn(1, 2, 100, 16))

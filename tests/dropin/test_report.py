@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import fastattn
 from fastattn.backends import cpu
@@ -31,6 +32,22 @@ def test_a_report_lists_each_call_with_its_kernel_shapes_time_and_reason():
     assert all(call.seconds > 0 for call in report.calls)
     assert "not converted" in unconverted.why
     assert "head dims" in left.why
+
+
+def test_every_host_gives_the_same_reason_for_a_call_that_stays_with_torch():
+    x = torch.randn(1, 3, 1030)
+    sizes = {"hidden_size": 1030, "num_attention_heads": 1, "intermediate_size": 1}
+    bert = transformers.BertModel(
+        transformers.BertConfig(vocab_size=1, num_hidden_layers=1, **sizes)
+    )
+    module = fastattn.patch(torch.nn.MultiheadAttention(1030, 1))
+    with fastattn.report() as report:
+        fastattn.patch(bert)(inputs_embeds=x)
+        module(x, x, x, need_weights=False)
+        with fastattn.override_sdpa():
+            F.scaled_dot_product_attention(x, x, x)
+    why = "our kernels take head dims from 1 to 1024"
+    assert [(call.backend, call.why) for call in report.calls] == [("torch", why)] * 3
 
 
 def test_printing_groups_the_steps_of_decoding():

@@ -96,3 +96,14 @@ def assert_twins_agree(eager, ours, inputs, real=None):
 def is_linear(problem):
     """Whether the call came with nothing of size L x S."""
     return problem.bias is None and (problem.mask is None or problem.mask.shape[2] == 1)
+
+
+def tiny_whisper():
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sides.items()}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "decoder_start_token_id"), 1)
+    config = transformers.WhisperConfig(
+        vocab_size=16, d_model=8, max_source_positions=20, eos_token_id=2, **sizes, **tokens
+    )
+    config.begin_suppress_tokens = None
+    return transformers.WhisperForConditionalGeneration(config).eval()

@@ -18,9 +18,10 @@ from tests.hf.shrinking import LENGTH, CannotShrink
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ARCHITECTURES = shrinking.architectures()
+ARCHITECTURES = shrinking.architectures() | {"videoprism_text": "VideoPrismTextModel"}
 # Text, vision, audio and multimodal, each with a habit that the common path does not cover.
 ALWAYS = ["falcon", "granite_swa", "gpt_neo", "llava", "sam_vision_model", "wav2vec2"]
+ALWAYS += ["videoprism_text"]
 AMPLIFY_ROUNDING = ["mask2former"]  # so they are compared in fp64
 
 
@@ -42,6 +43,8 @@ def outputs_and_gradients(model, inputs):
     """At real tokens. `eager` lets a padding token that sees nothing attend to everything."""
     outputs = results(model(**inputs))
     if (mask := inputs.get("attention_mask")) is not None and mask.shape[1] == LENGTH:
+        if type(model).__name__ == "VideoPrismTextModel":  # it appends a class token
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
         outputs = [out[mask.bool()] if out.shape[:2] == mask.shape else out for out in outputs]
     # Some models mark the classes that cannot occur with a huge logit.
     outputs = torch.cat([out[~(out.abs() > 1e9)] for out in outputs])

@@ -73,10 +73,9 @@ def test_any_mask_means_what_it_does_to_transformers(arguments, is_torchs):
         (CAUSAL, 4, {"is_causal": False}, {}),
         (ENCODER, 4, {}, {}),
         (ENCODER, 4, {"is_causal": True}, {"causal": True, "q_offset": 0}),
-        (CAUSAL, 7, {"sliding_window": 3}, {"window": (2, 0)}),
-        (CAUSAL, 1, {"sliding_window": 3}, {"window": (2, 0)}),
-        (ENCODER, 7, {"sliding_window": 3}, {"window": (2, 2)}),
-        (ENCODER, 7, {"sliding_window": (3, 1)}, {}),
+        (CAUSAL, 7, {"sliding_window": 3}, {"causal": True}),
+        (CAUSAL, 1, {"sliding_window": 3}, {}),
+        (ENCODER, 7, {"sliding_window": 3}, {}),
     ],
 )
 def test_no_mask(module, queries, kwargs, options, problems):
@@ -117,6 +116,20 @@ def test_reading_the_mask_leaves_it_a_description(problems):
     assert is_linear(problems[0])
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_moved_or_cast_stays_a_description(mode, problems):
+    padding, (q, k, v) = torch.arange(6) < torch.tensor([[6], [4]]), qkv(6, 6)
+    with mode():
+        mask = build_mask(2, 6, 6, attention_mask=padding)
+        moved, elsewhere = mask.to("cpu", torch.float64, copy=True).clone(), mask.to("meta")
+        out, _ = attention_forward(CAUSAL, q, k, v, moved)
+    assert_agree(out, formula(q, k, v, causal=True, mask=padding[:, None, None]))
+    assert is_linear(problems[0])
+    assert (moved.dtype, elsewhere.device.type) == (torch.float64, "meta")
+    assert elsewhere.pattern == mask.pattern
+    assert elsewhere.visible.is_meta
+
+
 def test_a_position_bias_beside_an_additive_mask(problems):
     q, k, v = qkv(5, 7)
     bias, additive = torch.randn(1, 2, 5, 7), torch.randn(5, 7)
@@ -142,6 +155,15 @@ def test_listed_keys(problems):
     visible = torch.tensor([[1, 0, 0, 0, 0, 1, 0], [0, 0, 1, 1, 0, 0, 1]])[:, None, None]
     out, _ = attention_forward(CAUSAL, q, k, v, None, indices=indices)
     assert_agree(out, formula(q, k, v, mask=visible))
+
+
+def test_a_query_for_which_an_indexer_selects_no_key_is_as_in_eager():
+    (q, k, v), indices = qkv(1, 7), torch.tensor([[[0, 5]], [[-1, -1]]])
+    additive = torch.full((2, 1, 1, 7), torch.finfo(torch.float32).min)
+    additive[0, ..., [0, 5]] = 0
+    call = {"indices": indices, "output_attentions": True, "scaling": 1.0}
+    _, weights = attention_forward(CAUSAL, q, k, v, additive, **call)
+    assert_agree(weights, (q @ k.mT + additive).softmax(-1))
 
 
 def test_queries_shared_by_the_batch(problems):

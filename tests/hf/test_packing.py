@@ -1,5 +1,6 @@
 """A packed batch gives each sequence what it would get alone."""
 
+import copy
 from itertools import accumulate
 
 import pytest
@@ -35,7 +36,7 @@ def offsets(rows):
     return {"cu_seq_lens_q": cu, "cu_seq_lens_k": cu, **longest}
 
 
-@pytest.mark.parametrize("extra", ["nothing", "offsets", "mask of ones", "weights"])
+@pytest.mark.parametrize("extra", ["nothing", "offsets", "offsets and mask", "weights"])
 @pytest.mark.parametrize("use_cache", [False, True])
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2", "gpt_oss"])
 def test_no_attention_across_boundaries(kind, use_cache, extra):
@@ -44,7 +45,7 @@ def test_no_attention_across_boundaries(kind, use_cache, extra):
     inputs |= {
         "nothing": {},
         "offsets": offsets(ROWS),
-        "mask of ones": {"attention_mask": torch.ones(2, 14)},
+        "offsets and mask": offsets(ROWS) | {"attention_mask": torch.ones(2, 14)},
         "weights": {"output_attentions": True},
     }[extra]
     found, expected = ours(**inputs, use_cache=use_cache).logits, alone(eager, sequences)
@@ -77,13 +78,49 @@ def test_offsets_alone(problems):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_packed_and_padded(side, problems):
-    eager, ours = tiny("llama")
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_offsets_that_count_the_real_tokens_of_padded_rows(kind, side, problems):
+    eager, ours = tiny(kind, AutoModel, intermediate_size=32)
     sequences, inputs = packed(ROWS)
     inputs["attention_mask"] = torch.ones(2, 14)
     pad = (3, 0) if side == "left" else (0, 3)
     inputs = {name: torch.nn.functional.pad(tensor, pad) for name, tensor in inputs.items()}
-    assert_agree(ours(**inputs).logits[:, pad[0] : pad[0] + 14], alone(eager, sequences))
+    found = ours(**inputs, **offsets(ROWS))[0]
+    assert_agree(found[:, pad[0] : pad[0] + 14], alone(eager, sequences))
+
+
+@pytest.mark.parametrize("edges", [[0, 7, 20], [0, 7, 28], [1, 14, 28], [0, 14, 7, 28], [28]])
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_offsets_that_do_not_fit_are_refused(kind, edges):
+    ours, edges = tiny(kind, AutoModel, intermediate_size=32)[1], torch.tensor(edges)
+    with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k must rise"):
+        ours(packed(ROWS)[1]["input_ids"], cu_seq_lens_q=edges, cu_seq_lens_k=edges)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_positions_do_not_overrule_a_given_mask(use_cache, problems):
+    inputs = packed(ROWS)[1] | {"attention_mask": torch.ones(2, 14), "use_cache": use_cache}
+    expected, found = (model(**inputs).logits for model in tiny("llama"))
+    assert_agree(found, expected)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_nor_the_mask_of_ones_that_generate_drops(beams, problems):
+    inputs = packed(ROWS)[1] | {"attention_mask": torch.ones(2, 14), "num_beams": beams}
+    inputs |= {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected, found = (torch.stack(model.generate(**inputs).logits) for model in tiny("llama"))
+    assert_agree(found, expected)
+
+
+def test_a_mask_that_each_layer_moves_keeps_the_boundaries(problems):
+    eager, ours = tiny("llama")
+    sequences, inputs = packed(ROWS)
+
+    def move(layer, args, kwargs):
+        kwargs["attention_mask"] = kwargs["attention_mask"].to("cpu", copy=True)
+
+    ours.model.layers[1].register_forward_pre_hook(move, with_kwargs=True)
+    assert_agree(ours(**inputs).logits, alone(eager, sequences))
 
 
 def test_the_positions_of_padding_start_no_sequence(problems):
@@ -138,8 +175,10 @@ def test_the_first_sequence_continues_the_cache(kind, cls, cached, given_as):
     inputs = {name: tensor[:, cached:] for name, tensor in inputs.items()}
     if given_as == "offsets":
         inputs = {"input_ids": inputs["input_ids"]} | offsets([[9 - cached, 4, 3]])
-    found = ours(**inputs, past_key_values=cache).logits
-    assert_agree(found, alone(eager, sequences)[:, cached:])
+    expected = alone(eager, sequences)[:, cached:]
+    if cached and given_as == "positions":  # they pack nothing after cached tokens, as in `eager`
+        expected = eager(**inputs, past_key_values=copy.deepcopy(cache)).logits
+    assert_agree(ours(**inputs, past_key_values=cache).logits, expected)
 
 
 @pytest.mark.parametrize("text_tokens", [1, 4], ids=["as many tokens as patches", "more tokens"])

@@ -9,8 +9,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-import fastattn
-from fastattn.dropin.unpad import chunks, hf_stacks
+import fastattn.hf
+from fastattn.dropin.unpad import chunks
+from fastattn.host.families import family_of
 from tests.hf.common import assert_agree, assert_same_results, logits_and_gradients
 from tests.unpad.common import (
     MASKS,
@@ -32,15 +33,10 @@ def assert_match(stock, ours, inputs, packed=True):
         assert_same_results(logits_and_gradients(ours, inputs, mask), expected)
 
 
-def test_every_listed_architecture_is_tested():
-    names = {transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[k]].__name__ for k in SETTINGS}
-    assert names == {*hf_stacks.ENCODERS, *hf_stacks.DECODERS}
-
-
 @pytest.mark.parametrize("kind", SETTINGS)
 def test_real_tokens_and_gradients_match_with_any_padding(kind):
     stock, ours = twins(kind)
-    is_encoder = type(stock).__name__ in hf_stacks.ENCODERS
+    is_encoder = not family_of(type(stock)).is_decoder
     has_window = kind in ("modernbert", "mistral", "qwen2", "gemma2", "gemma3_text")
     packed = {"right": True, "left": not is_encoder, "empty": not is_encoder}
     for padding in MASKS:
@@ -191,10 +187,29 @@ def test_a_4d_mask_runs_padded():
     assert_agree(ours(**inputs)[0], stock(**inputs)[0])
 
 
-def test_a_cache_is_filled_and_generation_is_unchanged():
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("given", [None, transformers.DynamicCache, fastattn.hf.Cache])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@torch.no_grad()
+def test_a_packed_run_fills_the_cache(kind, given):
+    inputs, steps = batch("left"), []
+    mask = inputs["attention_mask"]
+    stock, ours = twins(kind, use_cache=True)
+    for model in (stock, ours):
+        cache = given and given(config=model.config)
+        with chunks_of(14), tokens_seen() as counts:
+            filled = model(**inputs, past_key_values=cache).past_key_values
+        assert counts[::2] == ([12, 15] if model is ours else [48])
+        assert cache is None or filled is cache
+        step = torch.full((4, 1), 5), torch.nn.functional.pad(mask, (0, 1), value=1)
+        steps.append(model(*step, past_key_values=filled)[0])
+    assert_agree(steps[1], steps[0])
+
+
+def test_a_decoder_trains_unpadded_with_its_default_cache_and_generates_as_before():
     stock, ours = twins("llama", "AutoModelForCausalLM", use_cache=True)
-    assert_match(stock, ours, batch(), packed=False)
-    assert_match(stock, ours, batch() | {"use_cache": False})
+    assert_match(stock.train(), ours.train(), batch())
+    stock, ours = stock.eval(), ours.eval()
     inputs = {name: tensor[:3] for name, tensor in batch("left").items()}
     expected = stock.generate(**inputs, max_new_tokens=4)
     for use_cache in (True, False):

@@ -1,21 +1,16 @@
+import copy
+import functools
+
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import parametrize
 from transformers.models.bert import modeling_bert
 
 import fastattn
-from tests.hf.common import assert_agree
-from tests.unpad.common import WIDTH, batch, runs, twins
-
-
-class LowRank(nn.Module):
-    def __init__(self, base):
-        super().__init__()
-        self.base, self.down, self.up = base, nn.Linear(WIDTH, 2), nn.Linear(2, WIDTH)
-
-    def forward(self, x, *args, **kwargs):
-        return self.base(x) + self.up(self.down(x))
+from tests.hf.common import assert_agree, assert_same_results, logits_and_gradients
+from tests.unpad.common import WIDTH, batch, mask_of, runs, twins
 
 
 class OwnAttention(nn.Module):
@@ -58,14 +53,11 @@ REFUSED = {
     "GPT2Model: it is not one of": lambda: nn.ModuleList([bert(), gpt2()]),
     "Linear: it holds none of": lambda: nn.Linear(2, 2),
     "OwnBert: it has a forward": lambda: OwnBert(bert().config),
-    "BertModel: its OwnEmbeddings has a forward": lambda: bert("embeddings", OwnEmbeddings),
-    "BertModel: one of its attention layers": lambda: bert(
+    "BertModel: its OwnAttention is not transformers' own": lambda: bert(
         "encoder.layer.1.attention.self", lambda _: OwnAttention()
     ),
-    "BertModel: its Conv1d mixes": lambda: bert("embeddings.dropout", lambda _: nn.Conv1d(1, 1, 3)),
     "BertModel: its config sets chunk_size": lambda: bert(chunk_size_feed_forward=2),
     "TransformerEncoder: its OwnLayer": lambda: encoder(OwnLayer),
-    "TransformerEncoder: its BatchNorm1d": lambda: encoder(norm=nn.BatchNorm1d(8)),
     "TransformerEncoder: its head dim": lambda: encoder(width=1032),
 }
 
@@ -84,20 +76,125 @@ def test_a_model_is_refused_by_name_and_left_as_it_was(message):
     assert state_of(model) == before
 
 
-def test_modules_added_later_are_checked_too():
-    stock, ours = twins("bert")
-    inputs = batch()
-    mask = inputs["attention_mask"]
-    adapter, own = LowRank(stock.encoder.layer[0].attention.self.query), OwnAttention()
-    for model in (stock, ours):
-        model.encoder.layer[0].attention.self.query = adapter
-    with runs(mask, packed=True):
-        found = ours(**inputs).pooler_output
-    assert_agree(found, stock(**inputs).pooler_output)
-    for model in (stock, ours):
-        model.encoder.layer[1].attention.self = own
-    with pytest.warns(match="with its padding: one of its attention layers"):
+def why_padded(model, inputs):
+    with fastattn.report() as report:
+        out = model(**inputs)
+    (record,) = [record for record in report.layers if record.feature == "unpadded"]
+    assert (record.why_not or "unpadded") in str(report)
+    return record.why_not, out
+
+
+class Shifted(nn.Module):
+    """It takes one tensor, as a linear layer does, but adds the token before."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return self.base(x + x.roll(1, 1))
+
+
+def shift(model):
+    attention = model.encoder.layer[0].attention.self
+    attention.value = Shifted(attention.value)
+
+
+def wrap_forward(module):
+    inner = module.forward
+    module.forward = lambda x: inner(x.roll(1, 1))
+
+
+EDITS = {
+    "its Shifted is not known": shift,
+    "its OwnAttention is not": lambda m: m.set_submodule(
+        "encoder.layer.1.attention.self", OwnAttention()
+    ),
+    "its OwnEmbeddings is not known": lambda m: setattr(m.embeddings, "__class__", OwnEmbeddings),
+    "its Linear has a wrapped forward": lambda m: wrap_forward(m.encoder.layer[0].output.dense),
+    "has a config of its own": lambda m: m.encoder.layer.append(copy.deepcopy(m.encoder.layer[0])),
+    "its Linear is parametrized": lambda m: parametrize.register_parametrization(
+        m.pooler.dense, "weight", nn.Tanh()
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", EDITS)
+def test_a_part_that_is_not_on_the_allow_list_runs_padded_and_is_named(reason):
+    (stock, ours), inputs = twins("bert"), batch()
+    assert why_padded(ours, inputs)[0] is None
+    EDITS[reason](stock), EDITS[reason](ours)
+    with pytest.warns(match=f"with its padding: .*{reason}"):
+        why, found = why_padded(ours, inputs)
+    assert reason in why
+    assert_agree(found[0], stock(**inputs)[0])
+
+
+def test_functions_and_class_methods_that_mix_tokens_run_padded(monkeypatch):
+    model = fastattn.patch(encoder(), unpad=True)
+    inputs = {"src": torch.randn(12, 4, 8), "src_key_padding_mask": mask_of("right") == 0}
+    model.layers[0].activation = lambda x: x.cumsum(0)
+    with pytest.warns(match="its activation is not known"):
+        model(**inputs)
+    monkeypatch.setattr(modeling_bert.BertOutput, "forward", lambda self, x, rest: rest.cumsum(1))
+    with pytest.warns(match="its BertOutput is not known"):
+        twins("bert")[1](**batch())
+
+
+def test_a_packed_run_is_thrown_away_unless_every_attention_layer_got_the_boundaries(monkeypatch):
+    (stock, ours), inputs = twins("llama"), batch()
+    kind = type(stock.layers[0].self_attn)
+    forward = kind.forward
+
+    @functools.wraps(forward)  # as a release of transformers might
+    def drop_keywords(self, *args, fastattn_unpadded=None, **kwargs):
+        passed = {"fastattn_unpadded": fastattn_unpadded} if self.layer_idx == 0 else {}
+        return forward(self, *args, **kwargs, **passed)
+
+    monkeypatch.setattr(kind, "forward", drop_keywords)
+    with pytest.warns(match="did not get the boundaries"):
         assert_agree(ours(**inputs)[0], stock(**inputs)[0])
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_lora_and_dora_are_known(use_dora):
+    import peft
+
+    targets = ["q_proj", "down_proj", "embed_tokens"]
+    settings = peft.LoraConfig(target_modules=targets, use_dora=use_dora, init_lora_weights=False)
+    stock = peft.get_peft_model(twins("llama", "AutoModelForCausalLM")[0], settings)
+    ours, inputs = fastattn.patch(copy.deepcopy(stock), unpad=True), batch()
+    mask = inputs["attention_mask"]
+    assert why_padded(ours, inputs)[0] is None
+    assert_same_results(*(logits_and_gradients(model, inputs, mask) for model in (ours, stock)))
+
+
+def test_the_report_says_why_an_ordinary_call_ran_padded():
+    ours, inputs = twins("bert")[1], batch()
+    assert "first column" in why_padded(ours, batch("left"))[0]
+    assert "attention mask" in why_padded(ours, {"input_ids": inputs["input_ids"]})[0]
+    assert "weights" in why_padded(ours, inputs | {"output_attentions": True})[0]
+
+
+@pytest.mark.parametrize("path", ["", "bert"])
+def test_a_forward_that_a_closure_wrapped_before_the_patch(path):
+    stock, inputs = twins("bert", "AutoModelForMaskedLM")[0], batch()
+    inputs["labels"] = inputs["input_ids"]  # the loss counts the padding
+    expected, wrapped = stock(**inputs).loss, stock.get_submodule(path)
+    inner = wrapped.forward
+    wrapped.forward = lambda *args, **kwargs: inner(*args, **kwargs)
+    with pytest.warns(match="with its padding"):
+        why, found = why_padded(fastattn.patch(stock, unpad=True), inputs)
+    assert ("wrapped before" if path else "its loss counts") in why
+    assert_agree(found.loss, expected)
+
+
+def test_a_diffusion_pipeline_is_refused():
+    import diffusers
+
+    pipeline = diffusers.SanaPipeline(None, twins("gemma2")[0], None, None, None)
+    with pytest.raises(ValueError, match=r"cannot unpad SanaPipeline: .* at padding"):
+        fastattn.patch(pipeline, unpad=True)
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "global"])
@@ -112,7 +209,7 @@ def test_hooks_inside_a_stack_see_the_padded_batch(kind):
 
     register = getattr(hooked, f"register_{kind}_hook", None)
     register = register or nn.modules.module.register_module_forward_hook
-    with register(hook), pytest.warns(match="hook.* would see packed tensors"):
+    with register(hook), pytest.warns(match="with its padding: .* hook"):
         ours(**inputs)[0].sum().backward()
     assert shapes == [(4, 12, WIDTH)]
     with runs(inputs["attention_mask"], packed=True):

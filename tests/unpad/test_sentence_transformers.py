@@ -4,7 +4,7 @@ import string
 import pytest
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer
 
 import fastattn
 from tests.hf.common import assert_agree
@@ -39,6 +39,17 @@ def test_predict(tmp_path):
         found = ours.predict(pairs, convert_to_tensor=True)
     assert set(counts) == {REAL_TOKENS + 3 * len(TEXTS)}
     assert_agree(found, stock.predict(pairs, convert_to_tensor=True))
+
+
+def test_colberts_query_expansion_is_refused_or_runs_padded(tmp_path):
+    stock = MultiVectorEncoder(saved(tmp_path, "AutoModel"), device="cpu")
+    ours = fastattn.patch(copy.deepcopy(stock), unpad=True)
+    for model in (stock, ours):
+        model[0].query_expansion = {"strategy": "fixed", "length": 16}
+    with pytest.warns(match="query expansion"):
+        torch.testing.assert_close(ours.encode_query(TEXTS), stock.encode_query(TEXTS))
+    with pytest.raises(ValueError, match="cannot unpad Transformer: its query expansion"):
+        fastattn.patch(stock, unpad=True)
 
 
 @pytest.mark.hub

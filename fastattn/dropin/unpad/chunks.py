@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastattn.core.arguments import Packing
+
 _L2_BYTES = int(torch.cpu.get_capabilities().get("l2_cache_size") or 2**20)
 # A thread's share of the last-level cache is about this many times its L2 cache.
 _CACHE_BYTES_A_THREAD = 4 * _L2_BYTES
@@ -22,8 +24,7 @@ class Chunk(NamedTuple):
 
     rows: Tensor  # (tokens,): where each token lies in the padded batch
     columns: Tensor
-    cu_seqlens: Tensor
-    longest: int
+    packing: Packing
 
     def pack(self, padded: Tensor) -> Tensor:
         """(B,L,...) to (tokens,...)."""
@@ -80,7 +81,8 @@ class PaddedBatch:
             first, last = spans[0][0], spans[-1][1]
             cu_seqlens = torch.tensor([0, *(end - first for _, end in spans)], device=self.device)
             longest = max(end - start for start, end in spans)
-            yield Chunk(rows[first:last], columns[first:last], cu_seqlens, longest)
+            packing = Packing(cu_seqlens, cu_seqlens, longest, longest)
+            yield Chunk(rows[first:last], columns[first:last], packing)
 
 
 def _tokens_a_chunk(real: Tensor, bytes_a_token: int) -> int:

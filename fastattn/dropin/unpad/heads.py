@@ -1,4 +1,4 @@
-"""Finds the calls in which a task head reads its stack's outputs at padding.
+"""Finds the calls in which a task head, or another holder of a stack, reads it at padding.
 
 Zeros there would change the head's loss or scores, so the stack runs such a call padded.
 """
@@ -11,13 +11,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastattn.dropin.unpad import chunks, safeguards
+from fastattn.dropin.unpad import chunks
+from fastattn.dropin.unpad.safeguards import warn_of_padding
+from fastattn.hf.switching import transformers_models
+from fastattn.host.stock import is_from
 
 Arguments = dict[str, Any]
 
 _IGNORED_LABEL = -100
 
-padding_is_read: ContextVar[bool] = ContextVar("padding_is_read", default=False)
+_EXPANSION = "its query expansion reads the hidden states at padding"
+
+padding_is_read: ContextVar[str | None] = ContextVar("padding_is_read", default=None)  # and why
+
+
+def why_padding_is_always_read(holder: Any) -> str | None:
+    if is_from(type(holder), "diffusers.pipelines.") and transformers_models(holder):
+        return "diffusion pipelines read their text encoder's hidden states at padding"
+    expansion = getattr(holder, "query_expansion", None) if _is_sentence_model(holder) else None
+    return _EXPANSION if expansion and not expansion.get("attend") else None
+
+
+def runner_for(holder: Any) -> Any:
+    """For the holders, other than transformers' task heads, that read padding in some calls."""
+    if isinstance(holder, torch.nn.Transformer):
+        return run_torch_transformer
+    return run_sentence_model if _is_sentence_model(holder) else None
+
+
+def run_sentence_model(model: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
+    """ColBERT's query expansion may be turned on after the patch."""
+    features = arguments.get("features", {})
+    positions, mask = features.get("query_expansion_positions"), features.get("attention_mask")
+    is_read = mask is not None and _hits_padding(positions, mask)
+    return _run(model, _EXPANSION if is_read else None, forward)
 
 
 def run_hf_head(head: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
@@ -44,8 +71,8 @@ def run_torch_transformer(model: Any, arguments: Arguments, forward: Callable[..
 def _run(head: Any, reason: str | None, forward: Callable[..., Any]) -> Any:
     if reason is None:
         return forward()
-    safeguards.warn_of_padding(head, reason)
-    token = padding_is_read.set(True)
+    warn_of_padding(head, reason)
+    token = padding_is_read.set(reason)
     try:
         return forward()
     finally:
@@ -105,6 +132,14 @@ def _rule_out_answers_in_padding(out: Any, mask: Tensor) -> None:
 
 def _has_task(head: Any, *suffixes: str) -> bool:
     return any(
-        kind.__name__.endswith(suffixes) and safeguards.is_from(kind, "transformers.")
+        kind.__name__.endswith(suffixes) and is_from(kind, "transformers.")
         for kind in type(head).__mro__
+    )
+
+
+def _is_sentence_model(module: Any) -> bool:
+    """Whether it is the module through which sentence-transformers calls transformers."""
+    return any(
+        kind.__name__ == "Transformer" and is_from(kind, "sentence_transformers.")
+        for kind in type(module).__mro__
     )

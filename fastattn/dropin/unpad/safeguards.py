@@ -1,83 +1,81 @@
-"""Finds code inside a layer stack that could tell a packed batch from a padded one."""
+"""The allow list of the parts that are known to treat each token on its own."""
 
 import functools
-import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn import functional as F
 
 from fastattn import _torch
 from fastattn.core.problem import MAX_GPU_HEAD_DIM
+from fastattn.host import route, stock, subclasses
 
-# These of torch's modules combine values across tokens.
-_MIXING = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.BatchNorm1d,
-    nn.SyncBatchNorm,
-    nn.InstanceNorm1d,
-    nn.GroupNorm,
-    nn.RNNBase,
-    nn.Dropout1d,
-)
-# Hooks from here do not look at shapes: they collect hidden states, or ask for gradients.
-_HARMLESS_HOOKS = (
-    "fastattn.",
-    "transformers.utils.output_capturing",
-    "transformers.modeling_utils",
-)
+_TORCH = (nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear, nn.Embedding)
+_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh)
+_FUNCTIONS = (F.relu, F.relu6, F.leaky_relu, F.elu, F.gelu, F.silu, F.mish, F.tanh)
+_PEFT = {
+    "peft.tuners.lora.layer": ("Linear", "Embedding"),
+    "peft.tuners.lora.dora": ("DoraLinearLayer", "DoraEmbeddingLayer"),
+    "peft.tuners.lora.variants": ("DoraLinearVariant", "DoraEmbeddingVariant"),
+    "peft.utils.other": ("ModulesToSaveWrapper",),
+}
 
 
-def unsuitable_part(modules: list[nn.Module]) -> str | None:
-    """Which of a stack's modules may not treat each token on its own, and why."""
-    for kind in dict.fromkeys(map(type, modules)):
-        if problem := _problem_with(kind):
-            return f"its {kind.__name__} {problem}"
-    for module in modules:
-        attributes = vars(module)
-        head_dim = attributes.get("head_dim") or attributes.get("attention_head_size", 0)
-        if head_dim > MAX_GPU_HEAD_DIM:  # The model may move to a GPU later.
-            return f"its head dim is over {MAX_GPU_HEAD_DIM}"
-    return None
+def unknown_part(stack: nn.Module, sources: tuple[str, ...], config: Any = None) -> str | None:
+    """Why some module of a stack might tell a packed batch from a padded one, or None.
 
-
-@functools.lru_cache(256)
-def _problem_with(kind: Any) -> str | None:
-    if issubclass(kind, _MIXING):
-        return "mixes tokens"
-    if is_from(kind.forward, "torch.", "transformers.", "fastattn."):
-        return None
-    # A quantised or LoRA layer stands in for a Linear, and takes one tensor as that does.
-    parameters = inspect.signature(kind.forward).parameters.values()
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return None if len(named) == 2 else "has a forward of its own"
-
-
-def is_from(definition: Any, *packages: str) -> bool:
-    return (getattr(definition, "__module__", None) or "").startswith(packages)
-
-
-def can_run_packed(stack: nn.Module, refusal: Callable[[Any, list[nn.Module]], str | None]) -> bool:
-    """Checked at each call, since hooks and modules can be added after `patch`."""
-    parts = _torch.submodules(stack)
-    reason = refusal(stack, parts) or _hooked_part(parts)
-    if reason:
-        warn_of_padding(stack, reason)
-    return reason is None
-
-
-def _hooked_part(parts: list[nn.Module]) -> str | None:
-    if not all(is_from(hook, *_HARMLESS_HOOKS) for hook in _torch.module_hooks()):
+    `sources` are the Python modules that define the architecture's own classes.
+    """
+    if stock.has_global_hooks(stock.SHAPE_BLIND_HOOKS):
         return "a global module hook would see packed tensors"
-    for part in parts:
-        for hook in _torch.module_hooks(part):
-            if not is_from(hook, *_HARMLESS_HOOKS):
-                return f"a hook on its {type(part).__name__} would see packed tensors"
+    for part in _torch.submodules(stack):
+        kind: Any = subclasses.class_of(part) if _is_parametrized(part) else type(part)
+        kind = subclasses.original_of(kind)
+        variants = map(type, part.__dict__.get("lora_variant", {}).values())
+        if not _is_known(kind, kind.forward, sources) or not all(map(_is_from_peft, variants)):
+            return f"its {kind.__name__} is not known to treat each token on its own"
+        if problem := stock.why_not_stock(part, kind, config, stock.SHAPE_BLIND_HOOKS):
+            return f"its {kind.__name__} {problem}"
     return None
+
+
+def unknown_activation(activation: Any) -> str | None:
+    """One that is a module is a part like any other."""
+    if isinstance(activation, nn.Module) or any(activation is known for known in _FUNCTIONS):
+        return None
+    return "its activation is not known to treat each token on its own"
+
+
+def too_wide(head_dim: int) -> str | None:
+    # The model may move to a GPU later.
+    return f"its head dim is over {MAX_GPU_HEAD_DIM}" if head_dim > MAX_GPU_HEAD_DIM else None
+
+
+def runs_padded(stack: nn.Module, reason: str, warn: bool = False) -> None:
+    route.note(stack, "unpadded", reason)
+    if warn:
+        warn_of_padding(stack, reason)
 
 
 def warn_of_padding(module: nn.Module, reason: str) -> None:
     """For causes that the user can remove. Python shows each such warning once."""
     warnings.warn(f"fastattn runs {type(module).__name__} with its padding: {reason}", stacklevel=1)
+
+
+def _is_parametrized(part: nn.Module) -> bool:
+    return "parametrizations" in _torch.children_of(part)
+
+
+@functools.lru_cache(1024)
+def _is_known(kind: type, forward: Any, sources: tuple[str, ...]) -> bool:
+    """`forward` counts too, since some libraries replace it in the class itself."""
+    is_torchs = kind in (*_TORCH, *_NORMS, *_CONTAINERS, *_ACTIVATIONS)
+    is_listed = is_torchs or kind.__module__ in sources or _is_from_peft(kind)
+    return is_listed and stock.is_from(forward, ("torch.nn.", "peft.", *sources))
+
+
+def _is_from_peft(kind: type) -> bool:
+    return kind.__name__ in _PEFT.get(kind.__module__, ())

@@ -7,62 +7,87 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastattn.core.arguments import Packing
 from fastattn.dropin.unpad import safeguards
 from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor
 from fastattn.dropin.unpad.heads import Arguments
+from fastattn.host import route, stock
 from fastattn.nn import attend_packed
 
+# torch's classes, and those that `patch` turns them into.
+_SOURCES = ("torch.nn.modules.transformer", "fastattn.nn", "fastattn.dropin.encoder_layer")
 
-def refusal(encoder: Any, parts: list[nn.Module]) -> str | None:
-    if not safeguards.is_from(type(encoder).forward, "torch.nn."):
+
+def refusal(encoder: Any) -> str | None:
+    """Why this encoder cannot be unpadded at all, or None."""
+    if not stock.is_from(type(encoder).forward, "torch.nn."):
         return "it has a forward of its own"
     for layer in encoder.layers:
-        if not _is_stock(layer, nn.TransformerEncoderLayer):
+        if not _is_torchs(layer, nn.TransformerEncoderLayer):
             return f"its {type(layer).__name__} is not torch's own layer"
         attention = layer.self_attn
-        if not _is_stock(attention, nn.MultiheadAttention):
+        if not _is_torchs(attention, nn.MultiheadAttention):
             return f"its {type(attention).__name__} is not torch's own attention"
         if attention.bias_k is not None or attention.add_zero_attn:
             return "its attention adds keys of its own"
-    return safeguards.unsuitable_part(parts)
+        if reason := safeguards.too_wide(attention.head_dim):
+            return reason
+    return None
 
 
-def _is_stock(module: nn.Module, kind: type) -> bool:
+def _is_torchs(module: nn.Module, kind: type) -> bool:
     """`_run_layer` stands in for the methods of such a module, so none may be overridden."""
     classes = type(module).__mro__[:-1]
-    is_known = all(safeguards.is_from(each, "torch.nn.", "fastattn.") for each in classes)
-    return isinstance(module, kind) and is_known and "forward" not in vars(module)
+    is_known = all(stock.is_from(each, ("torch.nn.", "fastattn.")) for each in classes)
+    return isinstance(module, kind) and is_known
 
 
 def run(encoder: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
     """`forward()` makes the call as it was given."""
-    source, padding = arguments.get("src"), arguments.get("src_key_padding_mask")
-    if not (is_dense_tensor(source) and is_dense_tensor(padding)):
+    if "src_key_padding_mask" not in arguments:
+        safeguards.runs_padded(encoder, "it has no padding mask")
         return forward()
-    assert source is not None
-    assert padding is not None
-    if source.dim() != 3 or (source.is_cuda and source.dtype == torch.float64):
+    if reason := refusal(encoder) or _unknown_part(encoder):
+        safeguards.runs_padded(encoder, reason, warn=True)
         return forward()
     batch_first = encoder.layers[0].self_attn.batch_first
-    tokens = source if batch_first else source.transpose(0, 1)
-    causal = "mask" in arguments
-    if padding.shape != tokens.shape[:2] or not _only_hides(padding):
+    if reason := _why_not_these_arguments(arguments, batch_first):
+        safeguards.runs_padded(encoder, reason)
         return forward()
-    if not _is_causal(arguments["mask"], tokens.shape[1]) if causal else arguments.get("is_causal"):
+    tokens = arguments["src"] if batch_first else arguments["src"].transpose(0, 1)
+    batch = PaddedBatch(arguments["src_key_padding_mask"] == 0, tokens.shape[2], tokens.dtype)
+    if not batch.tokens:
+        safeguards.runs_padded(encoder, "it has no real token")
         return forward()
-    batch = PaddedBatch(padding == 0, tokens.shape[2], tokens.dtype)
-    if not batch.tokens or not safeguards.can_run_packed(encoder, refusal):
-        return forward()
+    route.note(encoder, "unpadded", None)
 
     def run_chunk(chunk: Chunk) -> list[Tensor]:
         x = chunk.pack(tokens)
         for layer in encoder.layers:
-            x = _run_layer(layer, x, chunk, causal)
+            x = _run_layer(layer, x, chunk, causal="mask" in arguments)
         return [x if encoder.norm is None else encoder.norm(x)]
 
     (out,) = batch.run(run_chunk)
     return out if batch_first else out.transpose(0, 1).contiguous()
+
+
+def _unknown_part(encoder: Any) -> str | None:
+    reasons = (safeguards.unknown_activation(layer.activation) for layer in encoder.layers)
+    return next(filter(None, reasons), None) or safeguards.unknown_part(encoder, _SOURCES)
+
+
+def _why_not_these_arguments(arguments: Arguments, batch_first: bool) -> str | None:
+    source: Any = arguments.get("src")
+    padding = arguments["src_key_padding_mask"]
+    if not (is_dense_tensor(source) and is_dense_tensor(padding)) or source.dim() != 3:
+        return "it needs a batch of plain tensors, on a CPU or a CUDA GPU"
+    if source.is_cuda and source.dtype == torch.float64:
+        return "there is no packed kernel for fp64 on a GPU"
+    shape = source.shape[:2] if batch_first else source.shape[1::-1]
+    if padding.shape != shape or not _only_hides(padding):
+        return "its padding mask does more than hide tokens"
+    mask = arguments.get("mask")
+    is_plain = not arguments.get("is_causal") if mask is None else _is_causal(mask, shape[1])
+    return None if is_plain else "its mask is laid out by position"
 
 
 def _only_hides(mask: Tensor) -> bool:
@@ -83,7 +108,8 @@ def _run_layer(layer: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
     """torch's layer has no argument that could carry the sequences' boundaries to attention."""
 
     def attend(x: Tensor) -> Tensor:
-        return layer.dropout1(_attend(layer.self_attn, x, chunk, causal))
+        qkv = layer.self_attn._project(x, x, x)
+        return layer.dropout1(attend_packed(layer.self_attn, qkv, chunk.packing, causal))
 
     def feed_forward(x: Tensor) -> Tensor:
         return layer.dropout2(layer.linear2(layer.dropout(layer.activation(layer.linear1(x)))))
@@ -91,8 +117,3 @@ def _run_layer(layer: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
     for norm, block in ((layer.norm1, attend), (layer.norm2, feed_forward)):
         x = x + block(norm(x)) if layer.norm_first else norm(x + block(x))
     return x
-
-
-def _attend(module: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
-    packing = Packing(chunk.cu_seqlens, chunk.cu_seqlens, chunk.longest, chunk.longest)
-    return attend_packed(module, module._project(x, x, x), packing, causal)
