@@ -94,8 +94,8 @@ def _local_problem(
     if unserved := fields_in_use(q, k, v, options) - _SERVED:
         names = ", ".join(sorted(unserved))
         raise ValueError(
-            f"ring_attention takes no {names}, which its blocks do not serve. In place of a mask or "
-            "bias, use causal, window, the lengths, alibi_slopes or relative_bias"
+            f"ring_attention takes no {names}, which its blocks do not serve. In place of a mask "
+            "or bias, use causal, window, the lengths, alibi_slopes or relative_bias"
         )
     local = build_problem(q, k, v, **options)
     if not eager.extension.hold_their_values(tensors_of(local)):

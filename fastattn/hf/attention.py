@@ -42,8 +42,8 @@ def attention_forward(
     options |= {"scale": scaling, "dropout_p": dropout, "backend": backend}
 
     if "write_index" in kwargs:  # only `generate_batch` passes it
-        has_no_window = q.shape[2] > 1 and "window" not in options
-        if not is_simple or has_no_window or not packing.can_pack(q, k, v, options):
+        is_causal = getattr(module, "is_causal", False)
+        if not (is_simple and is_causal and packing.can_pack(q, k, v, options)):
             raise NotImplementedError(f"generate_batch cannot run {type(module).__name__}")
         return packing.attend_continuous_batch(module, q, k, v, options, kwargs), None
     sequences = packing.find_sequences(module, attention_mask, options, q, k, kwargs)

@@ -202,9 +202,8 @@ def attend_continuous_batch(
     module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, kwargs: dict[str, Any]
 ) -> Tensor:
     """A step of `generate_batch`: one packed row, which may end in filler."""
-    width = kwargs.get("sliding_window")
-    if isinstance(width, int) and width > 0:  # there, transformers applies it on `sdpa` too
-        options = options | {"window": (width - 1, 0)}
+    width = kwargs.get("sliding_window")  # there transformers applies it, whatever the kernel
+    options = options | {"window": (width - 1 if isinstance(width, int) and width else None, 0)}
     packing: Any = given_offsets(kwargs)
     queries, keys = packing.cu_seqlens_q[-1], packing.cu_seqlens_k[-1]
     if not queries.is_cpu:
