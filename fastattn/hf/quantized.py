@@ -48,8 +48,8 @@ def _states(name: str) -> Any:
     """The property for `keys` or for `values`."""
 
     def read(layer: "QuantizedLayer") -> Tensor | None:
-        codes, scales = getattr(layer.codes, name), getattr(layer.scales, name)
-        return None if codes is None else _joined(codes, scales, layer.dtypes[name])
+        codes, scales = (part.peek()[name == "values"] for part in layer.parts)
+        return None if codes is None else (codes * scales).to(layer.dtypes[name])
 
     def assign(layer: "QuantizedLayer", states: Tensor) -> None:
         for part, tensor in zip(layer.parts, quantize(as_floats(states)), strict=True):

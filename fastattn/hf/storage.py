@@ -1,159 +1,141 @@
-"""The buffer behind one layer's keys or values in `Cache`.
+"""The buffers in which one layer of `Cache` grows."""
 
-To its callers it is `torch.cat` and `index_select`: a tensor that it has returned never changes
-while someone holds it. It falls back on those two wherever writing in place would not be the same.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastattn import _torch
+from fastattn.core import eager
 
-_SPARE_TOKENS = 64  # a new buffer has room for these, and for an eighth of its tokens
+
+class Kinship:
+    """How many leading tokens each pair of rows has in common, because a reorder copied them."""
+
+    def __init__(self, common: Tensor | None = None) -> None:
+        self._common = common  # (B,B) on the CPU. None where nothing is known
+
+    # A model's layers all ask the same in turn, so they share each answer.
+    @functools.lru_cache(maxsize=4)  # noqa: B019
+    def reordered(self, rows: tuple[int, ...], length: int) -> tuple["Kinship", int]:
+        """The kinship once row i is the old `rows[i]`, and how many leading tokens need no copy."""
+        index = torch.tensor(rows, device="cpu")
+        common = self._common
+        if common is None:
+            common = index.new_zeros(len(rows), len(rows), dtype=torch.int32)
+        common = common.clamp(max=length).fill_diagonal_(length)[index]
+        return Kinship(common[:, index]), int(common.diagonal().min())
+
+    @functools.lru_cache(maxsize=4)  # noqa: B019
+    def cropped(self, length: int) -> "Kinship":
+        return self if self._common is None else Kinship(self._common.clamp(max=length))
 
 
-class Lineage(NamedTuple):
-    """Which row first wrote each token. Beams that agree in this hold the same keys there."""
+_UNRELATED = Kinship()
 
-    writers: Tensor | None = None  # (B,n), on the CPU, and never changed
-    first: int = 0  # the column of `writers` for the first token held
-    known: int = 0  # how many of the tokens held it covers; each row wrote the rest itself
-    length: int = 0
 
-    def reordered(self, rows: Tensor) -> tuple["Lineage", int]:
-        """The lineage once row i is the old `rows[i]`, and how many leading tokens need no copy."""
-        own = torch.arange(len(rows), dtype=torch.int32, device="cpu")
-        before = own[:, None].expand(-1, self.length - self.known)
-        if self.writers is not None:
-            before = torch.cat([self.writers[:, self.first : self.first + self.known], before], 1)
-        after = before[rows.cpu()]
-        changed = (after != before).any(0).nonzero()
-        unchanged = int(changed[0]) if len(changed) else self.length
-        return Lineage(after, 0, self.length, self.length), unchanged
+class Buffers:
+    """Keys and values (B,H,capacity,D), of which rows `start` to `end` are in use.
+
+    Appends write to `keys` and `values`. The views for attention come from aliases that count
+    their versions apart, so an append does not invalidate a view that autograd has saved, and an
+    edit through a view shows.
+    """
+
+    def __init__(self, keys: Tensor, values: Tensor, capacity: int) -> None:
+        """Copies `keys` and `values` in."""
+        self.start, self.end, self.capacity = 0, keys.shape[2], capacity
+        self.keys, self.values = _with_room(keys, capacity), _with_room(values, capacity)
+        with torch.inference_mode(False):
+            self._viewed = self.keys.data, self.values.data
+        (batch, heads, _, dim), (_, value_heads, _, value_dim) = keys.shape, values.shape
+        strides, value_strides = self.keys.stride(), self.values.stride()
+        self._layout = batch, heads, dim, strides, value_heads, value_dim, value_strides
+        self.last_kind: tuple[Any, ...] = ()  # of the tokens that were last appended
+        self._kinship, self._versions = _UNRELATED, (0, 0)
+        self._dropped = 0  # tokens before row 0, which the kinship still counts
+
+    def views(self, start: int | None = None) -> tuple[Tensor, Tensor]:
+        """The tokens in use, or those from row `start` on."""
+        start = self.start if start is None else start
+        (keys, values), length = self._viewed, self.end - start
+        batch, heads, dim, strides, value_heads, value_dim, value_strides = self._layout
+        return (  # as `narrow`, in half its time
+            keys.as_strided((batch, heads, length, dim), strides, start * dim),
+            values.as_strided(
+                (batch, value_heads, length, value_dim), value_strides, start * value_dim
+            ),
+        )
+
+    def released(self) -> tuple[Tensor, Tensor]:
+        """The tokens in use as ordinary tensors. The buffers must not be used again."""
+        if self.end - self.start == self.keys.shape[2]:
+            return self._viewed
+        with torch.inference_mode(False):
+            keys, values = [x.clone(memory_format=torch.contiguous_format) for x in self.views()]
+        return keys, values
+
+    def moved(self, capacity: int) -> "Buffers":
+        new = Buffers(*self.views(), capacity)
+        new._kinship, new._dropped = self._known_kinship(), self._dropped + self.start
+        return new
+
+    def crop(self, start: int, end: int) -> None:
+        if end < self.end and self._is_viewed():
+            self.capacity = end  # so the next append moves, and overwrites nothing
+        self._kinship = self._kinship.cropped(self._dropped + end)
+        self.start, self.end = start, end
+
+    def reordered(self, rows: Tensor) -> "Buffers":
+        """Row i becomes the old `rows[i]`. It copies only the tokens since the beams parted."""
+        new = self.moved(self.keys.shape[2]) if self._is_viewed() else self
+        length = new._dropped + new.end
+        kinship, same = new._known_kinship().reordered(tuple(rows.tolist()), length)
+        first = max(same - new._dropped, new.start)
+        if first < new.end:
+            tails = [x.narrow(2, first, new.end - first) for x in (new.keys, new.values)]
+            copies = [tail.index_select(0, rows.to(tail.device)) for tail in tails]
+            for tail, copy in zip(tails, copies, strict=True):
+                tail.copy_(copy)
+        new._kinship = kinship
+        return new
+
+    def _known_kinship(self) -> Kinship:
+        versions = _torch.tensor_version(self._viewed[0]), _torch.tensor_version(self._viewed[1])
+        if versions != self._versions:
+            self._kinship, self._versions = _UNRELATED, versions
+        return self._kinship
+
+    def _is_viewed(self) -> bool:
+        """Whether someone still holds a view that attention was given."""
+        storages = self.keys.untyped_storage(), self.values.untyped_storage()
+        # A storage is held by a buffer, its alias and the object above.
+        return any(_torch.storage_use_count(_torch.storage_address(x)) > 3 for x in storages)
 
 
 class Storage:
-    """The caller keeps the view of the tokens that it holds, and hands it in with each call."""
-
-    def __init__(self) -> None:
-        self.buffer: Tensor | None = None  # (B,H,capacity,D)
-        self.start = 0  # of the view that `append` last returned
-        self.written = 0  # no view that was given out reaches past this token
-        self.last: Tensor | None = None  # that view
-        self.last_kind: tuple[Any, ...] = ()  # of the tokens that it appended
-        self.room = 0  # for this many more such steps
-        self.writers: Tensor | None = None  # as in `Lineage`
-        self.known = range(0)  # the tokens of the buffer that the columns of `writers` stand for
-
-    def append(self, held: Tensor, new: Tensor, in_place: bool) -> Tensor:
-        """`torch.cat([held, new], -2)`. `in_place` is what `can_write` says of this step."""
-        kind = new.shape, new.dtype, new.device, torch.is_inference_mode_enabled()
-        # Decoding repeats the last step, which needs no checks until the buffer is full.
-        if not (in_place and held is self.last and kind == self.last_kind and self.room > 0):
-            self.last = None
-            if not in_place or not _fit_together(held, new):
-                self.buffer = None
-                return torch.cat([held, new], dim=-2)
-            self._make_room(held, new.shape[2])
-            self.last_kind = kind
-        assert self.buffer is not None
-        count = kind[0][2]
-        self.buffer.narrow(2, self.written, count).copy_(new)
-        self.written += count
-        self.room -= 1
-        self.last = self.buffer.narrow(2, self.start, self.written - self.start)
-        return self.last
-
-    def _make_room(self, held: Tensor, count: int) -> None:
-        """Afterwards `held` is the tokens from `start` to `written`, and `count` more fit."""
-        length, start = held.shape[2], self._start_of(held)
-        if start is None or not self._is_free(start + length, count):
-            self._move(held, start, length + count + (length + count) // 8 + _SPARE_TOKENS)
-            start = 0
-        assert self.buffer is not None
-        self.start, self.written = start, start + length
-        self.room = (self.buffer.shape[2] - self.written) // max(count, 1)
-        self.known = range(self.known.start, min(self.known.stop, self.written))  # after a crop
-
-    def renew(self, held: Tensor) -> Tensor:
-        """A new view in place of `held`, which then lives on only if someone else holds it."""
-        view = held[:]
-        self.last = view if held is self.last else None
-        return view
-
-    def reorder(
-        self, held: Tensor, rows: Tensor, follow: Callable[[Lineage], tuple[Lineage, int]]
-    ) -> Tensor:
-        """`held.index_select(0, rows)`, which copies only the tokens since the beams parted.
-
-        `held` must come from `renew`.
-        """
-        rows = rows.to(held.device)
-        if not can_write(held) or held.dim() != 4 or len(rows) != len(held) or not held.numel():
-            self.buffer = self.last = None
-            return held.index_select(0, rows)
-        start, length = self._start_of(held), held.shape[2]
-        lineage, unchanged = follow(self._lineage(start, length))
-        if start is None or (unchanged < length and self._is_shared()):
-            held = held.index_select(0, rows)
-            self.buffer, self.last, self.written, start = held.detach(), None, length, 0
-        elif unchanged < length:
-            tail = held[:, :, unchanged:]
-            tail.copy_(tail.index_select(0, rows))
-        self.writers, self.known = lineage.writers, range(start, start + length)
-        return held
-
-    def _lineage(self, start: int | None, length: int) -> Lineage:
-        if start is None or start not in self.known:
-            return Lineage(length=length)
-        known = min(length, self.known.stop - start)
-        return Lineage(self.writers, start - self.known.start, known, length)
-
-    def _start_of(self, held: Tensor) -> int | None:
-        """Where `held` starts, if it is a run of tokens in a buffer that we may write to."""
-        buffer = self.buffer
-        if buffer is None or held.stride() != buffer.stride() or held.dtype != buffer.dtype:
-            return None
-        (batch, heads, length, dim), size = held.shape, buffer.shape
-        start, rest = divmod(held.data_ptr() - buffer.data_ptr(), dim * held.element_size())
-        if rest or not 0 <= start <= size[2] - length or size != (batch, heads, size[2], dim):
-            return None
-        return None if buffer.is_inference() and not torch.is_inference_mode_enabled() else start
-
-    def _is_free(self, end: int, count: int) -> bool:
-        assert self.buffer is not None
-        return end + count <= self.buffer.shape[2] and (
-            end == self.written or not self._is_shared()
-        )
-
-    def _is_shared(self) -> bool:
-        """Whether any tensor uses the buffer's memory, other than it and the caller's view."""
-        assert self.buffer is not None
-        memory = self.buffer.untyped_storage()  # which is the third user
-        return _torch.storage_use_count(_torch.storage_address(memory)) > 3
-
-    def _move(self, held: Tensor, start: int | None, capacity: int) -> None:
-        batch, heads, length, dim = held.shape
-        buffer = held.new_empty(batch, heads, capacity, dim)
-        buffer[:, :, :length] = held
-        buffer[:, :, length:] = 0  # torch.save writes a view's whole buffer
-        known = range(0) if start is None else self.known
-        self.known = range(known.start - (start or 0), known.stop - (start or 0))
-        self.buffer, self.written = buffer, length
+    """Caches that release 0.2.0 pickled refer to this class."""
 
 
-def can_write(tensor: Tensor) -> bool:
+def can_write() -> bool:
     """Autograd and tracers need the old tokens to stay as they are."""
-    if torch.is_grad_enabled() or _torch.is_jit_tracing() or _torch.are_transforms_active():
-        return False
-    return type(tensor) is Tensor and not tensor.is_meta
+    return not (torch.is_grad_enabled() or eager.is_traced() or _torch.is_dual_level_open())
 
 
-def _fit_together(held: Tensor, new: Tensor) -> bool:
-    old, added = held.shape, new.shape
-    if len(old) != 4 or len(added) != 4 or old != (added[0], added[1], old[2], added[3]):
+def can_follow(held: Tensor, new: Tensor) -> bool:
+    """Whether one buffer can hold both, and give what `torch.cat` gives."""
+    if type(held) is not Tensor or type(new) is not Tensor or held.dim() != 4 or new.dim() != 4:
         return False
-    return held.dtype == new.dtype and held.device == new.device and 0 not in old
+    (batch, heads, _, dim), added = held.shape, new.shape
+    if added != (batch, heads, added[2], dim) or not batch * heads * dim or new.is_meta:
+        return False
+    return held.dtype == new.dtype and held.device == new.device
+
+
+def _with_room(held: Tensor, capacity: int) -> Tensor:
+    batch, heads, length, dim = held.shape
+    with torch.inference_mode(False):  # or it could not be written to outside that mode
+        buffer = held.new_empty(batch, heads, capacity, dim)
+    buffer[:, :, :length] = held
+    return buffer

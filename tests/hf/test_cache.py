@@ -2,11 +2,13 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from transformers import AutoModelForSeq2SeqLM, DynamicCache, MistralConfig, StaticCache
 
 from fastattn import hf
@@ -31,60 +33,102 @@ def filled(*steps):
 
 
 def memory(cache):
-    return cache.layers[0].keys.untyped_storage().data_ptr()
+    return cache.layers[0].peek()[0].untyped_storage().data_ptr()
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 ROWS = st.lists(st.integers(0, 2), min_size=3, max_size=3)
-STEPS = st.one_of(
-    st.tuples(st.just("append"), st.sampled_from([1, 1, 2, 40])),
-    st.tuples(st.just("append and crop"), st.integers(0, 3)),
-    st.tuples(st.just("reorder"), ROWS),
-    st.tuples(st.just("reorder"), ROWS),
-    st.tuples(st.just("select"), ROWS),
-    st.tuples(st.sampled_from(["hold", "branch", "assign", "deepcopy"]), st.none()),
-)
 
 
-@settings(max_examples=100)
-@given(st.lists(STEPS, min_size=8, max_size=30), st.sampled_from([None, 2, 5]), st.booleans())
-def test_any_steps_leave_what_a_dynamic_cache_holds(steps, window, is_inference):
-    config = MistralConfig(num_hidden_layers=1, sliding_window=window)
-    ours, theirs = hf.Cache(config), DynamicCache(config=config)
-    held = []
+class BesideADynamicCache(RuleBasedStateMachine):
+    """Each rule does the same to both caches. Only some read them, since a read moves the keys."""
 
-    def append(caches, tokens):
+    @initialize(window=st.sampled_from([None, 2, 5]), is_inference=st.booleans())
+    def start(self, window, is_inference):
+        config = MistralConfig(num_hidden_layers=1, sliding_window=window)
+        self.caches, self.held = [hf.Cache(config), DynamicCache(config=config)], []
+        self.mode = torch.inference_mode() if is_inference else torch.no_grad()
+        self.mode.__enter__()
+        self.append(3, False)
+
+    def teardown(self):
+        if hasattr(self, "mode"):
+            self.mode.__exit__(None, None, None)
+            assert_equal(*map(list, self.caches))
+            assert all(torch.equal(*pair) for pair in self.held)
+
+    def update(self, layers, tokens):
         new = states(tokens)
         # While it records the past, transformers 5.17 returns more keys than its own mask covers.
-        covered, _ = caches[1].get_mask_sizes(tokens, *[0] * isinstance(caches[1], DynamicCache))
-        found, expected = (cache.update(*new, 0) for cache in caches)
-        torch.testing.assert_close(found, [x[:, :, -covered:] for x in expected], rtol=0, atol=0)
+        covered, _ = layers[1].get_mask_sizes(tokens)
+        assert layers[0].get_mask_sizes(tokens) == layers[1].get_mask_sizes(tokens)
+        found, expected = ([x[:, :, -covered:] for x in layer.update(*new)] for layer in layers)
+        assert_equal(found, expected)
+        return found[0], expected[0]
 
-    with torch.inference_mode() if is_inference else torch.no_grad():
-        for step, argument in [("append", 3), ("append", 1), *steps]:
-            if step == "append":
-                append((ours, theirs), argument)
-            elif step == "append and crop":
-                ours.activate_past_recording(), theirs.activate_past_recording()
-                append((ours, theirs), 3)
-                ours.crop(-argument), theirs.crop(-argument)
-            elif step == "hold":
-                held.append((ours.layers[0].keys, theirs.layers[0].keys))
-            elif step == "branch":
-                branches = [copy.copy(cache.layers[0]) for cache in (ours, theirs)]
-                append(branches, 1)
-                held.append([layer.keys for layer in branches])
-            elif step == "deepcopy":
-                ours = copy.deepcopy(ours)
-            for cache in (ours, theirs):
-                if step == "reorder":
-                    cache.reorder_cache(torch.tensor(argument))
-                elif step == "select":
-                    cache.batch_select_indices(torch.tensor(argument))
-                elif step == "assign":
-                    cache.layers[0].keys = cache.layers[0].keys.flip(0)
-            torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)
-            assert ours.get_mask_sizes(2, 0) == theirs.get_mask_sizes(2, 0)
-    assert all(torch.equal(*pair) for pair in held)
+    @property
+    def layers(self):
+        return [cache.layers[0] for cache in self.caches]
+
+    @rule(tokens=st.sampled_from([1, 1, 2, 40]), holds=st.booleans())
+    def append(self, tokens, holds):
+        keys = self.update(self.layers, tokens)
+        if holds:
+            self.update(self.layers, 1)
+            self.held.append(keys)
+
+    @rule(tokens=st.integers(0, 3), holds=st.booleans())
+    def append_and_crop(self, tokens, holds):
+        for cache in self.caches:
+            cache.activate_past_recording()
+        self.held += [self.update(self.layers, 3)][:holds]
+        for cache in self.caches:
+            cache.crop(-tokens)
+        self.update(self.layers, 1)
+        for cache in self.caches:
+            cache.crop(0)
+
+    @rule(orders=st.lists(ROWS, min_size=1, max_size=4), edits=st.booleans())
+    def search_with_beams(self, orders, edits):
+        for rows in orders:
+            for cache in self.caches:
+                cache.reorder_cache(torch.tensor(rows))
+            for keys in self.update(self.layers, 1)[: 2 * edits]:
+                keys[1] += 1
+            keys = None
+
+    @rule(rows=ROWS)
+    def select(self, rows):
+        for cache in self.caches:
+            cache.batch_select_indices(torch.tensor(rows))
+
+    @rule(way=st.sampled_from(["in place", "data", "numpy", "assignment"]))
+    def edit(self, way):
+        for layer in self.layers:
+            if way == "assignment":
+                layer.keys = layer.keys.flip(0)
+            else:
+                keys = layer.keys
+                {"in place": keys, "data": keys.data, "numpy": keys.numpy()}[way][1] += 1
+
+    @rule()
+    def hold(self):
+        self.held.append([layer.values for layer in self.layers])
+
+    @rule()
+    def branch(self):
+        self.held.append(self.update([copy.copy(layer) for layer in self.layers], 1))
+
+    @rule(twin=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]))
+    def replace_by_a_copy(self, twin):
+        self.caches = [twin(cache) for cache in self.caches]
+
+
+TestBesideADynamicCache = BesideADynamicCache.TestCase
+TestBesideADynamicCache.settings = settings(max_examples=60, stateful_step_count=15)
 
 
 @torch.no_grad()
@@ -103,11 +147,47 @@ def test_beams_do_not_copy_the_tokens_that_they_share():
     cache = filled(100, 1)
     cache.reorder_cache(torch.tensor([0, 0, 0]))
     cache.update(*states(1), 0)
-    cache.layers[0].keys[1, :, :101] = 7  # it would be overwritten by a copy
-    last = cache.layers[0].keys[0, :, 101].clone()
+    buffer, _, row, keys, _ = cache.layers[0].reserve(*states(1))
+    assert (row, keys.shape[2]) == (102, 103)
+    del keys, _
+    buffer[1, :, :101] = 7  # it would be overwritten by a copy
+    last = buffer[0, :, 101].clone()
     cache.reorder_cache(torch.tensor([2, 0, 0]))
     assert (cache.layers[0].keys[1, :, :101] == 7).all()
     assert torch.equal(cache.layers[0].keys[1, :, 101], last)
+
+
+@torch.no_grad()
+def test_a_layer_that_is_read_at_every_step_copies_nothing_for_the_read():
+    cache = filled(4, 1)
+    assert cache.layers[0].keys is cache.layers[0].keys
+    keys, _ = cache.update(*states(1), 0)
+    assert cache.layers[0].keys.data_ptr() == keys.data_ptr()
+
+
+@pytest.mark.parametrize("source", ["keys", "update"])
+def test_keys_that_autograd_saved_outlive_an_append(source):
+    with torch.no_grad():
+        cache = filled(4)
+        keys, _ = cache.update(*states(1), 0)
+    keys = cache.layers[0].keys if source == "keys" else keys
+    probe = torch.ones(4, requires_grad=True)
+    loss = (keys * probe).sum()
+    with torch.no_grad():
+        cache.update(*states(1), 0)
+    torch.testing.assert_close(torch.autograd.grad(loss, probe)[0], keys.sum((0, 1, 2)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_it_is_an_input_to_export():
+    from transformers.integrations.executorch import register_dynamic_cache_export_support
+
+    model = tiny("llama", num_hidden_layers=1)[1]
+    output = model.generate(torch.tensor([[3, 4, 5]]), **DETAILS, max_new_tokens=2)
+    inputs = {"input_ids": output.sequences[:, -1:], "past_key_values": cache_of(output)}
+    register_dynamic_cache_export_support()
+    program = torch.export.export(model, (), copy.deepcopy(inputs), strict=False)
+    assert_agree(program.module()(**copy.deepcopy(inputs)).logits, model(**inputs).logits)
 
 
 @torch.no_grad()
@@ -115,7 +195,7 @@ def test_a_sliding_layer_needs_memory_for_its_window_alone():
     cache = hf.Cache(MistralConfig(num_hidden_layers=1, sliding_window=8))
     for tokens in [1000] + [1] * 300:
         cache.update(*states(tokens), 0)
-    assert cache.layers[0].keys.untyped_storage().nbytes() < states(80)[0].nbytes
+    assert cache.layers[0].peek()[0].untyped_storage().nbytes() < states(80)[0].nbytes
 
 
 @torch.no_grad()
@@ -130,8 +210,9 @@ def test_states_that_do_not_fit_are_refused_and_change_nothing():
 def test_it_continues_outside_inference_mode_and_with_gradients():
     with torch.inference_mode():
         cache = filled(4, 1)
+        twin = copy.deepcopy(cache)
     with torch.no_grad():
-        cache.update(*states(1), 0)
+        cache.update(*states(1), 0), twin.update(*states(1), 0)
     new = [state.requires_grad_() for state in states(1)]
     loss = cache.update(*new, 0)[0].square().sum()
     with torch.no_grad():
@@ -149,6 +230,17 @@ def test_it_is_rebuilt_and_saved_as_a_dynamic_cache_is():
     expected = cache.update(*new, 0)
     for twin in twins:
         torch.testing.assert_close(twin.update(*new, 0), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@torch.no_grad()
+def test_a_compiled_step_takes_over_from_the_buffers(window):
+    config = MistralConfig(num_hidden_layers=1, sliding_window=window)
+    caches = hf.Cache(config), DynamicCache(config=config)
+    compiled = torch.compile(lambda c, *new: c.update(*new, 0), backend="eager", fullgraph=True)
+    for step in (lambda c, *new: c.update(*new, 0), compiled) * 2:
+        new = states(2)
+        assert_equal(step(caches[0], *new), caches[1].update(*new, 0))
 
 
 def seq2seq(kind, layers=2):

@@ -69,8 +69,6 @@ def test_its_keys_are_read_assigned_and_copied():
     assert torch.equal(layer.keys, rounded(keys))
     layer.keys = 2 * keys
     assert torch.equal(layer.keys, rounded(2 * keys))
-    with pytest.raises(RuntimeError, match="in place"):
-        layer.keys.zero_()
     cache.reset()
     assert cache.get_seq_length() == 0
 
