@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from fastattn import _torch
 from fastattn.autograd import function
-from fastattn.backends import torch_kernels
+from fastattn.backends import cpu, torch_kernels
 from fastattn.core import checks, eager
 from fastattn.core.arguments import convert, from_options
 from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
@@ -89,6 +89,14 @@ def _validate(
     is_as_given = q is query and k is key and v is value
     has_fused_shapes = is_as_given or _torch_reshapes_to_fuse(query, key, value)
     is_fused = has_fused_shapes and _torch_fuses(problem, attn_mask, query.dim())
+    if run is function.output_on_cpu and not (is_as_given or isinstance(scale, Tensor)):
+        keeps_shapes = query.shape[:-2] == leading and key.shape[:-2] == value.shape[:-2]
+        keeps_dtypes = query.dtype is key.dtype is value.dtype is problem.q.dtype
+        if keeps_shapes and keeps_dtypes and len(leading) <= 2:
+            # A view costs a tenth of a small call, and the CPU kernels need none.
+            is_like_q = is_fused or (query.is_contiguous() and query.size(-1) == value.size(-1))
+            run = partial(_without_views, len(leading) + 2, None if is_like_q else value.size(-1))
+            return CallOnViews(Call(problem, run), dict.fromkeys("qkv"))
     if is_fused and query.is_cuda:
         mask_rank = 0 if attn_mask is None else attn_mask.dim()
         run = partial(_as_torch_on_a_gpu, run, mask_rank)
@@ -140,6 +148,19 @@ def _viewer(name: str, given: Tensor, used: Tensor) -> Any:
 
 
 _WITH_RANK_4 = {2: lambda x, _: x[None, None], 3: lambda x, _: x.unsqueeze(0), 4: lambda x, _: x}
+
+
+def _without_views(rank: int, width: int | None, problem: Problem) -> Tensor:
+    """The output is laid out like q, or given a `width`, is contiguous with that head dim.
+
+    The first call has the validator's rank-4 views, and those of its plan have none.
+    """
+    q = problem.q if problem.q.dim() == rank else problem.q[(0,) * (4 - rank)]
+    out = torch.empty_like(q) if width is None else None
+    if out is None or out.stride(-1) != 1:
+        out = q.new_empty((*q.shape[:-1], width or q.size(-1)))
+    cpu.forward_into(out, problem)
+    return out
 
 
 def _with_leading_axes(run: function.Runner, leading: tuple[int, ...], problem: Problem) -> Tensor:

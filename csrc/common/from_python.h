@@ -40,18 +40,21 @@ T* read_pointer(py::handle object) {
 }
 
 // `axes` has a dot for each of the view's four axes that the tensor lacks. None gives no view.
+// A matrix, or a stack of them, broadcasts over the leading axes that it lacks as well.
 inline View read_view(py::handle object, const char* axes = "BHLD") {
   View view;
   if (object.is_none()) return view;
   const dlpack::Tensor tensor = read_tensor(object);
-  if (tensor.rank != 4 - std::count(axes, axes + 4, '.')) {
+  const int rank = 4 - int(std::count(axes, axes + 4, '.'));
+  const int first = rank == 4 && tensor.rank >= 2 ? 4 - tensor.rank : 0;
+  if (first < 0 || tensor.rank + first != rank) {
     throw py::value_error("a tensor of rank " + std::to_string(tensor.rank) + " for axes " + axes);
   }
   view.data = data_of(tensor);
   view.dtype = dtype_of(tensor);
   for (int axis = 0, source = 0; axis < 4; ++axis) {
     view.size[axis] = 1;
-    if (axes[axis] == '.') continue;
+    if (axis < first || axes[axis] == '.') continue;
     view.size[axis] = tensor.shape[source];
     view.stride[axis] = tensor.strides[source++] * (view.size[axis] != 1);
   }

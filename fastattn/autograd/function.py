@@ -51,7 +51,7 @@ def runner(problem: Problem, with_lse: bool) -> Runner:
     if is_for_cpu and not (
         with_lse or problem.is_empty or eager.is_observed() or cpu.unavailable()
     ):
-        return _output_on_cpu
+        return output_on_cpu
     return partial(_compute, with_lse)
 
 
@@ -71,7 +71,7 @@ def _through_operator(with_lse: bool, problem: Problem) -> Any:
     return (out, lse) if with_lse else out
 
 
-def _output_on_cpu(problem: Problem) -> Tensor:
+def output_on_cpu(problem: Problem) -> Tensor:
     return cpu.forward(problem, False).out
 
 

@@ -95,6 +95,12 @@ def forward(problem: Problem, with_stats: bool) -> Result:
     return tuple.__new__(Result, (out, stats, tiles))  # half a microsecond less than Result(...)
 
 
+def forward_into(out: Tensor, problem: Problem) -> None:
+    """A dense call, in which `out`, q, k and v may lack leading axes, and k and v broadcast."""
+    problem = _for_kernels(problem)
+    _extension().forward(_best_up_to(_limit), problem, out, None, None, False, get_num_threads())
+
+
 def weights(problem: Problem, with_output: bool, averaged: bool) -> tuple[Tensor | None, Tensor]:
     """A dense problem's output if asked, and its probabilities or their mean over the heads."""
     p = _with_encoded_program(problem)

@@ -31,7 +31,8 @@ class CallOnViews(NamedTuple):
     """A call in which some fields hold views of their arguments, as in another rank."""
 
     call: Call
-    views: Mapping[str, Callable[[Any, Tensor], Tensor]]  # by field: see `Source.convert`
+    # By field, as `Source.convert`. With None, the plan's calls take the argument as it is.
+    views: Mapping[str, Callable[[Any, Tensor], Tensor] | None]
 
 
 class Role(NamedTuple):

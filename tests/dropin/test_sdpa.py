@@ -258,9 +258,10 @@ def test_the_output_has_torch_s_strides(shape, kind):
         k = q[..., :1, :, :] if kind == "one key head" and q.dim() > 2 else q
         v = k[..., :4] if kind == "narrow v" else k
         theirs = F.scaled_dot_product_attention(q, k, v, **options)
-        ours = fastattn.scaled_dot_product_attention(q, k, v, **options)
-        axes = [axis for axis, size in enumerate(ours.shape) if size > 1]
-        assert [ours.stride(axis) for axis in axes] == [theirs.stride(axis) for axis in axes]
+        axes = [axis for axis, size in enumerate(theirs.shape) if size > 1]
+        for _ in ("validated", "from its plan"):
+            ours = fastattn.scaled_dot_product_attention(q, k, v, **options)
+            assert [ours.stride(axis) for axis in axes] == [theirs.stride(axis) for axis in axes]
 
 
 @pytest.mark.parametrize("from_inference_mode", [False, True])
@@ -289,13 +290,14 @@ def test_what_torch_does_not_keep_may_be_changed_in_place(rank, dtype, from_infe
 @pytest.mark.parametrize(
     ("of_q", "of_k"), [((4,), (4,)), ((), ()), ((2, 4), (1, 4)), ((2, 4), (1,)), ((1,), (2, 4))]
 )
-def test_other_ranks_and_broadcasts_are_validated_once(of_q, of_k, autocast):
+@pytest.mark.parametrize("queries", [1, 70])
+def test_other_ranks_and_broadcasts_are_validated_once(of_q, of_k, autocast, queries):
     with (
         mock.patch.object(sdpa, "from_options", wraps=sdpa.from_options) as validator,
         torch.autocast("cpu", torch.float16, autocast),
     ):
-        for keys in (5, 6, 9):
-            q, (k, v) = torch.randn(*of_q, 3, 8), torch.randn(2, *of_k, keys, 8)
-            bias, near = torch.randn(3, keys), 1e-2 if autocast else 1e-5
+        for keys in (5, 6, 200):
+            q, (k, v) = torch.randn(*of_q, queries, 8), torch.randn(2, *of_k, keys, 8)
+            bias, near = torch.randn(queries, keys), 1e-2 if autocast else 1e-5
             assert_close(ours(q, k, v, bias), torch_sdpa(q, k, v, bias), rtol=0, atol=near)
     assert validator.call_count == 1
