@@ -202,3 +202,7 @@ def test_compiled(with_offsets, problems):
         inputs = {"input_ids": inputs["input_ids"]} | offsets(ROWS)
     ours.compile(fullgraph=True, backend="aot_eager")
     assert_agree(ours(**inputs).logits, alone(eager, sequences))
+    if with_offsets:
+        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_q"] + 1
+        with pytest.raises(RuntimeError, match="must rise from 0"):
+            ours(**inputs)

@@ -213,7 +213,22 @@ def test_a_decoder_trains_unpadded_with_its_default_cache_and_generates_as_befor
     inputs = {name: tensor[:3] for name, tensor in batch("left").items()}
     expected = stock.generate(**inputs, max_new_tokens=4)
     for use_cache in (True, False):
-        assert torch.equal(ours.generate(**inputs, max_new_tokens=4, use_cache=use_cache), expected)
+        with fastattn.report() as report:
+            found = ours.generate(**inputs, max_new_tokens=4, use_cache=use_cache)
+        assert torch.equal(found, expected)
+        assert next(x for x in report.layers if x.feature == "unpadded").why_not is None
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_beams_and_an_int8_cache_go_on_from_an_unpadded_prompt():
+    stock, ours = twins("gemma2", "AutoModelForCausalLM", use_cache=True)
+    inputs = {name: tensor[:3] for name, tensor in batch("left").items()}
+    inputs |= {"max_new_tokens": 3, "num_beams": 2}
+    expected, found = (
+        model.generate(**inputs, past_key_values=fastattn.hf.Cache(model.config, quantize="int8"))
+        for model in (fastattn.patch(stock), ours)
+    )
+    assert torch.equal(found, expected)
 
 
 @pytest.mark.parametrize("limit", [8, 64])
