@@ -1,6 +1,6 @@
 """Times mask and score functions on the CPU, beside FlexAttention and torch's other ways.
 
-    python -m benchmarks.flex [--length 4096] [masks] [scores] [training] [top-k] [building] [small]
+    python -m benchmarks.flex [--length 4096] [masks] [scores] [training] [formula] [top-k] ...
 
 Each ratio is the peer's time over ours, as the median of interleaved pairs, after checking that
 their results agree. Compiled FlexAttention needs a C++ compiler at run time.
@@ -104,6 +104,34 @@ def training(length: int) -> Iterator[Contest]:
             yield Contest(f"training {name}; the dense bias on torch", shape, peer, ours, True)
 
 
+def formula(length: int) -> Iterator[Contest]:
+    """The naive formula holds all the scores, so these take half the length."""
+    length //= 2
+    shape = (1, HEADS, length, length, WIDTH)
+    x, d_out = operands(shape, trained=True), torch.randn(1, HEADS, length, WIDTH)
+    ropes = [torch.randn(1, heads, length, WIDTH, requires_grad=True) for heads in (HEADS, 1)]
+
+    def step(attend: Function, function: Function, tables: list[Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(attend(*x, function), x + tables, d_out)
+
+    def naive(q: Tensor, k: Tensor, v: Tensor, function: Function) -> Tensor:
+        return function(q @ k.mT * WIDTH**-0.5).softmax(-1) @ v
+
+    def latent(x: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return x + 0.125 * torch.dot(ropes[0][b, h, i], ropes[1][b, h // HEADS, j])
+
+    rows: dict[str, tuple[Function, Function | None, list[Tensor]]] = {
+        "GELU": (lambda x, *_: F.gelu(x), None, []),
+        "log(GELU + 1)": (lambda x, *_: torch.log(F.gelu(x) + 1), None, []),
+        "a latent-attention term": (latent, lambda x: x + 0.125 * (ropes[0] @ ropes[1].mT), ropes),
+        "arctan, which is not fused": (lambda x, *_: x.atan(), None, []),
+    }
+    for name, (function, on_all_scores, tables) in rows.items():
+        peer = partial(step, naive, on_all_scores or function, tables)
+        ours = partial(step, fastattn.flex_attention, function, tables)
+        yield Contest(f"training with {name}; the naive formula", shape, peer, ours, True)
+
+
 def top_k(length: int) -> Iterator[Contest]:
     shape, blocks, chosen = (1, HEADS, length, length, WIDTH), 64, 4
     (q, k, v), size = operands(shape), length // blocks
@@ -153,13 +181,27 @@ def small(length: int) -> Iterator[Contest]:
         yield Contest("causal, ALiBi; compiled FlexAttention", shape, peer, ours)
 
 
+def overhead(length: int) -> Iterator[Contest]:
+    shape, keys, slopes = (1, HEADS, 1, 128, WIDTH), 128, torch.rand(HEADS)
+    attend = partial(fastattn.attention, *operands(shape))
+    mask = fastattn.create_block_mask(lambda b, h, i, j: j % 8 > 0, 1, 1, 1, keys, "cpu")
+    dense = partial(attend, mask=(torch.arange(keys) % 8 > 0).view(1, 1, 1, keys))
+    yield Contest("a `BlockMask`; the mask given densely", shape, dense, partial(attend, mask=mask))
+    ours = partial(attend, score_mod=lambda x, b, h, i, j: x - slopes[h] * (i - j).abs())
+    yield Contest(
+        "ALiBi as a function; built in", shape, partial(attend, alibi_slopes=slopes), ours
+    )
+
+
 ROWS = {
     "masks": masks,
     "scores": scores,
     "training": training,
+    "formula": formula,
     "top-k": top_k,
     "building": building,
     "small": small,
+    "overhead": overhead,
 }
 
 

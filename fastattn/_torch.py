@@ -1,8 +1,9 @@
 """Every private name of torch that fastattn uses, with the feature that needs it."""
 
+import contextlib
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -113,6 +114,35 @@ register_pytree_node = _find("torch.utils._pytree:register_pytree_node", "hf.Cac
 SequenceKey = _find("torch.utils._pytree:SequenceKey", "hf.Cache")
 assert_on_device = _find("torch:_assert_async", "block masks on an accelerator")
 _allocate_size = _find("torch._library.fake_impl:allocate_size", "block masks under torch.compile")
+
+
+_FUNCTIONS = "mask and score functions"
+_enter_vmap = _find("torch._C._functorch:_vmap_increment_nesting", _FUNCTIONS)
+_leave_vmap = _find("torch._C._functorch:_vmap_decrement_nesting", _FUNCTIONS)
+
+
+@contextlib.contextmanager
+def idle_transform() -> Iterator[None]:
+    """A level of vmap that maps nothing, at a twentieth of the cost of `torch.vmap`."""
+    _enter_vmap(1, "error")
+    try:
+        yield
+    finally:
+        _leave_vmap()
+
+
+_ForceKeys = _find("torch._C:_ForceDispatchKeyGuard", _FUNCTIONS)
+_included_keys = _find("torch._C:_dispatch_tls_local_include_set", _FUNCTIONS)
+_excluded_keys = _find("torch._C:_dispatch_tls_local_exclude_set", _FUNCTIONS)
+_TRANSFORM_KEYS = ("DynamicLayerFrontMode", "DynamicLayerBackMode", "Batched", "GradWrapper")
+
+
+def with_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Lets an operator's kernel use torch.func, which a dispatch mode around it switches off."""
+    excluded = _excluded_keys()
+    for name in _TRANSFORM_KEYS:
+        excluded = excluded.remove(getattr(_Key, f"FuncTorch{name}"))
+    return _ForceKeys(_included_keys(), excluded)
 
 
 def new_dynamic_size(least: int) -> Any:

@@ -48,8 +48,8 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Fused scaled dot-product attention, in memory linear in the lengths.
 
-    Scores are scaled and soft-capped, the biases are added, and hidden keys are removed. The
-    softmax and dropout then give the weights that multiply v.
+    Scores are scaled, soft-capped and passed through `score_mod`. Then the biases are added, and
+    hidden keys are removed. The softmax and dropout give the weights that multiply v.
     Query i stands at position p = i + q_offset. A query that sees no key gives zeros.
 
     Args:
@@ -78,6 +78,8 @@ def attention(
         precision: "exact", or a permission to round the products to "high" (16-bit integers or
             TF32) or "int8" (no gradients). None is "high" for bf16, and for fp32 if torch's matmul
             precision is not "highest".
+        score_mod: `score_mod(score, b, h, p, j)` gives a score's new value, as in
+            `flex_attention`, but from the query's position. What it captures has a gradient.
 
     Returns:
         The (B,H,L,Dv) output, with the log-sum-exp if it was asked for.

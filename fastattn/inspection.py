@@ -10,9 +10,8 @@ from fastattn import backends
 from fastattn.autograd import weights
 from fastattn.backends import choice
 from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Options, build_problem, from_options
-from fastattn.core.mods import validation
+from fastattn.core.mods import score_functions
 from fastattn.core.plans import Call, Interface
-from fastattn.flex.attention import ScoreMod, with_score_mod
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -50,21 +49,18 @@ def explain(
     v: Tensor,
     *,
     return_lse: bool = False,
-    score_mod: ScoreMod | None = None,
     **options: "Unpack[Options]",
 ) -> Explanation:
     """Say how `attention` would run with these arguments. It draws no random numbers.
 
-    For a call of `flex_attention`, give its `block_mask` as `mask`, and its `score_mod`.
+    For a call of `flex_attention`, give its `block_mask` as `mask`, its `score_mod`, and
+    `q_offset=0`.
     """
     gpus = [q.device] if isinstance(q, Tensor) and q.is_cuda else []
     with torch.random.fork_rng(devices=gpus):
         problem = build_problem(q, k, v, **options)
-    if score_mod is not None:
-        problem, obstacle = with_score_mod(problem, score_mod)
-        if obstacle is not None:
-            return Explanation("reference", "formula", 0.0, f"score_mod uses {obstacle}")
-        validation.check(problem)
+    if (obstacle := score_functions.obstacle_of(problem)) is not None:
+        return Explanation("reference", "formula", 0.0, f"score_mod uses {obstacle}")
     is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     name, why = choice.choose(problem, with_stats=return_lse or is_trained)
     if problem.is_empty:

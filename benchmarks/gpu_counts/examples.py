@@ -13,14 +13,19 @@ from fastattn.flex.attention import with_score_mod
 
 def score_functions(queries: int, keys: int) -> dict[str, Callable[..., torch.Tensor]]:
     slopes, table, gates = torch.rand(4), torch.randn(4, 41), torch.randn(max(queries, keys))
+    rows, times = torch.randn(len(gates), 3), gates.double()
     hops = torch.zeros(queries, keys, dtype=torch.uint8)
 
     def every_instruction(x: Any, b: Any, h: Any, i: Any, j: Any) -> torch.Tensor:
         """And an address of each kind: by head, query, key, distance and score."""
+        is_negative = x < 0
         x = x * slopes[h].exp() + gates[i].sigmoid() * gates[j].sin().log() + table[h, j - i]
-        steps = ((i + 0.5).sqrt() / 3).floor().long().clamp(1, 9) // (b + 1)
-        is_near = ~(i == j) & (steps <= 2) | (x < 0)
-        return torch.where(is_near, x.tanh() / 2, x.abs() - table[h, hops[i, j].long()])
+        steps = ((i * 0.7 + 0.5) / 3).floor().long().clamp(1, 9) // (b + 1)
+        is_near = ~(i == j) & (steps <= 2) | is_negative
+        bits = (((i ^ j) & 7 | h) << 1 >> b).int() * 3 + 2**h
+        x = x.erf().bfloat16().half().float() + (x * x) ** 0.7 * bits + rows[i] @ rows[j]
+        x = x + ((times[i] - times[j]) * 0.1 + x).float().detach()
+        return torch.where(is_near, x.tanh() / 2, x.abs().sqrt() - table[h, hops[i, j].long()])
 
     return {
         "ALiBi function": lambda x, b, h, i, j: x + torch.exp2(-(h + 1.0)) * (j - i),

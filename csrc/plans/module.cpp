@@ -1,5 +1,6 @@
 // fastattn._plans: finds a call's cached plan and runs it. fastattn/core/plans.py is its caller.
 #include "plans/signature.h"
+#include "plans/snapshots.h"
 
 namespace fastattn::plans {
 namespace {
@@ -66,6 +67,14 @@ class Arguments {
     }
     if (item(plan, 2) != Py_None) set(item(plan, 2), py::int_(signature.queries));
     if (item(plan, 3) != Py_None) set(item(plan, 3), py::int_(signature.keys));
+    const py::handle binders = item(plan, 5);
+    for (Py_ssize_t i = 0; i < size(binders); ++i) {
+      PyObject *const binder = item(binders, i), *const fields = item(binder, 0);
+      PyObject* const given[] = {record.ptr(), values_[read_integer(item(binder, 1))],
+                                 signature.reached.ptr()};
+      const py::tuple found = owned(PyObject_Vectorcall(item(binder, 2), given, 3, nullptr));
+      for (Py_ssize_t n = 0; n < size(fields); ++n) set(item(fields, n), found[n]);
+    }
     return record;
   }
 
@@ -113,6 +122,22 @@ py::object lacks_storage(const py::handle* arguments) {
   return py::bool_(read_strided(arguments[0], tensor) && exceeds_storage(arguments[0], tensor));
 }
 
+// A key that is equal where two values do the same, and the tensors that it reaches. Or None.
+py::object describe(const py::handle* arguments) {
+  Encoding encoding;
+  Closure closure(encoding);
+  const py::object key =
+      closure.add_with_settings(arguments[0].ptr()) ? encoding.bytes() : py::none();
+  return key.is_none() ? key : py::make_tuple(key, closure.tensors);
+}
+
+py::object configure_closures(const py::handle* arguments) {
+  closure_rules.names_in = arguments[0].inc_ref().ptr();
+  closure_rules.stateless_names = arguments[1].inc_ref().ptr();
+  for (const py::handle value : arguments[2]) closure_rules.stateless.insert(value.inc_ref().ptr());
+  return py::none();
+}
+
 py::object configure(const py::handle* arguments) {
   int i = 0;
   for (PyObject** functions : {&tracers, &observers, &settings}) {
@@ -127,6 +152,10 @@ PYBIND11_MODULE(_plans, module) {
   load_torch();
   tracers = observers = settings = PyTuple_New(0);
   define_fast<configure, 3>(module, "configure");
+  define_fast<configure_closures, 3>(module, "configure_closures");
+  define_fast<describe, 1>(module, "describe");
+  define_fast<snapshot, 1>(module, "snapshot");
+  define_fast<match_snapshot, 2>(module, "match_snapshot");
   define_fast<signature, 4>(module, "signature");
   define_fast<run, 5>(module, "run");
   define_fast<hold_their_values, 1>(module, "hold_their_values");

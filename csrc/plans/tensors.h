@@ -7,8 +7,8 @@ namespace fastattn::plans {
 
 // Set when the module loads, and never released.
 struct Torch {
-  PyObject *tensor_type, *parameter_type;
-  PyObject *requires_grad, *is_neg, *untyped_storage, *nbytes, *storage_offset;
+  PyObject *tensor_type, *parameter_type, *default_dtype;
+  PyObject *requires_grad, *is_neg, *untyped_storage, *nbytes, *storage_offset, *kv_indices;
 };
 inline Torch torch;
 
@@ -16,6 +16,8 @@ inline void load_torch() {
   const py::module_ module = py::module_::import("torch");
   torch.tensor_type = py::object(module.attr("Tensor")).release().ptr();
   torch.parameter_type = py::object(module.attr("nn").attr("Parameter")).release().ptr();
+  torch.default_dtype = py::object(module.attr("get_default_dtype")).release().ptr();
+  torch.kv_indices = PyUnicode_InternFromString("kv_indices");
   torch.requires_grad = PyUnicode_InternFromString("requires_grad");
   torch.is_neg = PyUnicode_InternFromString("is_neg");
   torch.untyped_storage = PyUnicode_InternFromString("untyped_storage");

@@ -65,6 +65,8 @@ def _on_cpu(problem: Problem, with_output: bool, averaged: bool) -> tuple[Any, T
 def _by_formula(problem: Problem, with_output: bool, averaged: bool) -> tuple[Any, Tensor]:
     # Here nobody may have checked the lengths, and a bad one must not pass for a good one.
     p = densify.to_dense(problem)
+    if function.needs_gradient(p):
+        formula.refuse_own_gradient(p, "attention_weights, under a tracer or off the CPU,")
     with chunked.without_autocast(p.q.device):
         if p.is_empty:
             # The formula would still work out every query's distance to every key.

@@ -191,12 +191,13 @@ def _encoded(text: str, with_tables: bool) -> Tensor:
     """The forward part, then the backward one, as rows of `Instruction` in csrc/cpu/program.h."""
     rows = []
     for part in (program.forward_part(text), program.backward_part(text, with_tables)):
-        for op, operands, number, kind, varies in part:
+        decisive, tiles = program.decisive(part), program.tile_numbers(part)
+        for place, (op, operands, number, kind, varies) in enumerate(part):
             if op == "float":
                 (number,) = struct.unpack("q", struct.pack("d", number))
             kind = part[operands[-1]].type if operands else kind
-            padded = (*operands, 0, 0, 0, 0)[:4]
-            rows.append((_extension().OPERATIONS.index(op), kind == "i", varies, number, *padded))
+            code = _extension().OPERATIONS.index(op), {"i": 1, "d": 2}.get(kind, 0), varies, number
+            rows.append((*code, place in decisive, tiles[place], *(*operands, *[0] * 6)[:6]))
     return torch.tensor(rows, dtype=torch.int64, device="cpu")
 
 

@@ -27,8 +27,11 @@ def describe(problem: Problem) -> Description:
 def forward(problem: Problem, with_stats: bool) -> Result:
     def compute(block: blocks.Block) -> blocks.Tensors:
         forward = Forward(block)
-        weights, row_max, log_sum = formula.softmax(block.problem, forward.logits())
-        out = forward.normalise(weights).output()
+        logits = formula.with_sink_column(block.problem, forward.logits())
+        row_max, weights = logits.amax(-1), torch.softmax(logits, -1)
+        is_empty = row_max == -math.inf
+        log_sum = torch.where(is_empty, 0, -weights.amax(-1).log())
+        out = torch.where(is_empty[..., None], 0, forward.normalise(weights).output())
         return {"out": out, "stats": torch.stack([row_max, log_sum], -1)}
 
     out = buffers.new_output(problem)
@@ -46,11 +49,11 @@ def backward(
     names = [name for name in Wanted._fields if getattr(wanted, name)]
 
     def compute(block: blocks.Block) -> blocks.Tensors:
-        forward = Forward(block)
+        forward = Forward(block, names)
         row_max, log_sum = block.take("stats", stats).split(1, -1)
         row_max = torch.where(row_max == -math.inf, 0, row_max)
         logits = formula.with_sink_column(block.problem, forward.logits())
-        forward.normalise(torch.exp(logits - row_max - log_sum))
+        forward.normalise((logits - row_max).sub_(log_sum).exp_())
         delta = block.take("d_out", d_out) * block.take("out", result.out)
         delta = formula.without_padded_rows(block.problem, delta.sum(-1, keepdim=True))
         if d_lse is not None:

@@ -111,5 +111,4 @@ def smooth_program(reads_floats: bool) -> str:
         result = build.add(result, entry)
     build.emit("result", result)
     gradients.append_backward(build, result)
-    outputs = ("result", "d_score", "add_gradient")
-    return program.to_text(program.needed_for(tuple(build.instructions), outputs))
+    return program.to_text(build.finish())

@@ -26,7 +26,7 @@ from fastattn.core.plans import Call, Interface
 from fastattn.core.problem import MAX_HEAD_DIM, MAX_LENGTH
 from fastattn.functional import without_casting_keys
 
-_POSITIONAL_OPTIONS = ("window", "alibi_slopes", "relative_bias")
+_POSITIONAL_OPTIONS = ("window", "alibi_slopes", "relative_bias", "score_mod")
 # With none of these, the CPU kernels can be given all of the storage, and read only what is in use.
 _OPTIONS_THAT_NEED_A_WIDTH = frozenset(("mask", "bias", "backend"))
 
@@ -111,7 +111,7 @@ class Cache(ABC):
 
         A mask, `BlockMask` or bias covers at least the keys of the longest sequence. After an
         append with `lengths`, a q of the same padded length is taken to have the same padding, if
-        the call uses positions (`causal`, `window`, ALiBi or a relative bias).
+        the call uses positions (`causal`, `window`, ALiBi, a relative bias or a `score_mod`).
         """
         if "kv_lengths" in options:
             raise TypeError("the cache sets kv_lengths itself: call truncate to shorten it")

@@ -11,8 +11,9 @@ from torch.compiler import is_compiling
 from fastattn import _torch
 from fastattn.core import checks, dropout, eager, indices
 from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
-from fastattn.core.mods import block_masks, validation
+from fastattn.core.mods import block_masks, score_functions, validation
 from fastattn.core.mods.cells import Cells
+from fastattn.core.mods.score_functions import ScoreMod
 from fastattn.core.problem import (
     FIELDS,
     MAX_LENGTH,
@@ -55,6 +56,7 @@ class Options(TypedDict, total=False):
     k_scales: Tensor | None
     v_scales: Tensor | None
     precision: str | None
+    score_mod: ScoreMod | None
 
 
 OPTIONS = tuple(Options.__annotations__)
@@ -115,6 +117,9 @@ def from_options(
         validation.check(problem)
     if block_mask is not None:
         problem = block_masks.added_to(problem, "mask", block_mask)
+    if (score_mod := options.get("score_mod")) is not None:
+        checks.gradients_exist(problem)  # before "int8" gives way to "high"
+        problem = score_functions.added_to(problem, score_mod)
     checks.gradients_exist(problem)
     if problem.dropout_p > 0:
         return problem._replace(seed=dropout.draw_seed(q.device))
@@ -123,7 +128,8 @@ def from_options(
 
 def fields_in_use(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> set[str]:
     """The `options()` of the problem that these would give, without the cost of validating it."""
-    return Problem(q, k, v, **_fields_of(options)).options()
+    program = None if options.get("score_mod") is None else ""
+    return Problem(q, k, v, score_program=program, **_fields_of(options)).options()
 
 
 def recheck(traced: Problem) -> Problem:

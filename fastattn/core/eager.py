@@ -9,6 +9,7 @@ import torch
 from torch.compiler import is_compiling
 
 from fastattn import _torch
+from fastattn.core import closures
 
 
 class _NotBuilt:
@@ -32,6 +33,12 @@ def is_traced() -> bool:
         or _torch.dispatch_modes() > 0
         or _torch.is_jit_tracing()
     )
+
+
+@_torch.constant_when_compiled
+def is_exporting() -> bool:
+    """Asked outside the compiler, since some releases of that always say yes."""
+    return torch.compiler.is_exporting()
 
 
 def are_ordinary(tensors: tuple[torch.Tensor | None, ...]) -> bool:
@@ -97,3 +104,4 @@ except ImportError as error:
     extension = _NotBuilt(error)
 else:
     extension.configure(_TRACERS, _OBSERVERS, _SETTINGS)
+    extension.configure_closures(closures.names_in, closures.STATELESS_NAMES, closures.STATELESS)

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fastattn.core import checks, eager
 from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
-from fastattn.core.problem import INDICES, MAX_LENGTH, Problem
+from fastattn.core.problem import INDICES, MAX_LENGTH, Problem, is_recipe
+
+_WITHOUT_CONSTANTS = tuple(name for name in INDICES if name != "score_constants")
 
 
 def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: checks.Shape) -> Tensor:
@@ -50,7 +52,15 @@ def longest(name: str, cu_seqlens: Tensor | Sequence[int], tokens: Tensor) -> in
 
 
 def are_present(problem: Problem) -> bool:
-    return any([getattr(problem, name) is not None for name in INDICES])  # noqa: C419
+    """Whether `with_checked_values` has anything to do."""
+    return any([getattr(problem, name) is not None for name in _for_the_device(problem)])  # noqa: C419
+
+
+def _for_the_device(problem: Problem) -> tuple[str, ...]:
+    """A score function that has no program takes its constants as Python's numbers."""
+    text = problem.score_program
+    has_kernel = text is not None and not problem.q.is_cpu and not is_recipe(text)
+    return INDICES if has_kernel else _WITHOUT_CONSTANTS
 
 
 def with_checked_values(problem: Problem) -> Problem:
@@ -61,7 +71,7 @@ def with_checked_values(problem: Problem) -> Problem:
         return problem
     moved: dict[str, Any] = {
         name: to_device(tensor, problem.q.device)
-        for name in INDICES
+        for name in _for_the_device(problem)
         if (tensor := getattr(problem, name)) is not None and tensor.is_cpu
     }
     return problem._replace(**moved) if moved else problem

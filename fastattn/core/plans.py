@@ -1,8 +1,9 @@
 """Cached plans, which let a call skip validation when one just like it has passed.
 
 A call's signature, made by csrc/plans, holds all that the validator looks at: types, dtypes,
-devices, shapes, the options' values and autograd's state. Query and key lengths are left out
-where the interface allows, so that decoding hits one plan on every token.
+devices, shapes, the options' values and autograd's state. Of a score function, it holds the code
+and all that this can reach. Query and key lengths are left out where the interface allows, so that
+decoding hits one plan on every token.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,8 +15,12 @@ from torch.compiler import is_dynamo_compiling
 
 from fastattn.core import eager
 from fastattn.core.arguments import convert
+from fastattn.core.mods import block_masks, score_functions
 from fastattn.core.problem import FIELDS, Field
 
+# What an argument may be beside a tensor or a value. A list of indices counts by its length, and a
+# block mask just by being one.
+_ALSO_TAKES = ("nothing", "indices", "mask", "score_mod")
 _MOST_PLANS = 512  # for each interface
 _caches: list[dict[bytes, "Plan"]] = []
 
@@ -42,7 +47,7 @@ class Role(NamedTuple):
     # Its axes of queries and of keys, counted back from the end. 0 if the size itself counts.
     query_axis: int
     key_axis: int
-    is_indices: bool  # if so, a list counts by its length
+    takes: int  # its place in `_ALSO_TAKES`
 
 
 class Source(NamedTuple):
@@ -53,6 +58,15 @@ class Source(NamedTuple):
     convert: Callable[[Any, Tensor], Tensor] | None  # takes the argument and the first field
 
 
+class Binder(NamedTuple):
+    """The function or block mask that fills several fields."""
+
+    fields: tuple[int, ...]
+    argument: int
+    # Takes the record, the argument and the tensors that the call's function reaches.
+    values: Callable[[Any, Any, list[Tensor]], tuple[Tensor | None, ...]]
+
+
 class Plan(NamedTuple):
     """A call without its tensors and lengths."""
 
@@ -61,6 +75,7 @@ class Plan(NamedTuple):
     queries_field: int | None  # takes the number of queries
     keys_field: int | None
     run: Callable[[Any], Any]
+    binders: tuple[Binder, ...]
 
 
 def forget() -> None:
@@ -119,7 +134,8 @@ class Interface:
         rank = 4 - field.axes.count(".")
         axes = (field.axis(letter) if letter in self._free else None for letter in "LS")
         query_axis, key_axis = (0 if axis is None else axis - rank for axis in axes)
-        return Role(number, query_axis, key_axis, field.kind == "indices")
+        takes = "indices" if field.kind == "indices" else name if name in _ALSO_TAKES else "nothing"
+        return Role(number, query_axis, key_axis, _ALSO_TAKES.index(takes))
 
     def _remember(
         self, arguments: tuple[Any, ...], options: Mapping[str, Any], call: Call, views: Any
@@ -137,9 +153,12 @@ class Interface:
             for place, (name, value) in enumerate(given)
             for field in self._fields[name]
         }
-        sources = []
+        binders = _binders(record, given)
+        if binders is None:
+            return
+        sources, bound = [], [field for binder in binders for field in binder.fields]
         for index, (name, tensor) in enumerate(zip(names, record, strict=True)):
-            if isinstance(tensor, Tensor):
+            if isinstance(tensor, Tensor) and index not in bound:
                 # A seed that is no argument is drawn anew for each call.
                 place, value = places.get(name, (0, None))
                 converter = None if tensor is value else partial(convert, name)
@@ -151,4 +170,23 @@ class Interface:
         constants = record._make(None if isinstance(x, Tensor) else x for x in record)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        self._plans[key] = Plan(constants, tuple(sources), queries_field, keys_field, call.run)
+        lengths = queries_field, keys_field
+        self._plans[key] = Plan(constants, tuple(sources), *lengths, call.run, binders)
+
+
+def _binders(record: Any, given: list[tuple[str, Any]]) -> tuple[Binder, ...] | None:
+    """None if the call's score function has to be traced each time."""
+    binders = []
+    for place, (name, value) in enumerate(given):
+        if name == "mask" and block_masks.is_block_mask(value):
+            fields: tuple[str, ...] = block_masks.FIELDS
+            values = partial(block_masks.bind, name)
+        elif name == "score_mod" and value is not None:
+            fields = score_functions.FIELDS
+            values = score_functions.binder(record, value, dict(given).get("softcap"))
+        else:
+            continue
+        if values is None or not set(fields) <= set(record._fields):
+            return None
+        binders.append(Binder(tuple(map(record._fields.index, fields)), place, values))
+    return tuple(binders)

@@ -108,7 +108,8 @@ class Problem(NamedTuple):
     mask_cells: Annotated[Tensor | None, Field("BHNN", "words", "BH")] = None
     mask_bits: Annotated[Tensor | None, Field(".NNN", "words")] = None
     # A score function, in the place of `softcap`: the text of a `mods.program`, and its `Tables`.
-    # It takes the scaled products, with the indices i and j as its query and key.
+    # It takes the scaled products. For a function that has no program, this is the text of its
+    # `mods.recipes`, which only the reference back end runs.
     score_program: Annotated[str | None, Field()] = None
     score_constants: Annotated[Tensor | None, Field("...N", "indices")] = None
     score_floats: Annotated[Tensor | None, Field("...N", "table", gradient=True)] = None
@@ -196,6 +197,21 @@ def replaced(problem: Problem, **fields: Any) -> Problem:
     return Problem._make(values)
 
 
+def first_positions(p: Problem) -> Tensor | int:
+    """The position of the first query, in every sequence or in each."""
+    if p.q_offsets is not None:
+        return p.q_offsets
+    if p.q_offset is not None:
+        return p.q_offset
+    sides = ((p.q_lengths, p.cu_seqlens_q, p.max_q), (p.kv_lengths, p.cu_seqlens_k, p.max_k))
+    queries, keys = [
+        most if lengths is None and edges is None
+        else (edges.diff() if lengths is None else lengths).to(p.q.device)  # type: ignore[union-attr]
+        for lengths, edges, most in sides
+    ]  # fmt: skip
+    return keys - queries
+
+
 class Result(NamedTuple):
     """What a forward pass gives, and all that its backward needs beside the problem."""
 
@@ -239,6 +255,11 @@ class Description(NamedTuple):
     skipped: float  # the share of tiles that are never computed
     detail: str  # a short phrase on the path taken, as "64x96 tiles"
     precision: str = "exact"  # the one that runs
+
+
+def is_recipe(text: str) -> bool:
+    """Whether a function's text is that of `mods.recipes`, and not of a program."""
+    return text.startswith("[")
 
 
 def score_dtype(dtype: torch.dtype) -> torch.dtype:

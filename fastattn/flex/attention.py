@@ -1,21 +1,19 @@
 """`flex_attention`, with the signature and meaning of torch's."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from fastattn.autograd import function, operators
-from fastattn.core import checks, indices
-from fastattn.core.arguments import from_options
-from fastattn.core.mods import block_masks, lowering, tracing
+from fastattn.core import arguments, checks, indices
+from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
+from fastattn.core.mods import block_masks, score_functions
+from fastattn.core.mods.score_functions import ScoreMod
+from fastattn.core.plans import Call, CallOnViews, Interface
 from fastattn.core.problem import Problem
-from fastattn.flex import unfused
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import AuxRequest, BlockMask
-
-ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def flex_attention(
@@ -31,6 +29,7 @@ def flex_attention(
     *,
     return_aux: "AuxRequest | None" = None,
     backend: str | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Attention under a block mask and a score function, fused and with no compile step.
 
@@ -47,62 +46,54 @@ def flex_attention(
         kernel_options: tunes torch's kernels, and has no effect on ours.
         return_aux: torch's `AuxRequest`, for the log-sum-exp or each row's largest score.
         backend: "cpu", "triton", "cuda" or "reference". None chooses.
+        precision: as for `attention`.
 
     Returns:
         The (B,H,L,Dv) output, with the log-sum-exp or an `AuxOutput` if that was asked for.
     """
-    if return_lse and return_aux is not None:
-        raise ValueError("give return_lse or return_aux, not both")
-    problem = _without_score_mod(query, key, value, block_mask, scale, enable_gqa, backend)
-    problem, obstacle = (problem, None) if score_mod is None else with_score_mod(problem, score_mod)
-    with_max = return_aux is not None and return_aux.max_scores
-    with_lse = checks.flag("return_lse", return_lse) or (return_aux is not None and return_aux.lse)
-
-    if obstacle is not None:
-        out, lse, stats = unfused.attend(problem, score_mod, obstacle)
-    elif with_max:
-        out, lse, stats = operators.forward(*problem)
-    elif with_lse:
-        out, lse = function.run(problem, with_lse=True)
-    else:
-        out = function.run(problem)
+    given = query, key, value, score_mod, block_mask, scale, enable_gqa, backend, precision
     if return_aux is None:
-        return (out, lse) if with_lse else out
-    return out, _aux_output()(lse if with_lse else None, stats[0].detach() if with_max else None)
+        return _FLEX.call((*given, return_lse, False), {})
+    if return_lse:
+        raise ArgumentValueError("give return_lse or return_aux, not both")
+    out, lse, *row_max = _FLEX.call((*given, True, return_aux.max_scores), {})
+    return out, _aux_output()(lse if return_aux.lse else None, *row_max)
 
 
 def with_score_mod(p: Problem, score_mod: ScoreMod) -> tuple[Problem, str | None]:
-    """The problem with the function's program, or as it was with what cannot be fused."""
-    if p.is_empty:
-        return p, None
-    traced = tracing.trace(score_mod, p.q.device, p.score_dtype)
-    text, obstacle = lowering.lower(traced, is_mask=False)
-    if text is None:
-        return p, obstacle
-    captured = traced.tensors, traced.integers, traced.floats
-    constants, floats, integers = lowering.tables_of(*captured, p.score_dtype, p.q.device)
-    p = p._replace(
-        score_program=text, score_constants=constants, score_floats=floats, score_integers=integers
-    )
-    return indices.with_checked_values(p), None
+    """The problem with a function of plain indices, and what of that cannot be fused."""
+    added = score_functions.added_to(p._replace(q_offset=0, q_offsets=None), score_mod)
+    added = added._replace(q_offset=p.q_offset, q_offsets=p.q_offsets)
+    return indices.with_checked_values(added), score_functions.obstacle_of(added)
 
 
-def _without_score_mod(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, enable_gqa: bool, backend: str | None
-) -> Problem:
+def _validate(q: Tensor, k: Tensor, v: Tensor, /, *rest: Any) -> Call | CallOnViews:
+    score_mod, mask, scale, enable_gqa, backend, precision, with_lse, with_max = rest
     checks.operands(q, k, v)
     if not checks.flag("enable_gqa", enable_gqa) and q.shape[1] != k.shape[1]:
-        raise ValueError(
+        raise ArgumentValueError(
             f"query has {q.shape[1]} heads and key has {k.shape[1]}: pass enable_gqa=True"
         )
-    if k.shape[0] == v.shape[0] == 1 != q.shape[0]:
-        k, v = k.expand(q.shape[0], -1, -1, -1), v.expand(q.shape[0], -1, -1, -1)
-    problem = from_options(q, k, v, {"scale": scale, "backend": backend})
-    if mask is None:
-        return problem
-    if not block_masks.is_block_mask(mask):
-        raise TypeError(f"block_mask must be a BlockMask, not {type(mask).__name__}")
-    return block_masks.added_to(problem, "block_mask", mask)
+    if mask is not None and not block_masks.is_block_mask(mask):
+        raise ArgumentTypeError(f"block_mask must be a BlockMask, not {type(mask).__name__}")
+    is_shared = k.shape[0] == v.shape[0] == 1 != q.shape[0]
+    if is_shared:
+        k, v = _for_each_sequence(k, q), _for_each_sequence(v, q)
+    options = {"score_mod": score_mod, "mask": mask, "scale": scale, "q_offset": 0}
+    problem = arguments.from_options(
+        q, k, v, options | {"backend": backend, "precision": precision}
+    )
+    call = Call(problem, _with_row_maxima) if with_max else function.call(problem, with_lse)
+    return CallOnViews(call, dict.fromkeys("kv", _for_each_sequence)) if is_shared else call
+
+
+def _for_each_sequence(shared: Tensor, q: Tensor) -> Tensor:
+    return arguments.autocast(shared).expand(q.shape[0], -1, -1, -1)
+
+
+def _with_row_maxima(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, stats = operators.forward(*indices.with_checked_values(problem))
+    return out, lse, stats[0].detach()
 
 
 def _aux_output() -> Any:
@@ -110,3 +101,7 @@ def _aux_output() -> Any:
     from torch.nn.attention.flex_attention import AuxOutput
 
     return AuxOutput
+
+
+_OPTIONS = ("score_mod", "mask", "scale", "enable_gqa", "backend", "precision")
+_FLEX = Interface(_validate, ("q", "k", "v", *_OPTIONS, "return_lse", "return_max"))

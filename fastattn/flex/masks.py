@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fastattn import _torch
 from fastattn.core import checks, eager
-from fastattn.core.mods import block_masks, bounds, cells, lowering, program, reuse, tracing
+from fastattn.core.mods import block_masks, bounds, cells, program, reuse, tables, tracing
 from fastattn.core.mods.cells import BlockLists
 from fastattn.core.mods.evaluation import Points
-from fastattn.core.problem import MAX_LENGTH, ceil_div
+from fastattn.core.problem import MAX_LENGTH, ceil_div, is_recipe
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -66,13 +66,8 @@ def create_block_mask(
     checks.flag("dq_kv_order", dq_kv_order)
     device = torch.device(_default_device() if device is None else device)
     device = torch.empty(0, device=device).device  # with its index
-    traced = tracing.trace(mask_mod, device)
-    text = lowering.lower(traced, is_mask=True).text
-    if text is None:
-        counts = _count_unfused(traced, shape, block_size, device)
-    else:
-        captured = [x.detach() for x in traced.tensors], traced.integers, traced.floats
-        counts = torch.ops.fastattn.count_visible(shape, block_size, device, text, *captured)
+    function = block_masks.as_arguments(tracing.trace(mask_mod, device))
+    counts = torch.ops.fastattn.count_visible(shape, block_size, device, *function)
     options: Any = {"BLOCK_SIZE": block_size, "mask_mod": mask_mod, "seq_lengths": (Q_LEN, KV_LEN)}
     is_full = counts == min(block_size[0] * block_size[1], 2**62)
     lists = _lists_of(counts > 0, is_full if separate_full_blocks else None)
@@ -145,16 +140,16 @@ def _count_everywhere(
     return _count(function, counts, places, shape, block) if len(places) else counts
 
 
-def _count_fused(
+def _count_visible(
     shape: list[int], block: list[int], device: torch.device, text: str, *captured: Any
 ) -> Tensor:
     function = block_masks.function_of(text, device, *captured)
     # Picking out the undecided blocks would wait for an accelerator.
-    if device.type != "cpu" or 0 in shape:
+    if device.type != "cpu" or 0 in shape or is_recipe(text):
         return _count_everywhere(function, shape, block, device)
     block = list(map(min, block, shape[2:]))
     tensors, integers, floats = captured
-    tables = lowering.tables_of(tensors, integers, floats, torch.float32, device)
+    read = tables.of(tensors, integers, floats, torch.float32, device)
     mask = program.forward_part(text)
     batch, heads = block_masks.distinct_sizes(text, shape, (1, 1))
     counts = _new_counts([batch, heads, *shape[2:]], block, device).fill_(_UNDECIDED)
@@ -165,7 +160,7 @@ def _count_fused(
     step = max(_BLOCKS_AT_A_TIME // counts[:, :, 0].numel(), 1)
     for first in range(0, len(heights), step):
         queries = range(shape[2])[first * block[0] : (first + step) * block[0]]
-        found = bounds.of_mask(mask, tables, (batch, heads), queries, shape[3], block)
+        found = bounds.of_mask(mask, read, (batch, heads), queries, shape[3], block)
         if found is not None:
             decided = found.low * heights[first : first + step, None] * widths
             counts[:, :, first : first + step] = decided.where(found.low == found.high, _UNDECIDED)
@@ -175,9 +170,9 @@ def _count_fused(
     return counts.expand(*shape[:2], -1, -1).contiguous()
 
 
-@_torch.without_dynamo
-def _count_unfused(traced: tracing.Trace, *arguments: Any) -> Tensor:
-    return _count_everywhere(lambda points, _: tracing.replay(traced, *points), *arguments)
+def _mapped_counts(info: Any, axes: Any, *arguments: Any) -> tuple[Tensor, int]:
+    count = torch.ops.fastattn.count_visible
+    return torch.stack(block_masks.for_each_sample(count, info.batch_size, axes, arguments)), 0
 
 
 _library = torch.library.Library("fastattn", "FRAGMENT")
@@ -185,5 +180,6 @@ _library.define(
     "count_visible(SymInt[] shape, SymInt[] block_size, Device device, "
     f"{block_masks.FUNCTION_SCHEMA}) -> Tensor"
 )
-_library.impl("count_visible", _count_fused, "CompositeExplicitAutograd")
+_library.impl("count_visible", _count_visible, "CompositeExplicitAutograd")
 torch.library.register_fake("fastattn::count_visible", _new_counts, lib=_library)
+torch.library.register_vmap("fastattn::count_visible", _mapped_counts, lib=_library)

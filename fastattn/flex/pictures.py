@@ -9,7 +9,7 @@ import torch
 
 from fastattn import files
 from fastattn.core import checks
-from fastattn.core.mods import block_masks, cells, tracing
+from fastattn.core.mods import block_masks, cells, replay, tracing
 from fastattn.core.mods.evaluation import Points
 from fastattn.core.problem import MAX_LENGTH, Problem
 
@@ -60,7 +60,7 @@ def plot_mod(
 
     values = torch.zeros(len(i), len(j), device=device)
     if score_mod is not None:
-        values = tracing.replay(tracing.trace(score_mod, i.device, values.dtype), values, *points)
+        values = replay.run(tracing.trace(score_mod, i.device, values.dtype), values, *points)[0]
     if mask is not None:
         visible = _visible(mask, points, (batch + 1, head + 1, queries, keys))
         values = torch.where(visible, values, math.nan)
@@ -82,7 +82,7 @@ def plot_mod(
 
 def _visible(mask: Any, points: Points, least: tuple[int, int, int, int]) -> torch.Tensor:
     if not block_masks.is_block_mask(mask):
-        return tracing.replay(tracing.trace(mask, points.key.device), *points)
+        return replay.run(tracing.trace(mask, points.key.device), *points)[0]
     own = (1, 1, *mask.kv_indices.shape[:-2])[-2:]
     batch, heads = (
         size if size > 1 else at_least for size, at_least in zip(own, least, strict=False)

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from fastattn import _torch
 from fastattn.core import eager
-from fastattn.core.mods import block_masks, lowering, tracing
+from fastattn.core.mods import block_masks, tracing
 from fastattn.core.mods.cells import EMPTY, FULL, SIDE, BlockLists, Cells, from_blocks
 from fastattn.core.problem import Problem, ceil_div
-from fastattn.flex.masks import create_block_mask
 from fastattn.host.dense_cells import bit_values, words_of
 
 WORD = 32  # keys to an int32 of `Cells.bits`
@@ -39,15 +38,8 @@ def from_function(
         traced = tracing.trace(function, device)
     except (TypeError, ValueError):
         return None
-    text = lowering.lower(traced, is_mask=True).text
-    if text is not None:
-        captured = [x.detach() for x in traced.tensors], traced.integers, traced.floats
-        shape = [batch, 1, queries, keys]
-        return Cells(*torch.ops.fastattn.cells_of_program(shape, device, text, *captured))
-    if torch.compiler.is_compiling():
-        return None  # it would break the graph
-    mask = create_block_mask(function, batch, None, queries, keys, device, SIDE)
-    return from_block_mask(mask, torch.empty((batch, 1, 1, 1), device=device), queries, keys)
+    shape, arguments = [batch, 1, queries, keys], block_masks.as_arguments(traced)
+    return Cells(*torch.ops.fastattn.cells_of_program(shape, device, *arguments))
 
 
 def from_block_mask(mask: Any, q: Tensor, queries: int, keys: int) -> Cells:

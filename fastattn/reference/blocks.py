@@ -1,9 +1,11 @@
 """Cuts a problem of any layout into small dense ones, and sums their results.
 
 A block holds whole rows of scores, so each has a softmax of its own. Time and memory follow the
-real tokens: sequences are grouped by length, and a block leaves out the keys beyond its window.
+real tokens: sequences are grouped by length, and a block leaves out the keys beyond its window and
+those that a block mask hides from it.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn import _torch
 from fastattn.core.dropout import keep_scale
 from fastattn.core.mods import cells
 from fastattn.core.mods.evaluation import Points
+from fastattn.core.mods.steps import Trace
 from fastattn.core.problem import FIELDS, TENSORS, UNBOUNDED, Problem, ceil_div, replaced
 from fastattn.reference import chunked, densify, formula
 from fastattn.reference.sequences import Group, Sequences
@@ -37,26 +41,36 @@ _AXES = {
 _BROADCAST = {"d_weights", *(name for name in _SLICED_FIELDS if FIELDS[name].broadcasts)}
 
 Tensors = dict[str, Tensor]
+Keys = range | Tensor  # a tensor lists them in order
 
 
 class Block:
     """Some heads, queries and keys of a group of sequences. `problem` is that part alone."""
 
     def __init__(
-        self, sequences: Sequences, group: Group, kv_heads: range, rows: range, keys: range
+        self, sequences: Sequences, group: Group, kv_heads: range, rows: range, keys: Keys
     ) -> None:
         p = self._whole = sequences.problem
         self._sequences, members = sequences, group.members
         share = p.heads // p.kv_heads
         heads = range(kv_heads.start * share, kv_heads.stop * share)
-        self._ranges = {"H": heads, "G": kv_heads, "L": rows, "S": keys}
+        self._ranges = {"H": heads, "G": kv_heads, "L": rows}
+        self._keys: Tensor | None = None
+        if isinstance(keys, range):
+            self._ranges["S"] = keys
+        else:
+            self._keys = keys.to(p.q.device)
         self._members: Tensor | None = None
         if isinstance(members, range):
             self._ranges["B"] = members
         else:
             self._members = torch.tensor(members, device=p.q.device)
 
-        shift = rows.start - keys.start
+        first_key = keys.start if isinstance(keys, range) else 0
+        shift = rows.start - first_key
+        kv_lengths = self._own(sequences.kv_lengths, -first_key, group.has_padded_keys)
+        if kv_lengths is not None and self._keys is not None:
+            kv_lengths = (self._keys < kv_lengths[:, None]).sum(1)
         offset = None
         if group.offsets is not None and group.offsets[0] == group.offsets[1]:
             offset = group.offsets[0] + shift
@@ -71,7 +85,7 @@ class Block:
             p,
             **fields,
             q_lengths=self._own(sequences.q_lengths, -rows.start, group.has_padded_queries),
-            kv_lengths=self._own(sequences.kv_lengths, -keys.start, group.has_padded_keys),
+            kv_lengths=kv_lengths,
             q_offsets=self._own(sequences.offsets, shift, offset is None),
             q_offset=offset,
             cu_seqlens_q=None,
@@ -96,6 +110,8 @@ class Block:
             part = self._view(name, tensor)
             if self._has_listed_members(name, tensor):
                 part = part[self._members]
+            if self._keys is not None and self._has_listed_keys(name, tensor):
+                part = part.index_select(_AXES[name].index("S"), self._keys)
         dtype = self._whole.score_dtype
         return part if part.dtype in (dtype, torch.bool) else part.to(dtype)
 
@@ -111,6 +127,8 @@ class Block:
                 total[0].index_add_(1, slots.flatten(), part.transpose(0, 1).flatten(1, 2))
         elif self._members is not None and self._has_listed_members(name, total):
             self._view(name, total).index_add_(0, self._members, part)
+        elif self._keys is not None and self._has_listed_keys(name, total):
+            self._view(name, total).index_add_(_AXES[name].index("S"), self._keys, part)
         else:
             self._view(name, total).add_(part)
 
@@ -130,6 +148,15 @@ class Block:
         h, i, j = map(self._numbers, "HLS")
         return Points(b[:, None, None, None], h[:, None, None], i[:, None], j)
 
+    def first_positions(self) -> Tensor | int:
+        """The position of the first query of each of its sequences, in the whole problem."""
+        offsets = self._sequences.offsets
+        return self._of_members(offsets) if isinstance(offsets, Tensor) else offsets
+
+    @property
+    def trace(self) -> Trace | None:
+        return self._sequences.trace
+
     def _view(self, name: str, tensor: Tensor) -> Tensor:
         for axis, letter in enumerate(_AXES[name]):
             part, size = self._ranges.get(letter), tensor.shape[axis]
@@ -139,6 +166,9 @@ class Block:
 
     def _has_listed_members(self, name: str, tensor: Tensor) -> bool:
         return self._members is not None and _AXES[name][0] == "B" and tensor.shape[0] > 1
+
+    def _has_listed_keys(self, name: str, tensor: Tensor) -> bool:
+        return "S" in _AXES[name] and tensor.shape[_AXES[name].index("S")] > 1
 
     def _is_scattered(self, name: str) -> bool:
         axes, p = _AXES[name], self._whole
@@ -161,6 +191,8 @@ class Block:
         return pages, slots, inside[:, None, :, None]
 
     def _numbers(self, letter: str) -> Tensor:
+        if letter == "S" and self._keys is not None:
+            return self._keys
         part = self._ranges[letter]
         return torch.arange(part.start, part.stop, device=self._whole.q.device)
 
@@ -183,7 +215,8 @@ def sum_over(problem: Problem, shapes: dict[str, tuple[int, ...]], compute: Comp
     """
     sequences = Sequences(problem)
     totals: Tensors = {}
-    with chunked.without_autocast(problem.q.device):
+    keys = contextlib.nullcontext() if sequences.trace is None else _torch.with_transforms()
+    with keys, chunked.without_autocast(problem.q.device):
         blocks = _blocks(sequences)
         block = next(blocks, None)
         while block is not None:
@@ -216,16 +249,17 @@ def _blocks(sequences: Sequences) -> Iterator[Block]:
     return (Block(sequences, *cut) for cut in _cuts(sequences))
 
 
-def _cuts(sequences: Sequences) -> Iterator[tuple[Group, range, range, range]]:
+def _cuts(sequences: Sequences) -> Iterator[tuple[Group, range, range, Keys]]:
     p = sequences.problem
     if not p.heads:
         return
     budget = ELEMENTS_ON_AN_ACCELERATOR
     if p.q.is_cpu:
         budget = ELEMENTS_PER_THREAD * torch.get_num_threads()
+        budget *= 1 if sequences.trace is None else 3  # torch.func takes long to start
     share, width = p.heads // p.kv_heads, max(p.q.shape[3], p.v.shape[3])
     fewest_rows = ceil_div(FEWEST_ROWS, share)
-    has_window = min(p.left, p.right) < UNBOUNDED
+    hides_keys = min(p.left, p.right) < UNBOUNDED or sequences.cells is not None
 
     def elements(rows: int, keys: int) -> int:
         """Those of one key head of one sequence."""
@@ -236,14 +270,36 @@ def _cuts(sequences: Sequences) -> Iterator[tuple[Group, range, range, range]]:
         return max(1, budget // (p.kv_heads * elements(queries, keys)))
 
     for group in sequences.groups(most_members):
-        most_rows = fewest_rows  # the fewer the rows, the more keys lie outside their window
-        if not has_window or group.keys <= FEWEST_ROWS:
+        most_rows = fewest_rows  # the fewer the rows, the more keys are hidden from them all
+        if not hides_keys or group.keys <= FEWEST_ROWS:
             most_rows = max(fewest_rows, budget // (share * (group.keys + width)))
         for rows in _even_parts(group.queries, most_rows):
-            keys = _keys_in_window(p, group, rows)
+            keys = _keys_seen(sequences, group, range(p.kv_heads), rows)
             most_heads = budget // (len(group.members) * elements(len(rows), len(keys)))
             for kv_heads in _even_parts(p.kv_heads, max(1, most_heads)):
+                if sequences.cells is not None and sequences.cells.shape[1] > 1:
+                    keys = _keys_seen(sequences, group, kv_heads, rows)
                 yield group, kv_heads, rows, keys
+
+
+def _keys_seen(sequences: Sequences, group: Group, kv_heads: range, rows: range) -> Keys:
+    p, found, side = sequences.problem, sequences.cells, cells.SIDE
+    keys = _keys_in_window(p, group, rows)
+    if found is None or not keys:
+        return keys
+    found = found[:, :, rows.start // side : ceil_div(rows.stop, side)]
+    if len(found) > 1:
+        found = found[list(group.members)]
+    if found.shape[1] > 1:
+        found = found.unflatten(1, (p.kv_heads, -1))[:, kv_heads.start : kv_heads.stop]
+    columns = (found != cells.EMPTY).flatten(0, -2).any(0).nonzero()
+    listed = (columns * side + torch.arange(side, device="cpu")).flatten()
+    listed = listed[(listed >= keys.start) & (listed < keys.stop)]
+    hull = range(int(listed[0]), int(listed[-1]) + 1) if len(listed) else range(0)
+    # A block that has gaps between its keys cannot tell their distances from its queries.
+    by_distance = p.options() & {"left", "right", "alibi_slopes", "relative_bias"}
+    can_list = isinstance(group.members, range) and not by_distance
+    return listed if can_list and len(listed) < len(hull) else hull
 
 
 def _keys_in_window(p: Problem, group: Group, rows: range) -> range:

@@ -1,18 +1,19 @@
 """One block's forward pass, with its first and second derivatives written out.
 
-With z = scale q kᵀ, s = softcap(z) + biases, P = softmax(s) and dropout's factors M, the weights
-are W = P∘M and the output is W v. A name that starts with `d_` is a gradient, and one that starts
-with `t_` is a tangent. A term that is None is zero, and costs nothing.
+With z = scale q kᵀ, s = f(z) + biases, P = softmax(s) and dropout's factors M, the weights are
+W = P∘M and the output is W v. Here f is the soft cap or a score function. A name that starts with
+`d_` is a gradient, and one with `t_` a tangent. A term that is None is zero, and costs nothing.
 """
 
 import functools
 import math
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastattn.core import eager
 from fastattn.core.mods import program
 from fastattn.core.problem import UNBOUNDED
 from fastattn.reference import formula
@@ -35,8 +36,10 @@ class Backward(NamedTuple):
 
 
 class Forward:
-    def __init__(self, block: Block) -> None:
-        self.block = block
+    def __init__(self, block: Block, names: Collection[str] = ()) -> None:
+        """Told the `names` that `gradients` will get, it runs a score function only once."""
+        self.block, self._names = block, names
+        self._pullback: Callable[[Tensor], tuple[Tensor, ...]] | None = None
         p = self.problem = block.problem
         self.q, self.k = self._operand("q", p.q), self._operand("k", p.k)
         self._capped = formula.soft_cap(p, formula.grouped_product(self.q, self.k.mT))
@@ -47,9 +50,14 @@ class Forward:
         return self._operand("v", self.problem.v)
 
     def logits(self) -> Tensor:
-        if self.problem.score_program is not None:
-            return formula.program_logits(self.problem, self._capped, self.block.points())
-        return formula.logits(self.problem, self._capped)
+        p = self.problem
+        if p.score_program is None:
+            return formula.logits(p, self._capped)
+        if self._names and self.block.trace is not None:
+            scored, self._pullback, faults = self._by_autograd(self._sources(self._names))
+        else:
+            scored, faults = self._score_function(self._capped)
+        return formula.checked_logits(p, scored, faults)
 
     def normalise(self, probabilities: Tensor | None = None) -> "Forward":
         """Takes the softmax, unless its result is given, with or without the sinks' column."""
@@ -75,15 +83,15 @@ class Forward:
 
     def tangents(self, given: Tensors) -> Tangents:
         """Carries tangents of the whole problem's tensors as far as the probabilities."""
-        if self.problem.score_program is not None:
-            raise NotImplementedError("a score_mod has neither forward mode nor a double backward")
         t = {name: self._operand(name, self.block.take(name, x)) for name, x in given.items()}
         t_products = _sum(
             _by_rows(t.get("q"), self.k.mT), _by_rows(self.q, _transposed(t.get("k")))
         )
-        t_table = t.get("relative_bias")
+        p, t_table = self.problem, t.get("relative_bias")
         t_logits = _sum(
-            self._through_cap(t_products),
+            self._through_cap(t_products)
+            if p.score_program is None
+            else self._along(t_products, t),
             t.get("bias"),
             None if t_table is None else formula.look_up(t_table, self._distances),
         )
@@ -122,7 +130,7 @@ class Forward:
     def gradients(self, back: Backward, names: Collection[str]) -> Tensors:
         d_products, d_floats = self._through_cap(back.d_logits), None
         if self.problem.score_program is not None:
-            d_products, d_floats = self._through_program(back.d_logits, "score_floats" in names)
+            d_products, d_floats, *_ = *self._back_through(back.d_logits, names), None
         terms = {
             "score_floats": lambda: d_floats,
             "q": lambda: self._scaled(_by_rows(d_products, self.k)),
@@ -155,8 +163,13 @@ class Forward:
             cap = self.problem.softcap
             bend = back.d_logits * self._cap_slopes * t.products * (self._capped / cap)
             t_d_products = _sum(t_d_products, bend * -2 / cap)
+        t_d_floats = None
+        if self.problem.score_program is not None:
+            d_products = self._back_through(back.d_logits, ())[0]
+            t_d_products, t_d_floats = self._bent(back.d_logits, t_d_logits, t, names)
         t_q, t_k = t.inputs.get("q"), t.inputs.get("k")
         terms = {
+            "score_floats": lambda: t_d_floats,
             "q": lambda: self._scaled(
                 _sum(_by_rows(t_d_products, self.k), _by_rows(d_products, t_k))
             ),
@@ -199,19 +212,76 @@ class Forward:
     def _through_cap(self, tensor: Tensor | None) -> Tensor | None:
         return _times(tensor, self._cap_slopes) if self.problem.softcap else tensor
 
-    def _through_program(self, d_logits: Tensor, with_tables: bool) -> tuple[Tensor, Tensor | None]:
-        """The gradients of the products and of `score_floats`."""
-        p = self.problem
-        assert p.score_program is not None
-        part, at = program.backward_part(p.score_program, with_tables), self.block.points()
-        found = formula.run_program(p, part, at, score=self._capped, d_result=d_logits)
-        d_floats = None if p.score_floats is None else torch.zeros_like(p.score_floats)
-        for address, term in found.gradient_terms:
-            assert d_floats is not None
-            d_floats = d_floats.index_add(
-                0, address.flatten(), term.sum_to_size(address.shape).flatten()
+    def _sources(self, names: Collection[str]) -> tuple[Any, ...]:
+        """What the score function is differentiated by: the products, and perhaps its floats."""
+        return self._capped, *[self.problem.score_floats] * ("score_floats" in names)
+
+    def _score_function(self, products: Tensor, *floats: Tensor) -> tuple[Tensor, list[Tensor]]:
+        block, at = self.block, (self.block.points(), self.block.first_positions())
+        if floats:
+            return formula.score_function(
+                self.problem._replace(score_floats=floats[0]), products, *at
             )
-        return found.outputs["d_score"].expand_as(d_logits), d_floats
+        return formula.score_function(self.problem, products, *at, block.trace)
+
+    def _by_autograd(self, sources: tuple[Tensor, ...]) -> Any:
+        return torch.func.vjp(self._score_function, *sources, has_aux=True)
+
+    def _back_through(self, d_logits: Tensor, names: Collection[str]) -> tuple[Tensor, ...]:
+        """The gradients of `_sources`."""
+        if self._pullback is None:
+            return self._gradients_at(d_logits, *self._sources(names))
+        return self._without_hidden(d_logits, *self._pullback(d_logits))
+
+    def _gradients_at(self, d_logits: Tensor, products: Tensor, *floats: Tensor) -> Any:
+        p, block = self.problem, self.block
+        assert p.score_program is not None
+        if block.trace is not None:
+            return self._without_hidden(
+                d_logits, *self._by_autograd((products, *floats))[1](d_logits)
+            )
+        p = p._replace(score_floats=floats[0]) if floats else p
+        part = program.backward_part(p.score_program, bool(floats))
+        at = block.points(), block.first_positions()
+        found = formula.run_program(p, part, *at, score=products, d_result=d_logits)
+        d_floats = [torch.zeros_like(x) for x in floats]
+        for address, term in found.gradient_terms:
+            terms = term.sum_to_size(address.shape).flatten()
+            d_floats[0] = d_floats[0].index_add(0, address.flatten(), terms)
+        return found.outputs["d_score"].expand_as(d_logits), *d_floats
+
+    def _without_hidden(self, d_logits: Tensor, d_products: Tensor, *others: Tensor) -> Any:
+        """As in a program: an infinite slope at a hidden score must not give NaN."""
+        if d_products.is_cpu and not eager.is_traced() and d_products.sum().isfinite():
+            return d_products, *others
+        return torch.where(d_logits == 0, 0, d_products), *others
+
+    def _directions(self, t_products: Tensor | None, t: Tensors, names: Collection[str]) -> Any:
+        """The tangents of `_sources`."""
+        formula.refuse_own_gradient(self.problem, "forward mode or a double backward")
+        given = t_products, t.get("score_floats")
+        pairs = zip(given, self._sources(names), strict=False)
+        return tuple(torch.zeros_like(source) if x is None else x for x, source in pairs)
+
+    def _along(self, t_products: Tensor | None, t: Tensors) -> Tensor:
+        """The score function's tangent. Its backward pass is linear, and this is the transpose."""
+        sources, ones = self._sources(t), torch.ones_like(self._capped)
+        transposed = torch.func.vjp(lambda d: self._gradients_at(d, *sources), ones)[1]
+        (found,) = transposed(self._directions(t_products, t, t))
+        return torch.where(self.probabilities == 0, 0, found)
+
+    def _bent(
+        self, d_logits: Tensor, t_d_logits: Tensor, t: Tangents, names: Collection[str]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The tangents of the gradients of the products and of the score function's floats."""
+        names = {*names, *t.inputs}
+        second = torch.func.vjp(
+            functools.partial(self._gradients_at, d_logits), *self._sources(names)
+        )
+        bends = second[1](self._directions(t.products, t.inputs, names))
+        parts = self._back_through(t_d_logits, names), self._without_hidden(d_logits, *bends)
+        t_d_products, t_d_floats, *_ = *map(torch.add, *parts), None
+        return t_d_products, t_d_floats
 
     @functools.cached_property
     def _cap_slopes(self) -> Tensor:

@@ -2,21 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastattn.core.dropout import keep_scale
-from fastattn.core.mods import cells, program
+from fastattn.core.mods import cells, evaluation, program, recipes, replay, tables
 from fastattn.core.mods.evaluation import Evaluation, Points
-from fastattn.core.problem import UNBOUNDED, Problem
+from fastattn.core.mods.steps import Trace
+from fastattn.core.problem import UNBOUNDED, Problem, first_positions, is_recipe
 from fastattn.reference.dropout import keep_mask
 
 ALL_ROWS = slice(0, None)
-# A score function that has no program. It takes the scaled products and their indices.
-ScoreFunction = Callable[..., Tensor]
 
 
 class Softmax(NamedTuple):
@@ -25,48 +23,78 @@ class Softmax(NamedTuple):
     log_sum: Tensor
 
 
-def attend(
-    problem: Problem,
-    dtype: torch.dtype,
-    rows: slice = ALL_ROWS,
-    function: ScoreFunction | None = None,
-) -> tuple[Tensor, Tensor]:
+def attend(problem: Problem, dtype: torch.dtype, rows: slice = ALL_ROWS) -> tuple[Tensor, Tensor]:
     """The output and stats of some queries of a dense problem, with every step in `dtype`."""
-    weights, row_max, log_sum = softmax(problem, scores(problem, dtype, rows, function))
+    weights, row_max, log_sum = softmax(problem, scores(problem, dtype, rows))
     v = without_padded_keys(problem, problem.v.to(dtype))
     out = grouped_product(drop(problem, weights, rows), v)
     return without_padded_rows(problem, out, rows), torch.stack([row_max, log_sum])
 
 
-def scores(
-    problem: Problem,
-    dtype: torch.dtype,
-    rows: slice = ALL_ROWS,
-    function: ScoreFunction | None = None,
-) -> Tensor:
+def scores(problem: Problem, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tensor:
     """The (B,H,rows,S) logits, -inf where a key is hidden."""
     p = problem
     q = without_padded_rows(p, p.q[:, :, rows].to(dtype), rows)
     products = grouped_product(q, without_padded_keys(p, p.k.to(dtype)).mT) * p.scale
-    if function is not None:
-        return logits(p, function(products, *points(p, rows)).to(dtype).expand_as(products), rows)
-    if p.score_program is not None:
-        return program_logits(p, products, points(p, rows), rows)
-    return logits(p, soft_cap(p, products), rows)
+    if p.score_program is None:
+        return logits(p, soft_cap(p, products), rows)
+    return checked_logits(
+        p, *score_function(p, products, points(p, rows), first_positions(p)), rows
+    )
 
 
-def program_logits(p: Problem, products: Tensor, at: Points, rows: slice = ALL_ROWS) -> Tensor:
-    """The logits of a problem that has a score program."""
+def score_function(
+    p: Problem, products: Tensor, at: Points, first: Tensor | int, traced: Trace | None = None
+) -> tuple[Tensor, list[Tensor]]:
+    """Its results, and the scores at which it met each fault. `traced` may give `trace_of(p)`."""
     assert p.score_program is not None
-    found = run_program(p, program.forward_part(p.score_program), at, score=products)
-    result = logits(p, found.outputs["result"].expand_as(products), rows)
-    found.refuse_faults("score_mod", lambda: result != -math.inf)
+    if not is_recipe(p.score_program):
+        found = run_program(p, program.forward_part(p.score_program), at, first, score=products)
+        return found.outputs["result"].expand_as(products), found.faults
+    if not products.numel():
+        return products, []
+    position = at.query + (_by_batch(first) if isinstance(first, Tensor) else first)
+    result, *faults = replay.run(
+        traced or trace_of(p), products, at.batch, at.head, position, at.key
+    )
+    return result.to(products.dtype), faults
+
+
+def checked_logits(
+    p: Problem, scored: Tensor, faults: list[Tensor], rows: slice = ALL_ROWS
+) -> Tensor:
+    """Raises if the score function met a fault at a score that is visible."""
+    result = logits(p, scored, rows)
+    met = [fault for fault in faults if evaluation.is_met(fault)]
+    evaluation.refuse_faults("score_mod", met, lambda: result != -math.inf)
     return result
 
 
-def run_program(p: Problem, part: program.Program, at: Points, **inputs: Tensor) -> Evaluation:
-    tables = program.Tables(p.score_constants, p.score_floats, p.score_integers)
-    return Evaluation(part, tables, at, inputs["score"].dtype, **inputs)
+def trace_of(p: Problem) -> Trace:
+    """Of a score function that has no program."""
+    assert p.score_program is not None
+    return tables.to_trace(recipes.parse(p.score_program), _tables_of(p))
+
+
+def run_program(
+    p: Problem, part: program.Program, at: Points, first: Tensor | int, **inputs: Tensor
+) -> Evaluation:
+    if program.uses(part, "offset"):
+        inputs["offset"] = (
+            _by_batch(first) if torch.is_tensor(first) else at.key.new_full((), first)
+        )
+    return Evaluation(part, _tables_of(p), at, inputs["score"].dtype, **inputs)
+
+
+def refuse_own_gradient(p: Problem, what: str) -> None:
+    """For what differentiates a program's instructions, and so would miss such a gradient."""
+    text = p.score_program
+    if text is not None and ("own_gradient" in text or "with_slope" in text):
+        raise NotImplementedError(f"{what} cannot follow a score_mod that sets its own gradient")
+
+
+def _tables_of(p: Problem) -> program.Tables:
+    return program.Tables(p.score_constants, p.score_floats, p.score_integers)
 
 
 def points(p: Problem, rows: slice = ALL_ROWS) -> Points:
@@ -151,19 +179,9 @@ def survivors(p: Problem, at: Points) -> Tensor:
 
 def distances(p: Problem, rows: slice = ALL_ROWS) -> Tensor:
     """How far each key lies after each query's position, as (B or 1,1,rows,S)."""
-    offset = offsets(p)
+    offset = first_positions(p)
     offset = _by_batch(offset) if isinstance(offset, Tensor) else offset
     return _key_numbers(p) - (_query_numbers(p, rows)[None, None] + offset)
-
-
-def offsets(p: Problem) -> Tensor | int:
-    """The position of the first query, in every sequence or in each."""
-    if p.q_offsets is not None:
-        return p.q_offsets
-    if p.q_offset is not None:
-        return p.q_offset
-    keys = p.max_k if p.kv_lengths is None else p.kv_lengths
-    return keys - (p.max_q if p.q_lengths is None else p.q_lengths)
 
 
 def table_columns(table: Tensor, distance: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The sizes of a problem's sequences, and groups of them that need little padding."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fastattn import _torch
-from fastattn.core.problem import Problem
+from fastattn.core.mods.steps import Trace
+from fastattn.core.problem import Problem, first_positions, is_recipe
 from fastattn.reference import densify, formula
 
 
@@ -39,7 +41,7 @@ class Sequences:
 
     def __init__(self, problem: Problem) -> None:
         p = self.problem = densify.with_lengths(problem)
-        self.offsets = formula.offsets(p)
+        self.offsets = first_positions(p)
         self.q_lengths, self.kv_lengths = p.q_lengths, p.kv_lengths
         self.q_extents = None if p.cu_seqlens_q is None else p.cu_seqlens_q.diff()
         self._bad = bad = densify.bad_sequences(p)
@@ -58,7 +60,18 @@ class Sequences:
         )
         self.q_extents, self.kv_lengths, self.q_lengths, self.offsets = columns
         if (table := _read(torch.stack([*columns, bad], 1))) is not None:
-            self._sizes = [_Sizes._make(row) for row in table]
+            self._sizes = [_Sizes._make(row) for row in table.tolist()]
+
+    @functools.cached_property
+    def cells(self) -> Tensor | None:
+        """Those of the block mask on the CPU, if there is one and they can be read."""
+        return None if self.problem.mask_cells is None else _read(self.problem.mask_cells)
+
+    @functools.cached_property
+    def trace(self) -> Trace | None:
+        """That of the score function, if it has no program."""
+        text = self.problem.score_program
+        return formula.trace_of(self.problem) if text and is_recipe(text) else None
 
     def groups(self, most_members: Callable[[int, int], int]) -> Iterator[Group]:
         """Every sequence once. `most_members(queries, keys)` limits a group of that padded size."""
@@ -122,7 +135,7 @@ def _group(sizes: list[_Sizes], members: list[int], queries: int, keys: int) -> 
     )
 
 
-def _read(table: Tensor) -> list[list[int]] | None:
+def _read(table: Tensor) -> Tensor | None:
     """The values, unless vmap varies them or a tracer or CUDA graph would take them as fixed."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.dispatch_modes():
         return None
@@ -131,4 +144,4 @@ def _read(table: Tensor) -> list[list[int]] | None:
         return None
     if values.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
-    return values.tolist()
+    return values.cpu()

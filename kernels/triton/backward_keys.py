@@ -108,7 +108,7 @@ def keys_kernel(
                 if query_sums is not None:
                     add_to_query_sums(query_sums, seq, h, query, d_products, k, c)
                 if table_sums is not None:
-                    scores, at = products * p.scale, Indices(b, h, i, j)
+                    scores, at = products * p.scale, Indices(b, h, i, j, seq.offset)
                     c.hook.add_gradients(p, scores, d_scores, at, first - query, table_sums, c)
                 if column_sums is not None:
                     column_sum += tl.sum(d_scores, 1)

@@ -44,6 +44,7 @@ _EXPRESSIONS = {
     "query": "at.i.to(tl.int64)",
     "key": "at.j.to(tl.int64)",
     "distance": "(at.j - at.i).to(tl.int64)",
+    "offset": "at.offset.to(tl.int64)",
     "integer": "tl.full((), {number}, tl.int64)",
     "float": "tl.full((), float('{number}'), tl.float32)",
     "integer_constant": "operations.fetch(p.score_constants + {number}, c)",
@@ -58,21 +59,33 @@ _EXPRESSIONS = {
     "less": "{0} < {1}",
     "less_equal": "{0} <= {1}",
     "equal": "{0} == {1}",
-    "and": "{0} & {1}",
-    "or": "{0} | {1}",
+    **dict.fromkeys(("and", "bit_and"), "{0} & {1}"),
+    **dict.fromkeys(("or", "bit_or"), "{0} | {1}"),
+    "bit_xor": "{0} ^ {1}",
+    **{name: f"operations.{name}({{0}}, {{1}})" for name in ("shift_left", "shift_right", "power")},
     "not": "~{0}",
     "where": "tl.where({0}, {1}, {2})",
     **{name: f"tl.{name}({{0}}, {{1}})" for name in ("minimum", "maximum")},
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "sin", "cos", "floor")},
+    **{name: f"tl.{name}({{0}})" for name in ("abs", "exp", "log", "sin", "cos", "floor", "erf")},
     "sqrt": "tl.sqrt_rn({0})",
     "tanh": "primitives.tanh({0})",
     "sigmoid": "1 / (1 + tl.exp(-{0}))",
     "to_float": "{0}.to(tl.float32)",
+    "to_double": "{0}.to(tl.float64)",
+    "as_double": "{0}.to(tl.float64, bitcast=True)",
+    "to_fp32": "{0}",
+    "to_bf16": "operations.to_bf16({0})",
+    "to_fp16": "{0}.to(tl.float16).to(tl.float32)",
+    "to_int32": "{0}.to(tl.int32).to(tl.int64)",
     "to_integer": "operations.to_integer({0})",
     "floor_divide": "operations.floor_divide({0}, {1})",
     "index": "operations.index({0}, {1}, {2}, {3})",
     "load_float": "operations.load(p.score_floats, {0}, c)",
     "load_integer": "operations.load(p.score_integers, {0}, c).to(tl.int64)",
+    "load_double": (
+        "operations.load(p.score_integers, {1}, c).to(tl.int64).to(tl.float64, bitcast=True)"
+    ),
+    "dot": "operations.dot(p.score_floats, ({0}, {1}, {2}, {3}), {number}, c)",
 }
 # Triton's `/` may be 2 ulp off, which would move the floor of 6 / 3. A score has rounding errors of
 # its own, so only a quotient that depends on none takes this slower form.
@@ -95,7 +108,7 @@ _MODULES = {
 @functools.cache
 def hook_for(text: str) -> ScoreHook:
     """The source comes from the parsed program, so it holds nothing of `text` but numbers."""
-    terms = program.needed_for(program.parse(text), ("add_gradient",))
+    terms = program.needed_for(program.parse(text), program.TABLE_GRADIENTS)
     return ScoreHook(
         _jit("forward", "p, score, at, c", program.forward_part(text)),
         _jit("backward", "p, score, d_result, at, c", program.backward_part(text, False)),
@@ -122,26 +135,42 @@ def _statements(part: Program) -> Iterator[str]:
     by_diagonal = any(
         x.op == "add_gradient" and part[x.operands[0]].varies == BY_DISTANCE for x in part
     )
-    rounded: set[int] = set()
+    scored, decisive = program.scored(part), program.decisive(part)
     for place, x in enumerate(part):
         names = [f"v{n}" for n in x.operands]
         diagonal_names = [f"d{n}" if part[n].varies == BY_DISTANCE else f"v{n}" for n in x.operands]
-        if x.op in ("score", "d_result") or rounded.intersection(x.operands):
-            rounded.add(place)
+        number = part[x.operands[4]].number if len(x.operands) > 4 else x.number
         if x.op in ("result", "d_score"):
             yield f"return tl.broadcast({names[0]}, score)[0]"
         elif x.op == "add_gradient":
             shared_sums = _SHARED_SUMS.get(part[x.operands[0]].varies, "{0}")
             terms = shared_sums.format(f"tl.broadcast({names[1]}, score)[0]")
             yield f"gradients.add_terms(p, sums, {diagonal_names[0]}, {terms})"
+        elif x.op == "add_dot_gradient":
+            a, a_stride, b, b_stride, _, term = names
+            varies = part[x.operands[0]].varies
+            shared_sums = "{0}" if varies == BY_DISTANCE else _SHARED_SUMS.get(varies, "{0}")
+            other = f"operations.load(p.score_floats, {b} + n * {b_stride}, c)"
+            yield f"for n in range({number}):"
+            terms = shared_sums.format(f"tl.broadcast({term}, score)[0] * {other}")
+            yield f"    gradients.add_terms(p, sums, {a} + n * {a_stride}, {terms})"
         else:
-            yield f"v{place} = {_expression(x, names, place in rounded)}"
+            form = _form_of(x, place in scored, place in decisive)
+            yield f"v{place} = {form.format(*names, number=number)}"
             if by_diagonal and x.op == "distance":
                 yield f"d{place} = (corner + gradients.diagonals_of(score)).to(tl.int64)"
             elif by_diagonal and x.varies == BY_DISTANCE:
-                yield f"d{place} = {_expression(x, diagonal_names, False)}"
+                yield f"d{place} = {form.format(*diagonal_names, number=number)}"
 
 
-def _expression(x: Instruction, operands: list[str], is_rounded: bool) -> str:
-    form = _EXACT_QUOTIENT if x.op == "divide" and not is_rounded else _EXPRESSIONS[x.op]
-    return form.format(*operands, number=x.number)
+def _form_of(x: Instruction, is_scored: bool, is_decisive: bool) -> str:
+    if x.op == "divide" and x.type == "f" and not is_scored:
+        return _EXACT_QUOTIENT
+    if x.op == "multiply" and is_decisive:
+        return "operations.rounded_product({0}, {1})"
+    if x.op == "power" and x.type == "i":
+        return "operations.integer_power({0}, {1})"
+    if x.op in ("less", "less_equal", "equal") and not x.varies:
+        # The interpreter would broadcast this flag in the dtype of what was compared.
+        return f"tl.where({_EXPRESSIONS[x.op]}, 1, 0) != 0"
+    return _EXPRESSIONS[x.op]

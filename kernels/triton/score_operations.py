@@ -6,6 +6,7 @@ value that it counts as.
 
 import triton
 import triton.language as tl
+from fastattn.kernels.primitives import INF
 from fastattn.kernels.structs import Table
 
 _INTEGER_LIMIT = tl.constexpr(2.0**63)
@@ -25,6 +26,60 @@ def floor_divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 def to_integer(x: tl.tensor) -> tl.tensor:
     """Converting a float that does not fit would be undefined, and so would an address from it."""
     return tl.where(tl.abs(x) < _INTEGER_LIMIT, x, -_INTEGER_LIMIT).to(tl.int64)
+
+
+@triton.jit
+def shift_left(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.where(count.to(tl.uint64) < 64, x << (count & 63), 0)
+
+
+@triton.jit
+def shift_right(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return x >> tl.where(count.to(tl.uint64) < 64, count, 63)
+
+
+@triton.jit
+def integer_power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    factor, bits = tl.broadcast(x, exponent)
+    result = factor * 0 + 1
+    for _ in range(63):
+        result *= tl.where((bits & 1) != 0, factor, 1)
+        factor, bits = factor * factor, bits >> 1
+    return tl.where((exponent < 0) & (x != 1) & (x != -1), 0, result)
+
+
+@triton.jit
+def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    """With the special cases of C's pow."""
+    x, exponent = tl.broadcast(x, exponent)
+    size = tl.where((tl.abs(x) == 1) | (exponent == 0), 1.0, tl.exp2(exponent * tl.log2(tl.abs(x))))
+    is_whole = tl.floor(exponent) == exponent
+    is_odd = is_whole & (tl.floor(exponent * 0.5) != exponent * 0.5)
+    signed = tl.where(is_odd & (x.to(tl.int32, bitcast=True) < 0), size * -1.0, size)
+    return tl.where((x < 0) & (x > -INF) & ~is_whole, float("nan"), signed)
+
+
+@triton.jit
+def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a * b, which the compiler cannot fuse with the sum that follows."""
+    a, b = tl.broadcast(a, b)
+    return tl.where(a * b == 0, a * b, tl.fma(a, b, tl.full((), 0, a.dtype)))
+
+
+@triton.jit
+def to_bf16(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.uint32, bitcast=True)
+    bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def dot(table: Table, rows: tl.tuple, length: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    a, a_stride, b, b_stride = rows
+    total = load(table, a, c) * load(table, b, c)
+    for n in range(1, length):
+        total += load(table, a + n * a_stride, c) * load(table, b + n * b_stride, c)
+    return total
 
 
 @triton.jit

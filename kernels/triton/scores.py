@@ -32,6 +32,7 @@ class Indices(NamedTuple):
     h: Any
     i: Any
     j: Any
+    offset: Any
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def change_scores(
     """
     scores = products * p.scale
     if c.hook is not None:
-        scores = c.hook.forward(p, scores, Indices(seq.b, head.h, i, j), c)
+        scores = c.hook.forward(p, scores, Indices(seq.b, head.h, i, j, seq.offset), c)
     if c.bias and (partial or not c.bias_is_scanned):
         scores += load_per_score(p, p.bias, c.bias, seq.b, head.h, i, j).to(tl.float32)
     if p.alibi_slopes is not None:

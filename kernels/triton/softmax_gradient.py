@@ -158,7 +158,7 @@ def score_gradients(
     d_scores = weights * (d_weights - saved.delta)
     d_products = d_scores
     if c.hook is not None:
-        at = Indices(seq.b, head.h, i, j)
+        at = Indices(seq.b, head.h, i, j, seq.offset)
         d_products = c.hook.backward(p, products * p.scale, d_scores, at, c)
     return kept, d_scores, d_products
 

@@ -72,7 +72,9 @@ def with_table_gradient(p: Problem, run: Callable[[TableSums], _T]) -> tuple[_T,
         result, sums = add_up(torch.float64)
         return result, sums.sum(0).to(table.dtype)
     largest = add_up(torch.int32)[1].amax(0).view(torch.float32)
-    reads = sum(x.op == "add_gradient" for x in program.parse(p.score_program))
+    made = program.parse(p.score_program)
+    lengths = [made[x.operands[4]].number for x in made if x.op == "add_dot_gradient"]
+    reads = sum(x.op == "add_gradient" for x in made) + sum(lengths)
     most_terms = max(reads, 1) * p.heads * p.q.shape[0] * p.q.shape[2] * p.max_k
     factors = 2.0**62 / most_terms / largest.double()
     result, sums = add_up(torch.int64, factors)

@@ -108,7 +108,7 @@ def test_it_is_prepared_once_and_again_after_any_change(preparations, mode, is_f
         ids, reach = torch.arange(40) // 10, 5
 
         def function(b, h, i, j):
-            same = ids[i] == ids[j] if is_fused else (ids[i] ^ ids[j]) == 0
+            same = ids[i] == ids[j] if is_fused else (ids[i] - ids[j]).atan() == 0
             return same & (i - j < reach)
 
         mask = fastattn.create_block_mask(function, None, None, 40, 40, "cpu")
@@ -253,8 +253,10 @@ def test_explain_gives_the_share_skipped():
     )
     found = fastattn.explain(q, q, q, mask=mask, score_mod=lambda x, b, h, i, j: x.tanh())
     assert (found.backend, found.skipped) == ("cpu", pytest.approx(0.9))
-    found = fastattn.explain(q, q, q, mask=mask, score_mod=lambda x, b, h, i, j: x.erf())
-    assert (found.backend, found.why) == ("reference", "score_mod uses erf")
+    found = fastattn.explain(
+        q, q, q, mask=mask, score_mod=lambda x, b, h, i, j: x.atan(), backend="reference"
+    )
+    assert (found.backend, found.why) == ("reference", "score_mod uses atan")
 
 
 def _made(function=lambda b, h, i, j: i >= j, batch=1, queries=32, size=16):

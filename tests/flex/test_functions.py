@@ -1,7 +1,6 @@
 """What a score function may do, and what happens to one that does more."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn.core.mods import lowering
-from fastattn.flex import unfused
 from tests.conformance.every_target import each_target
 from tests.flex import judging, patterns
 from tests.flex.patterns import Setting
@@ -55,13 +53,19 @@ FUSED = {
     "no score": lambda x, b, h, i, j: (i - j) % 3,
     "the score itself": lambda x, b, h, i, j: x,
     "in place": in_place,
+    "activations": lambda x, b, h, i, j: F.gelu(x) + F.silu(-x) + F.softplus(x) + (x / 9).tan(),
+    "any power": lambda x, b, h, i, j: (x * x + 0.1) ** (0.3 + h / 9) + 1.1**x + 2 ** (i % 3) / 4,
+    "bits": lambda x, b, h, i, j: x + ((i ^ j) & 7 | ~i >> 3 << h) / 8,
+    "buckets": lambda x, b, h, i, j: x + (((i - j).abs() + 1.0).log() / math.log(4) * 2).long(),
+    "a line that torch computes": lambda x, b, h, i, j: x * torch.lgamma(j / 9 + h + 1) / 4,
+    "detach": lambda x, b, h, i, j: x * x.detach().sigmoid(),
 }
 
 
 @on_each_target(
     "name",
     FUSED,
-    ["logic", "floor division", "powers", "rounding", "no score"],
+    ["logic", "powers", "no score", "buckets"],
     runs_score_functions,
 )
 def test_an_operation_is_fused(target, launches, name):
@@ -256,56 +260,81 @@ def test_gradients_of_captured_tensors_repeat_bit_for_bit():
     assert all(torch.equal(runs[0], run) for run in runs)
 
 
-class _Reversed(torch.autograd.Function):
-    generate_vmap_rule = True
-    forward = staticmethod(lambda x: x * 1)
-    setup_context = staticmethod(lambda ctx, inputs, output: None)
-    backward = staticmethod(lambda ctx, gradient: -gradient)
+def _dot(s):
+    left, right = s.parameter(s.heads, s.queries, 19), s.parameter(s.keys, 19)
+    return lambda x, b, h, i, j: x + (left[h, i] * right[j]).sum(-1) / 4
 
 
-def _by_dot_product(s):
+def _dot_of_columns(s):
     left, right = s.parameter(s.queries, 3), s.parameter(3, s.keys)
-    return lambda x, b, h, i, j: x + (left[i] * right[:, j].movedim(0, -1)).sum(-1)
+
+    def score(x, b, h, i, j):
+        # The formula calls it on whole tensors.
+        return x * (right[:, j] @ left[i] if x.dim() == 0 else left @ right)
+
+    return score
 
 
-def _by_erf(s):
-    table = s.parameter(s.heads)
-    return lambda x, b, h, i, j: torch.erf(x) * table[h]
+def _dot_by_distance(s):
+    rows, weights = s.parameter(s.queries + s.keys, 5), s.parameter(s.heads, 5)
+    return lambda x, b, h, i, j: (
+        x + (rows[j - i] * weights[h]).sum(-1) + (rows[i] * rows[i + j]).sum(-1) / 4
+    )
 
 
-@pytest.mark.parametrize(
-    ("score", "named"),
-    [
-        (_by_erf, "erf"),
-        (_by_dot_product, "slice"),
-        (lambda s: lambda x, b, h, i, j: x + (i & j) % 3, "bitwise"),
-        (lambda s: lambda x, b, h, i, j: _Reversed.apply(x), "a gradient of its own"),
-    ],
+def _distance_of_rows(s):
+    points = s.parameter(max(s.queries, s.keys), 3)
+    return lambda x, b, h, i, j: x - (points[i] - points[j]).norm(dim=-1) * points[j].mean(-1)
+
+
+def _sinusoids(s):
+    rates = s.parameter(32)
+    return lambda x, b, h, i, j: x + ((j - i).unsqueeze(-1) * rates / 16).cos().sum(-1) / 4
+
+
+@on_each_target(
+    "score",
+    [_dot, _dot_of_columns, _dot_by_distance, _distance_of_rows, _sinusoids],
+    [_dot_of_columns],
+    runs_score_functions,
 )
-def test_a_function_that_cannot_be_fused_is_right_and_warns_once(score, named, monkeypatch):
-    monkeypatch.setattr("fastattn.reference.chunked.SCORES_PER_CHUNK", 50_000)
-    monkeypatch.setattr(unfused, "_warned_of", set())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            judging.verify(score, patterns.document, kv_heads=2)
-    assert [(named in str(w.message), w.filename) for w in caught] == [(True, judging.__file__)]
-    with pytest.raises(RuntimeError, match=f"the cpu back end cannot run.*{named}"):
-        judging.verify(score, backend="cpu")
+@pytest.mark.parametrize("queries", [2, 70])
+def test_captured_rows(target, launches, score, queries):
+    judging.verify(score, s=Setting(1, 2, queries, 101, target.device), backend=target.backend)
+    assert launches() > 0
 
 
-def test_an_unfused_backward_uses_the_tensors_of_its_own_call():
-    q, k, v = torch.randn(3, 1, 2, 20, 8)
-    tables, total = [torch.randn(20, requires_grad=True) for _ in range(2)], 0
-    for table in tables:
+def test_a_table_that_does_not_reach_the_result_gets_no_gradient():
+    unused, compared, used, rounded = (torch.ones(2, requires_grad=True) for _ in range(4))
 
-        def score(x, b, h, i, j):
-            return x + table[j].erf()  # noqa: B023
+    def score(x, b, h, i, j):
+        unused[h]
+        return x * used[h] + (compared[h] > j) + used[h].new_ones(()) * rounded[h].floor()
 
-        total += fastattn.flex_attention(q, k, v, score, backend="reference").square().sum()
-    for table, found in zip(tables, torch.autograd.grad(total, tables), strict=True):
-        out = fastattn.attention(q, k, v, bias=table.erf().view(1, 1, 1, 20))
-        torch.testing.assert_close(found, torch.autograd.grad(out.square().sum(), table)[0])
+    for _ in range(2):  # the second call follows a plan
+        q = torch.randn(1, 2, 8, 4)
+        out = fastattn.flex_attention(q, q, q, score).square().sum()
+        found = torch.autograd.grad(out, (unused, compared, used, rounded), allow_unused=True)
+        assert [x is None for x in found] == [True, True, False, False]
+
+
+def test_a_line_that_torch_computes_raises_only_for_a_visible_fault():
+    q, table = torch.randn(1, 1, 20, 4), torch.arange(1.0, 11)
+
+    def score(x, b, h, i, j):
+        return x + table[j].log2().floor()
+
+    found = fastattn.attention(q, q, q, score_mod=score, kv_lengths=[10])
+    bias = table.log2().floor().view(1, 1, 1, 10)
+    torch.testing.assert_close(found, fastattn.attention(q, *[q[:, :, :10]] * 2, bias=bias))
+    with pytest.raises(IndexError, match="out of range"):
+        fastattn.attention(q, q, q, score_mod=score, kv_lengths=[11])
+
+
+def _into_one_tensor(x, b, h, i, j):
+    total = torch.zeros(())
+    total.add_(x)
+    return total
 
 
 @pytest.mark.parametrize(
@@ -317,6 +346,11 @@ def test_an_unfused_backward_uses_the_tensors_of_its_own_call():
         (lambda x, b, h, i, j: x + TABLE, TypeError, r"not shape \(10,\)"),
         (lambda x, b, h, i, j: TABLE[j / 2], TypeError, "not with integers"),
         (lambda b, h, i, j: i > j, TypeError, "4 positional arguments but 5"),
+        (lambda x, b, h, i, j: x + torch.equal(i, j), TypeError, "into Python values"),
+        (_into_one_tensor, TypeError, "for each score to one tensor"),
+        (lambda x, b, h, i, j: x * torch.rand(()), RuntimeError, "calls rand, but"),
+        (lambda x, b, h, i, j: x * F.dropout(TABLE)[0], RuntimeError, "calls dropout, but"),
+        (lambda x, b, h, i, j: x + torch.randn_like(x), RuntimeError, "no random numbers"),
         (torch.ones(3), TypeError, "score_mod must be a function"),
     ],
 )

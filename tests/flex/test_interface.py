@@ -21,7 +21,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize(("name", "count"), [("flex_attention", 10), ("create_block_mask", 8)])
+@pytest.mark.parametrize(("name", "count"), [("flex_attention", 10), ("create_block_mask", 11)])
 def test_the_signature_is_torchs(name, count):
     ours, theirs = (
         [
@@ -30,10 +30,11 @@ def test_the_signature_is_torchs(name, count):
         ]
         for m in (fastattn, torch_flex)
     )
+    count = min(count, len(theirs))  # older releases have fewer
     assert ours[:count] == theirs[:count]
 
 
-@pytest.mark.parametrize("function", [torch.tanh, torch.erf])
+@pytest.mark.parametrize("function", [torch.tanh, torch.atan])
 def test_the_log_sum_exp_and_the_row_maxima(function):
     q, k, v = judging.inputs(Setting(), torch.float32)
     request = torch_flex.AuxRequest(lse=True, max_scores=True)
@@ -112,16 +113,8 @@ def test_a_compiled_layer_follows_new_lengths_and_values(fullgraph):
         )
 
 
-@pytest.mark.filterwarnings("ignore:score_mod uses")
-def test_what_cannot_be_fused_still_runs_compiled():
-    def mask(s):
-        return lambda b, h, i, j: (i ^ j) < 40
-
-    compiled = torch.compile(fastattn.flex_attention, backend="aot_eager")
-    judging.verify(lambda s: lambda x, *_: x.erf(), mask, attend=compiled)
-
-
-def test_it_exports():
+@pytest.mark.parametrize("strict", [False, True])
+def test_it_exports(strict):
     s = Setting(1, 2, 40, 40)
     qkv, mask = judging.inputs(s, torch.float32), patterns.block_mask(patterns.dilated, s)[0]
 
@@ -131,10 +124,13 @@ def test_it_exports():
             self.gains = torch.nn.Parameter(torch.rand(2))
 
         def forward(self, q, k, v):
-            return fastattn.flex_attention(q, k, v, lambda x, b, h, i, j: x * self.gains[h], mask)
+            def score(x, b, h, i, j):
+                return x * self.gains[h] + 3 / (i + 1) + ((j + 1).log2().floor() + (i & j)) / 9
+
+            return fastattn.flex_attention(q, k, v, score, mask)
 
     layer, others = Layer(), torch.randn(3, 1, 2, 40, 16)
-    exported = torch.export.export(layer, tuple(qkv)).module()
+    exported = torch.export.export(layer, tuple(qkv), strict=strict).module()
     torch.testing.assert_close(exported(*others), layer(*others))
 
 
@@ -153,12 +149,66 @@ def test_gradients_for_each_sample():
     torch.testing.assert_close(found, expected)
 
 
-def test_a_second_derivative_is_refused():
+@pytest.mark.parametrize("function", [torch.erf, torch.atan])
+def test_forward_mode_and_second_derivatives(function):
+    leaves = [torch.randn(x, dtype=torch.float64) for x in ((1, 1, 3, 2), (1, 1, 3, 2), (3, 2))]
+    backend = "cpu" if function is torch.erf else "reference"
+
+    def attend(q, k, table):
+        def score(x, b, h, i, j):
+            return function(x * table[j, 0]) + table[i] @ table[j] + (x * x + 1) ** 1.5
+
+        return fastattn.attention(q, k, k, score_mod=score, causal=True, backend=backend)
+
+    leaves = [x.requires_grad_() for x in leaves]
+    assert torch.autograd.gradcheck(attend, leaves, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(attend, leaves, fast_mode=True)
+
+
+def test_a_second_derivative_through_a_gradient_of_its_own_is_refused():
     q = torch.randn(1, 1, 4, 8, requires_grad=True)
-    out = fastattn.flex_attention(q, q, q, lambda x, *_: x.tanh())
+    out = fastattn.flex_attention(q, q, q, lambda x, *_: x * x.detach())
     (d_q,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="double backward"):
         d_q.sum().backward()
+
+
+def test_a_mask_for_each_sample():
+    q, ids = torch.randn(3, 1, 2, 90, 8), torch.randint(3, (3, 90)).sort().values
+
+    def layer(q, ids):
+        mask = fastattn.create_block_mask(
+            lambda b, h, i, j: ids[i] == ids[j], 1, 1, 90, 90, "cpu", 16
+        )
+        return fastattn.flex_attention(q, q, q, block_mask=mask), mask.kv_indices
+
+    expected = [torch.stack(x) for x in zip(*map(layer, q, ids), strict=True)]
+    torch.testing.assert_close(torch.vmap(layer)(q, ids), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_follows_storage_and_lengths():
+    added = run("""
+        import torch.nn.attention.flex_attention
+        def step(n):
+            x, line = torch.ones(1, 2, n, 4), torch.rand(2 * n)
+            keep, by_distance = (line[:n] > 0.1).expand(1, 2, n, n), line.unfold(0, n, 1)
+            before = megabytes("VmRSS")
+            for function, size in (
+                (lambda b, h, i, j: (i == j) & keep[b, h, i, j], 128),
+                (lambda b, h, i, j: (i == j) & (by_distance[i, j].atan() > 0), 128),
+                (lambda b, h, i, j: i == j, 127),
+            ):
+                diagonal = lambda b, h, i, j: i == j
+                mask = fastattn.create_block_mask(diagonal, 1, 1, n, n, "cpu", size)
+                mask.mask_mod = function
+                fastattn.flex_attention(x, x, x, lambda s, b, h, i, j: s + by_distance[i, j], mask)
+            fastattn.create_block_mask(lambda b, h, i, j: i >= j, 1, 1, 50, 50, "cpu", 2**30)
+            return megabytes("VmHWM") - before
+        step(64)
+        print(step(16384))
+    """)
+    assert float(added) < 100
 
 
 @pytest.mark.parametrize(

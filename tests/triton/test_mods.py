@@ -213,7 +213,7 @@ def test_a_huge_softcap_changes_nothing(target, launches, queries, cap):
 
 def test_the_example_has_every_instruction():
     used = {x.op for x in program.parse(example(16, ["every instruction"]).score_program)}
-    assert used == set(program.SIGNATURES) - {"visible"}
+    assert used == set(program.SIGNATURES) - {"visible", "offset", "to_fp32"}
 
 
 @pytest.mark.full

@@ -214,7 +214,7 @@ class TiledGradients {
       add_relative_gradient(sums.relative + tile.h * p_.relative_bias.size[3], p_.relative_radius(),
                             d_logits, batch_[tile.b]);
     }
-    if (p_.score_program) differentiate_score_function(p_, d_logits, kept_, sums.score_floats);
+    if (p_.score_program) differentiate_score_function(batch_, d_logits, kept_, sums.score_floats);
     d_logits.update([scale, slopes = p_.softcap != 0 ? kept_ : nullptr](Vec x, int line, int lane) {
       return (slopes ? x * load(slopes + line * kQueryPitch + lane) : x) * splat(scale);
     });

@@ -124,9 +124,15 @@ void report_score_fault() {
   throw std::out_of_range("score_mod indexes a tensor out of range, or divides an integer by 0");
 }
 
-void keep_denormals() {
+void keep_denormals() { flush_denormals(false); }
+
+bool flush_denormals([[maybe_unused]] bool flush) {
 #if defined(__x86_64__) || defined(_M_X64)
-  _mm_setcsr(_mm_getcsr() & ~_MM_FLUSH_ZERO_ON);
+  const unsigned before = _mm_getcsr();
+  _mm_setcsr(flush ? before | _MM_FLUSH_ZERO_ON : before & ~_MM_FLUSH_ZERO_ON);
+  return before & _MM_FLUSH_ZERO_ON;
+#else
+  return false;
 #endif
 }
 

@@ -38,6 +38,9 @@ class ScratchScope {
 // Jobs flush denormal results to zero. This turns that off for the thread's remaining jobs.
 void keep_denormals();
 
+// Sets the same, and gives whether they were flushed until now.
+bool flush_denormals(bool flush);
+
 // How many jobs this process has run, which tests compare with the work.
 int64_t jobs_run();
 

@@ -1,154 +1,41 @@
 // Interprets a score function over a tile, one instruction at a time.
-//
-// A value is computed once for all the scores that share it: once a tile, a line, a lane or a
-// diagonal. So most index arithmetic costs next to nothing, and ALiBi is one addition a score.
 #pragma once
 
-#include "cpu/program.h"
-#include "cpu/tiles/score_tile.h"
-#include "cpu/vectors/elementary.h"
+#include "cpu/tiles/captured_rows.h"
+#include "cpu/tiles/score_values.h"
+#include "cpu/vectors/logarithm.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-class Interpreter {
+class Interpreter : ScoreValues {
  public:
   // `faults`, if given, is room for a flag for each score.
-  Interpreter(const Problem& p, const ScoreTile& tile, const Real* products, uint8_t* faults)
-      : p_(p),
-        tile_(tile),
-        lines_(tile.lines()),
-        width_(whole_vectors(tile.lanes())),
-        pitch_(tile.pitch()),
+  Interpreter(const Batch& batch, const ScoreTile& tile, const Real* products, uint8_t* faults)
+      : ScoreValues(tile),
+        p_(batch.p),
+        offset_(batch[tile.b].offset),
         products_(products),
         faults_(faults) {}
 
   // Runs one part of a program. Its result, or its d_score, replaces the tile's values.
   void run(const Instruction* code, int count, double* table_gradient) {
-    values_ = scratch<Value>(count);
+    reserve(count);
     for (int place = 0; place < count; ++place) {
-      now_ = code + place;
-      result_ = values_ + place;
-      *result_ = {nullptr, spread_of(now_->varies), nullptr};
+      begin(code, place);
+      const bool was_flushing = now_->is_decisive && flush_denormals(false);
       execute(table_gradient);
-      if (result_->spread == Spread::kOnce && result_->data) repeat_first_element();
+      if (was_flushing) flush_denormals(true);
     }
   }
 
   bool has_faults() const { return has_faults_; }
 
  private:
-  using Integer = int64_t;
-  using Unsigned = uint64_t;  // whose arithmetic wraps around, as torch's does
-
-  enum class Spread { kOnce, kByLine, kByLane, kByDiagonal, kByScore };
-
-  // Flags are held as the floats 0 and 1.
-  struct Value {
-    const void* data;
-    Spread spread;
-    void* widened;  // one that varies by line, as a whole tile
-    bool is_integer = false;
-  };
-
   static constexpr int kLongestLine = 2 * kKeyTile;
   static constexpr size_t kCachedTableBytes = 32 * 1024;
 
-  Spread spread_of(Varies varies) const {
-    if (varies == Varies::kNever) return Spread::kOnce;
-    if (varies == Varies::kByDistance) return Spread::kByDiagonal;
-    if (varies == Varies::kByScore) return Spread::kByScore;
-    return (varies == Varies::kByKey) == tile_.keys_on_lanes ? Spread::kByLane : Spread::kByLine;
-  }
-
-  // How many lines and lanes the result has.
-  int result_lines() const { return result_->spread == Spread::kByScore ? lines_ : 1; }
-  int result_lanes() const {
-    if (result_->spread == Spread::kOnce) return kLanes;
-    if (result_->spread == Spread::kByLine) return whole_vectors(lines_);
-    return result_->spread == Spread::kByDiagonal ? whole_vectors(lines_ - 1) + width_ : width_;
-  }
-
-  // Where a value holds the element for one score.
-  int place_of(Spread spread, int line, int lane) const {
-    if (spread == Spread::kByScore) return line * pitch_ + lane;
-    if (spread == Spread::kByDiagonal) return lines_ - 1 - line + lane;
-    return spread == Spread::kByLine ? line : lane;
-  }
-
-  template <class T>
-  T* new_result() {
-    const bool is_tile = result_->spread == Spread::kByScore;
-    T* data = scratch<T>(is_tile ? lines_ * pitch_ : kLongestLine);
-    result_->data = data;
-    result_->is_integer = T(0.5) == 0;
-    return data;
-  }
-
-  void repeat_first_element() {
-    const auto repeat = [](auto* data) { fill(data, kLongestLine, data[0]); };
-    void* data = const_cast<void*>(result_->data);
-    result_->is_integer ? repeat(static_cast<Integer*>(data)) : repeat(static_cast<Real*>(data));
-  }
-
-  // An operand, laid out as the result is.
-  template <class T>
-  FASTATTN_NOINLINE Lines<const T> operand(int number) const {
-    Value& value = values_[now_->operands[number]];
-    const T* data = static_cast<const T*>(value.data);
-    if (result_->spread != Spread::kByScore) return {data, 0};
-    if (value.spread == Spread::kByDiagonal) return {data + lines_ - 1, -1};
-    if (value.spread != Spread::kByLine) {
-      return {data, value.spread == Spread::kByScore ? pitch_ : 0};
-    }
-    if (!value.widened) {
-      T* tile = scratch<T>(lines_ * pitch_);
-      for (int line = 0; line < lines_; ++line) fill(tile + line * pitch_, width_, data[line]);
-      value.widened = tile;
-    }
-    return {static_cast<const T*>(value.widened), pitch_};
-  }
-
-  // Calls f(result, operands...) with the address of each vector.
-  template <class Result, class F, class... Operands>
-  FASTATTN_INLINE void by_vector(F f, Lines<const Operands>... operands) {
-    Result* result = new_result<Result>();
-    const int lines = result_lines(), lanes = result_lanes();
-    for (int line = 0; line < lines; ++line, result += pitch_) {
-      for (int lane = 0; lane < lanes; lane += kLanes) {
-        f(result + lane, (operands.data + line * operands.pitch + lane)...);
-      }
-    }
-  }
-
-  // f takes and gives a Vec.
-  template <int... kOperands, class F>
-  FASTATTN_INLINE void on_floats(F f) {
-    by_vector<Real>([=](Real* result, auto*... x) { store(result, f(load(x)...)); },
-                    operand<Real>(kOperands)...);
-  }
-
-  // f takes and gives one element, and the compiler vectorises what it can.
-  template <class Result, class F, class... Operands>
-  FASTATTN_INLINE void by_element(F f, Lines<const Operands>... operands) {
-    by_vector<Result>(
-        [=](Result* result, auto*... x) {
-          Result found[kLanes];
-          for (int i = 0; i < kLanes; ++i) found[i] = Result(f(x[i]...));
-          memcpy(result, found, sizeof found);
-        },
-        operands...);
-  }
-
-  template <class Result, int... kOperands, class F>
-  FASTATTN_INLINE void on_integers(F f) {
-    by_element<Result>(f, operand<Integer>(kOperands)...);
-  }
-
-  template <class T, class F>
-  void generate(F f) {
-    T* result = new_result<T>();
-    const int lanes = result_lanes();
-    for (int i = 0; i < lanes; ++i) result[i] = f(i);
+  static Integer to_integer(double x) {
+    return -0x1p63 <= x && x < 0x1p63 ? Integer(x) : INT64_MIN;
   }
 
   void execute(double* table_gradient) {
@@ -158,9 +45,7 @@ class Interpreter {
       generate<Integer>([=](int i) { return lesser(range.begin + i, range.end - 1); });
     };
     const auto real = [&](Integer bits) {
-      double value;
-      memcpy(&value, &bits, sizeof value);
-      generate<Real>([=](int) { return Real(value); });
+      generate<Real>([=](int) { return Real(with_same_bits<double>(bits)); });
     };
     switch (now_->operation) {
       case O::kScore:
@@ -179,6 +64,8 @@ class Interpreter {
         return positions(tile_.keys);
       case O::kDistance:
         return distances();
+      case O::kOffset:
+        return generate<Integer>([&](int) { return offset_; });
       case O::kInteger:
         return generate<Integer>([=](int) { return number; });
       case O::kIntegerConstant:
@@ -192,8 +79,13 @@ class Interpreter {
         return write_out();
       case O::kAddGradient:
         return add_gradient(table_gradient);
+      case O::kDot:
+        return dot();
+      case O::kAddDotGradient:
+        return add_dot_gradient(table_gradient);
       default:
-        return now_->on_integers ? execute_on_integers() : execute_on_floats();
+        if (now_->type == ValueType::kDouble) return execute_on_doubles();
+        return now_->type == ValueType::kInteger ? execute_on_integers() : execute_on_floats();
     }
   }
 
@@ -205,7 +97,7 @@ class Interpreter {
       const auto is_number = [=](Vec x) { return flag(min(splat(0), x), splat(1)); };
       return is_number(a) * is_number(b) * (splat(1) - flag(b, a));
     };
-    const auto scalar = [&](Real (*f)(Real)) { by_element<Real>(f, operand<Real>(0)); };
+    const auto scalar = [&](Real (*f)(Real, Real)) { one_by_one<Real, Real>(f); };
     switch (now_->operation) {
       case O::kAdd:
         return on_floats<0, 1>([](Vec a, Vec b) { return a + b; });
@@ -217,7 +109,7 @@ class Interpreter {
       case O::kDivide:
         return on_floats<0, 1>([](Vec a, Vec b) { return a / b; });
       case O::kAbs:
-        return on_floats<0>([](Vec x) { return abs(x); });
+        return on_floats<0>([](Vec x) { return abs(x) + zero(); });  // never -0
       case O::kLess:
         return on_floats<0, 1>(flag);
       case O::kLessEqual:
@@ -233,29 +125,68 @@ class Interpreter {
       case O::kTanh:
         return on_floats<0>([](Vec x) { return tanh(x); });
       case O::kExp:
-        return on_floats<0>([](Vec x) {
-          const Vec small = exp(zero() - abs(x));
-          return where_less(zero(), x, splat(1) / small, small);
-        });
+        return on_floats<0>([](Vec x) { return signed_exp(x); });
       case O::kSigmoid:
-        return on_floats<0>([](Vec x) {
-          const Vec small = exp(zero() - abs(x));
-          return where_less(x, zero(), small, splat(1)) / (splat(1) + small);
-        });
+        return on_floats<0>([](Vec x) { return logistic(x); });
+      case O::kErf:
+        return on_floats<0>([](Vec x) { return erf(x); });
       case O::kLog:
-        return scalar(logarithm);
+        return on_floats<0>([](Vec x) { return log(x); });
+      case O::kPower:
+        if (result_->spread != Spread::kByScore) return one_by_one<Real, Real>(power, 1);
+        return by_vector<Real>(power_of_lanes, operand<Real>(0), operand<Real>(1));
       case O::kSqrt:
-        return scalar([](Real x) { return Real(::sqrt(double(x))); });
+        return by_element<Real>([](Real x) { return ::sqrt(double(x)); }, operand<Real>(0));
       case O::kSin:
-        return scalar([](Real x) { return Real(::sin(double(x))); });
+        return scalar([](Real x, Real) { return kIsFloat ? ::sinf(float(x)) : Real(::sin(x)); });
       case O::kCos:
-        return scalar([](Real x) { return Real(::cos(double(x))); });
+        return scalar([](Real x, Real) { return kIsFloat ? ::cosf(float(x)) : Real(::cos(x)); });
       case O::kFloor:
-        return scalar([](Real x) { return Real(::floor(double(x))); });
+        return by_element<Real>([](Real x) { return ::floor(double(x)); }, operand<Real>(0));
+      case O::kToFp32:
+        // Vectorising it, GCC 12 drops a conversion there and back.
+        return scalar([](Real x, Real) { return Real(float(x)); });
+      case O::kToBf16:
+        return by_element<Real>([](Real x) { return round_to_bf16(float(x)); }, operand<Real>(0));
+      case O::kToFp16:
+        return by_element<Real>([](Real x) { return round_to_fp16(float(x)); }, operand<Real>(0));
+      case O::kToDouble:
+        return by_element<double>([](Real x) { return x; }, operand<Real>(0));
       default:
-        return by_element<Integer>(
-            [](Real x) { return -0x1p63 <= x && x < 0x1p63 ? Integer(x) : INT64_MIN; },
-            operand<Real>(0));
+        return by_element<Integer>([](Real x) { return to_integer(x); }, operand<Real>(0));
+    }
+  }
+
+  FASTATTN_NOINLINE void execute_on_doubles() {
+    using O = Operation;
+    using D = double;
+    const auto flag = [&](Real (*f)(D, D)) { one_by_one<Real, D>(f, 1); };
+    switch (now_->operation) {
+      case O::kAdd:
+        return on_doubles<D, 0, 1>([](D a, D b) { return a + b; });
+      case O::kSubtract:
+        return on_doubles<D, 0, 1>([](D a, D b) { return a - b; });
+      case O::kMultiply:
+        return on_doubles<D, 0, 1>([](D a, D b) { return a * b; });
+      case O::kDivide:
+        return on_doubles<D, 0, 1>([](D a, D b) { return a / b; });
+      case O::kAbs:
+        return on_doubles<D, 0>([](D x) { return ::fabs(x); });
+      case O::kFloor:
+        return one_by_one<D, D, D>([](D x, D) { return ::floor(x); });
+      case O::kLess:
+        return flag([](D a, D b) { return Real(a < b); });
+      case O::kLessEqual:
+        return flag([](D a, D b) { return Real(a <= b); });
+      case O::kEqual:
+        return flag([](D a, D b) { return Real(a == b); });
+      case O::kWhere:
+        return by_element<D>([](Real c, D a, D b) { return c != 0 ? a : b; }, operand<Real>(0),
+                             operand<D>(1), operand<D>(2));
+      case O::kToFloat:
+        return on_doubles<Real, 0>([](D x) { return x; });
+      default:
+        return one_by_one<Integer, D, D>([](D x, D) { return to_integer(x); });
     }
   }
 
@@ -276,6 +207,26 @@ class Interpreter {
         return on_integers<I, 0, 1>([](I a, I b) { return lesser(a, b); });
       case O::kMaximum:
         return on_integers<I, 0, 1>([](I a, I b) { return greater(a, b); });
+      case O::kBitAnd:
+        return on_integers<I, 0, 1>([](U a, U b) { return a & b; });
+      case O::kBitOr:
+        return on_integers<I, 0, 1>([](U a, U b) { return a | b; });
+      case O::kBitXor:
+        return on_integers<I, 0, 1>([](U a, U b) { return a ^ b; });
+      case O::kShiftLeft:
+        return on_integers<I, 0, 1>([](U x, U count) { return count < 64 ? x << count : 0; });
+      case O::kShiftRight:
+        return on_integers<I, 0, 1>([](I x, U count) { return x >> lesser<U>(count, 63); });
+      case O::kPower:
+        return one_by_one<I, I>(integer_power, 1);
+      case O::kToInt32:
+        return on_integers<I, 0>([](U x) { return int32_t(uint32_t(x)); });
+      case O::kToDouble:
+        return one_by_one<double, I, I>([](I x, I) { return double(x); });
+      case O::kAsDouble:
+        return one_by_one<double, I, I>([](I x, I) { return with_same_bits<double>(x); });
+      case O::kLoadDouble:
+        return look_up<double, double>(p_.score_integers, 1);
       case O::kLess:
         return on_integers<Real, 0, 1>([](I a, I b) { return int(a < b); });
       case O::kLessEqual:
@@ -315,9 +266,9 @@ class Interpreter {
   }
 
   template <class Result, class Stored>
-  void look_up(const View& view) {
+  void look_up(const View& view, int number = 0) {
     const Stored* table = static_cast<const Stored*>(view.data);
-    const Lines<const Integer> addresses = operand<Integer>(0);
+    const Lines<const Integer> addresses = operand<Integer>(number);
     const Unsigned last = view.size[3] - 1;
     if (last * sizeof(Stored) < kCachedTableBytes || result_->spread != Spread::kByScore) {
       return by_element<Result>([=](Unsigned at) { return table[lesser(at, last)]; }, addresses);
@@ -340,6 +291,55 @@ class Interpreter {
     }
   }
 
+  // Those whose address and stride are operands `first` and the next. There is one for each line or
+  // lane if they vary so.
+  CapturedRows rows(int first) const {
+    const Value& address = values_[now_->operands[first]];
+    return {p_.score_floats, static_cast<const Integer*>(address.data),
+            address.spread == Spread::kByLine ? lines_ : tile_.lanes(),
+            Unsigned(integer_at(first + 1, 0, 0)), int(integer_at(4, 0, 0))};
+  }
+
+  bool are_crossed(int by_line, int by_lane) const {
+    return spread_of_operand(by_line) == Spread::kByLine &&
+           spread_of_operand(by_lane) == Spread::kByLane;
+  }
+
+  FASTATTN_NOINLINE void dot() {
+    const CapturedRows a = rows(0), b = rows(2);
+    if (are_crossed(0, 2)) return dot_rows(a, b, {new_result<Real>(), pitch_});
+    if (are_crossed(2, 0)) return dot_rows(b, a, {new_result<Real>(), pitch_});
+    const Real* table = static_cast<const Real*>(p_.score_floats.data);
+    const Lines<const Integer> x = operand<Integer>(0), y = operand<Integer>(2);
+    Real* result = new_result<Real>();
+    for (int line = 0; line < result_lines(); ++line, result += pitch_) {
+      for (int lane = 0; lane < result_lanes(); ++lane) {
+        const Integer from_a = x.from(line).data[lane], from_b = y.from(line).data[lane];
+        Real sum = 0;
+        for (int n = 0; n < a.length; ++n) {
+          sum += table[a.address(from_a, n)] * table[b.address(from_b, n)];
+        }
+        result[lane] = sum;
+      }
+    }
+  }
+
+  FASTATTN_NOINLINE void add_dot_gradient(double* sums) {
+    const CapturedRows own = rows(0), other = rows(2);
+    const Real* terms = operand<Real>(5).data;
+    if (are_crossed(0, 2)) return add_row_gradients(sums, own, other, {terms, pitch_, 1});
+    if (are_crossed(2, 0)) return add_row_gradients(sums, own, other, {terms, 1, pitch_});
+    const Real* table = static_cast<const Real*>(p_.score_floats.data);
+    for (int line = 0; line < lines_; ++line) {
+      for (int lane = 0; lane < tile_.lanes(); ++lane) {
+        const Integer to = integer_at(0, line, lane), from = integer_at(2, line, lane);
+        for (int n = 0; n < own.length; ++n) {
+          sums[own.address(to, n)] += terms[line * pitch_ + lane] * table[other.address(from, n)];
+        }
+      }
+    }
+  }
+
   // Flags the scores for which is_fault(two operands) holds.
   template <int kFirst, int kSecond, class F>
   void note_faults(F is_fault) {
@@ -354,13 +354,10 @@ class Interpreter {
     if (!any) return;
     if (!has_faults_) memset(faults_, 0, lines_ * pitch_);
     has_faults_ = true;
-    const auto at = [&](int number, int line, int lane) {
-      const Value& value = values_[now_->operands[number]];
-      return static_cast<const Integer*>(value.data)[place_of(value.spread, line, lane)];
-    };
     for (int line = 0; line < lines_; ++line) {
       for (int lane = 0; lane < tile_.lanes(); ++lane) {
-        faults_[line * pitch_ + lane] |= is_fault(at(kFirst, line, lane), at(kSecond, line, lane));
+        faults_[line * pitch_ + lane] |=
+            is_fault(integer_at(kFirst, line, lane), integer_at(kSecond, line, lane));
       }
     }
   }
@@ -403,19 +400,16 @@ class Interpreter {
       }
     } else {
       sum_lines(terms, pitch_, lines_, width_, partial);
-      for (int lane = 0; lane < tile_.lanes(); ++lane) add(lane, partial[lane]);
+      for (int lane = 0; lane < tile_.lanes(); ++lane)
+        add(place_of(address.spread, 0, lane), partial[lane]);
     }
   }
 
   const Problem& p_;
-  const ScoreTile& tile_;
-  const int lines_, width_, pitch_;
+  const int offset_;
   const Real* const products_;
   uint8_t* const faults_;
   bool has_faults_ = false;
-  Value *values_ = nullptr, *result_ = nullptr;
-  const Instruction* now_ = nullptr;
-  const ScratchScope scope_;
 };
 
 inline int forward_length(const Problem& p) {
@@ -427,10 +421,11 @@ inline int forward_length(const Problem& p) {
 
 // `products`, if given, takes the tile as it was. Gives the flags of the scores that met a fault,
 // in `fault_room`, or null if none did.
-FASTATTN_NOINLINE const uint8_t* apply_score_function(const Problem& p, const ScoreTile& tile,
+FASTATTN_NOINLINE const uint8_t* apply_score_function(const Batch& batch, const ScoreTile& tile,
                                                       Real* products, uint8_t* fault_room) {
+  const Problem& p = batch.p;
   if (products) memcpy(products, tile.scores, tile.lines() * tile.pitch() * sizeof(Real));
-  Interpreter interpreter(p, tile, tile.scores, products ? nullptr : fault_room);
+  Interpreter interpreter(batch, tile, tile.scores, products ? nullptr : fault_room);
   interpreter.run(static_cast<const Instruction*>(p.score_program.data), forward_length(p),
                   nullptr);
   return interpreter.has_faults() ? fault_room : nullptr;
@@ -446,10 +441,11 @@ inline void refuse_visible_faults(const ScoreTile& tile, const uint8_t* faults) 
 }
 
 // Turns the logits' gradients into the products', and adds to those of `score_floats`.
-FASTATTN_NOINLINE void differentiate_score_function(const Problem& p, const ScoreTile& d_logits,
+FASTATTN_NOINLINE void differentiate_score_function(const Batch& batch, const ScoreTile& d_logits,
                                                     const Real* products, double* table_gradient) {
+  const Problem& p = batch.p;
   const int first = forward_length(p);
-  Interpreter(p, d_logits, products, nullptr)
+  Interpreter(batch, d_logits, products, nullptr)
       .run(static_cast<const Instruction*>(p.score_program.data) + first,
            int(p.score_program.size[2]) - first, table_gradient);
 }

@@ -79,7 +79,7 @@ FASTATTN_NOINLINE void make_logits(const Batch& batch, const ScoreTile& tile, co
 
   const uint8_t* faults = nullptr;
   uint8_t fault_room[kTileSize];
-  if (p.score_program) faults = apply_score_function(p, tile, kept, fault_room);
+  if (p.score_program) faults = apply_score_function(batch, tile, kept, fault_room);
   if (p.softcap != 0) soft_cap(tile, Real(p.softcap), kept);
   if (span.biased) add(tile, load_part(p.bias), tile.pitch());
   if (p.alibi_slopes) {

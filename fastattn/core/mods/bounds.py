@@ -52,6 +52,7 @@ _RULES: dict[str, Callable[..., tuple[Tensor, ...]]] = {
     **dict.fromkeys(("maximum", "or"), lambda a, b: tuple(map(torch.maximum, a, b))),
     "not": lambda a: (1 - a.high, 1 - a.low),
     "where": _choice,
+    "to_int32": lambda a: a,  # it is within `_LARGEST`
 }
 
 
@@ -65,7 +66,7 @@ def of_mask(
 ) -> Interval | None:
     """Bounds that broadcast to (*sizes, rows, columns) of blocks, or None if none are known."""
     by_score = [x for x in mask if x.varies == BY_SCORE and x.op != "visible"]
-    if any(x.op not in _RULES or "f" in [mask[n].type for n in x.operands] for x in by_score):
+    if any(x.op not in _RULES or {mask[n].type for n in x.operands} - {"i", "b"} for x in by_score):
         return None
     needed = {n for x in (*by_score, mask[-1]) for n in x.operands}
     found: dict[int, Interval] = {}

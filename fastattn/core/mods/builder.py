@@ -1,11 +1,14 @@
 """Builds a program, with no instruction twice and with `key - query` in a form of its own."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from fastattn.core.mods import program
 from fastattn.core.mods.program import Instruction
 
 Value = int  # the place of the instruction that gives it
+# From a value's gradient, the values that get a share of it, each with that share.
+Rule = Callable[[Value], Iterable[tuple[Value, Value]]]
 
 
 class _Affine(NamedTuple):
@@ -19,6 +22,7 @@ class _Affine(NamedTuple):
 class Builder:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
+        self.rules: dict[Value, Rule] = {}
         self._places: dict[Instruction, Value] = {}
         self._affine: dict[Value, _Affine] = {}
         self._affine[self.emit("query")] = _Affine(1, 0, None)
@@ -32,6 +36,22 @@ class Builder:
             self.instructions.append(made)
         return self._places[made]
 
+    def with_rule(self, value: Value, rule: Rule) -> Value:
+        """The same value, but its gradient follows `rule`."""
+        made = self.instructions[value]
+        self.rules[len(self.instructions)] = rule
+        self.instructions.append(Instruction("copy", (value,), 0, made.type, made.varies))
+        return len(self.instructions) - 1
+
+    def finish(self) -> program.Program:
+        """What the outputs need, without the copies of `with_rule`."""
+        originals: list[Value] = []
+        merged = []
+        for place, x in enumerate(self.instructions):
+            merged.append(x._replace(operands=tuple(originals[n] for n in x.operands)))
+            originals.append(merged[-1].operands[0] if x.op == "copy" else place)
+        return program.needed_for(tuple(merged), program.OUTPUTS)
+
     def type_of(self, value: Value) -> str:
         return self.instructions[value].type
 
@@ -41,7 +61,7 @@ class Builder:
             return self.emit("equal" if number else "less", zero, zero)
         if kind == "i":
             return self.emit("integer", number=int(number))
-        return self.emit("float", number=float(number))
+        return self.cast(self.emit("float", number=float(number)), kind)
 
     def cast(self, value: Value, kind: str) -> Value:
         own = self.type_of(value)
@@ -51,7 +71,10 @@ class Builder:
             return self.emit("where", value, self.number(1, kind), self.number(0, kind))
         if kind == "b":
             return self.emit("not", self.emit("equal", value, self.number(0, own)))
-        return self.emit("to_float" if kind == "f" else "to_integer", value)
+        made = self.instructions[value]
+        if made.op == "as_double" and kind == "f":  # only a constant is read so
+            return self.emit("float_constant", number=self.instructions[made.operands[0]].number)
+        return self.emit({"f": "to_float", "d": "to_double", "i": "to_integer"}[kind], value)
 
     def multiply(self, a: Value, b: Value) -> Value:
         return self.emit("multiply", a, b)
@@ -60,7 +83,10 @@ class Builder:
         return self.add(a, b, -1)
 
     def negate(self, value: Value) -> Value:
-        return self.subtract(self.number(0, self.type_of(value)), value)
+        kind = self.type_of(value)
+        if kind == "i":
+            return self.subtract(self.number(0, kind), value)
+        return self.multiply(value, self.number(-1, kind))  # which turns 0 into -0
 
     def add(self, a: Value, b: Value, sign: int = 1) -> Value:
         """a + sign * b. A function of the distance costs a tile one value for each diagonal."""

@@ -1,6 +1,7 @@
 """Appends a score program's derivative to it, in reverse mode, so that no kernel has to."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,33 +9,32 @@ from fastattn.core.mods.builder import Builder, Value
 
 
 def append_backward(build: Builder, result: Value) -> None:
-    """Adds the outputs "d_score" and "add_gradient"."""
+    """Adds the outputs "d_score", "add_gradient" and "add_dot_gradient"."""
     score, d_result, zero = build.emit("score"), build.emit("d_result"), build.number(0)
-    forward = build.instructions[: result + 1]
-    trained: set[Value] = set()
-    for place, made in enumerate(forward):
-        if made.op in ("score", "load_float") or (
-            made.type == "f" and trained.intersection(made.operands)
-        ):
-            trained.add(place)
 
     def output(gradient: Value) -> Value:
         # A hidden score has a gradient of 0, which an infinite slope there must not turn into NaN.
+        gradient = build.cast(gradient, "f")
         if gradient == d_result:
             return gradient
         return build.emit("where", build.emit("equal", d_result, zero), zero, gradient)
 
     terms: dict[Value, list[Value]] = {result: [d_result]}
     d_score = zero
-    for place in sorted(trained, reverse=True):
+    for place in range(result, -1, -1):
         if place not in terms:
             continue
-        gradient, made = functools.reduce(build.add, terms[place]), forward[place]
+        gradient, made = functools.reduce(build.add, terms[place]), build.instructions[place]
         if place == score:
             d_score = output(gradient)
-        elif made.op == "load_float":
+        elif made.op in ("load_float", "load_double"):
             build.emit("add_gradient", made.operands[0], output(gradient))
-        for operand, term in _terms(build, place, gradient):
+        elif made.op == "dot":
+            first, second, length = made.operands[:2], made.operands[2:4], made.operands[4]
+            for own, other in ((first, second), (second, first)):
+                build.emit("add_dot_gradient", *own, *other, length, output(gradient))
+        rule = build.rules.get(place) or functools.partial(_terms, build, place)
+        for operand, term in rule(gradient):
             terms.setdefault(operand, []).append(term)
     build.emit("d_score", d_score)
 
@@ -43,33 +43,46 @@ def _terms(build: Builder, value: Value, gradient: Value) -> Iterator[tuple[Valu
     """Each operand with its share of the gradient. Those that nobody needs are dropped later."""
     made = build.instructions[value]
     parts: Any = (made.op, *made.operands)
-    zero, one = build.number(0), build.number(1)
+    emit, multiply = build.emit, build.multiply
+    zero, one = build.number(0, made.type), build.number(1, made.type)
     match parts:
         case "add", a, b:
             yield from ((a, gradient), (b, gradient))
         case "subtract", a, b:
             yield from ((a, gradient), (b, build.negate(gradient)))
         case "multiply", a, b:
-            yield from ((a, build.multiply(gradient, b)), (b, build.multiply(gradient, a)))
+            yield from ((a, multiply(gradient, b)), (b, multiply(gradient, a)))
         case "divide", a, b:
-            quotient = build.emit("divide", gradient, b)
-            yield from ((a, quotient), (b, build.negate(build.multiply(quotient, value))))
+            yield a, emit("divide", gradient, b)
+            yield b, multiply(build.negate(gradient), emit("divide", value, b))
         case "where", flag, a, b:
-            yield a, build.emit("where", flag, gradient, zero)
-            yield b, build.emit("where", flag, zero, gradient)
+            yield a, emit("where", flag, gradient, zero)
+            yield b, emit("where", flag, zero, gradient)
+        case "power", a, b:
+            slope = multiply(b, emit("power", a, build.subtract(b, one)))
+            yield a, emit("where", emit("equal", b, zero), zero, multiply(gradient, slope))
+            is_flat = emit("and", emit("equal", a, zero), emit("less_equal", zero, b))
+            slope = emit("where", is_flat, zero, multiply(value, emit("log", a)))
+            yield b, multiply(gradient, slope)
+        case "to_float" | "to_double" | "to_fp32" | "to_bf16" | "to_fp16", a:
+            if build.type_of(a) != "i":
+                yield a, build.cast(gradient, build.type_of(a))
         case "abs", a:
-            yield a, build.multiply(gradient, build.sign(a))
+            yield a, multiply(gradient, build.sign(a))
         case "exp", a:
-            yield a, build.multiply(gradient, value)
+            yield a, multiply(gradient, value)
         case "log", a:
-            yield a, build.emit("divide", gradient, a)
+            yield a, emit("divide", gradient, a)
         case "tanh", a:
-            yield a, build.multiply(gradient, build.subtract(one, build.multiply(value, value)))
+            yield a, multiply(gradient, build.subtract(one, multiply(value, value)))
         case "sigmoid", a:
-            yield a, build.multiply(gradient, build.multiply(value, build.subtract(one, value)))
+            yield a, multiply(gradient, multiply(value, build.subtract(one, value)))
         case "sqrt", a:
-            yield a, build.emit("divide", gradient, build.add(value, value))
+            yield a, emit("divide", gradient, build.add(value, value))
         case "sin", a:
-            yield a, build.multiply(gradient, build.emit("cos", a))
+            yield a, multiply(gradient, emit("cos", a))
         case "cos", a:
-            yield a, build.negate(build.multiply(gradient, build.emit("sin", a)))
+            yield a, build.negate(multiply(gradient, emit("sin", a)))
+        case "erf", a:
+            bell = emit("exp", build.negate(multiply(a, a)))
+            yield a, multiply(gradient, multiply(bell, build.number(2 / math.sqrt(math.pi))))

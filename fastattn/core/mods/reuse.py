@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fastattn import _torch
+from fastattn.core import eager
 from fastattn.core.mods import cells
 from fastattn.core.mods.cells import BlockLists, Cells
 
@@ -21,7 +22,7 @@ Make = Callable[[int | None], Cells]  # takes the `room` of `cells.from_blocks`
 
 class _Prepared(NamedTuple):
     description: Any
-    copies: list[Tensor]
+    snapshot: bytes
     cells: Cells
 
 
@@ -40,28 +41,23 @@ def is_compared(lists: BlockLists) -> bool:
     return lists.kv_indices.is_cpu
 
 
-def remembered(make: Make, description: Any, lists: BlockLists, captured: list[Tensor]) -> Cells:
-    """The cells of the last call, if it had this description and these values."""
-    if _torch.are_transforms_active():
+def find(kv_indices: Tensor, description: Any, tensors: list[Any]) -> Cells | None:
+    """The cells of the mask's last call, if that had this description and these values."""
+    known = _prepared.get(kv_indices.untyped_storage())
+    if known is None or known.description != description:
+        return None
+    return known.cells if eager.extension.match_snapshot(tensors, known.snapshot) else None
+
+
+def remembered(make: Make, kv_indices: Tensor, description: Any, tensors: list[Any]) -> Cells:
+    if not eager.extension.hold_their_values(tuple(tensors)):
         return make(None)
-    tensors = [tensor for tensor in (*lists, *captured) if tensor is not None]
-    key = lists.kv_indices.untyped_storage()
-    known = _prepared.get(key)
-    if (
-        known is None
-        or (known.description, len(known.copies)) != (description, len(tensors))
-        or not all(map(_are_equal, known.copies, tensors))
-    ):
+    if (found := find(kv_indices, description, tensors)) is None:
         # Outside inference mode, so that a later call can keep the cells for its backward pass.
         with torch.inference_mode(False), torch.no_grad():
-            known = _prepared[key] = _Prepared(
-                description, [x.clone() for x in tensors], make(None)
-            )
-    return known.cells
-
-
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and torch.equal(a, b)
+            snapshot, found = eager.extension.snapshot(tensors), make(None)
+        _prepared[kv_indices.untyped_storage()] = _Prepared(description, snapshot, found)
+    return found
 
 
 def note_created(lists: BlockLists) -> None:
@@ -79,16 +75,17 @@ def without_waiting(
     has_function: bool,
 ) -> Cells:
     """New cells. For lists that we created, the first call waits to count those that need bits."""
-    most, key = cells.most_with_bits(block_size, shape, has_function), (block_size, *shape)
-    created = None
-    if most and not _torch.are_transforms_active():
-        created = _created.get(lists.kv_indices.untyped_storage())
+    most, key = (
+        cells.most_with_bits(block_size, shape, has_function),
+        (block_size, *shape, has_function),
+    )
+    created = _created.get(lists.kv_indices.untyped_storage()) if most else None
     if created is None or created.state != _state_of(lists):
         return make(most)
-    if (key, has_function) in created.rooms or not cells.can_wait_for(lists.kv_indices.device):
-        return make(created.rooms.get((key, has_function), most))
+    if key in created.rooms or not cells.can_wait_for(lists.kv_indices.device):
+        return make(created.rooms.get(key, most))
     made = make(None)
-    created.rooms[key, has_function] = len(made.bits)
+    created.rooms[key] = len(made.bits)
     return made
 
 

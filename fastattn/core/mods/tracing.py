@@ -4,45 +4,31 @@ That is how a function's captured tensors and numbers are found, however it reac
 some microseconds an operation, and torch.compile follows the same code.
 """
 
+import contextlib
 import numbers
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from fastattn import _torch
 from fastattn.core import eager
-from fastattn.core.mods import captures
+from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
+from fastattn.core.mods import own_gradients, steps
+from fastattn.core.mods.steps import Form, Recipe, Step, Trace
 
-_READ_A_VALUE = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy")
-
-# The form of an argument: ("value", number), ("tensor", place in `tensors`, rank, dtype),
-# ("int", place in `integers`), ("float", place in `floats`), ("tuple", *forms) or
-# ("fixed", itself).
-Form = tuple[Any, ...]
-
-
-class Step(NamedTuple):
-    name: str
-    arguments: tuple[Form, ...]
-    keywords: tuple[tuple[str, Form], ...]
-    results: tuple[tuple[int, torch.dtype], ...]  # the rank and dtype of each value that it gives
-
-
-class Trace(NamedTuple):
-    """Values are numbered from the function's arguments on, in the order of their making."""
-
-    steps: tuple[Step, ...]
-    result: Form
-    functions: list[Callable[..., Any]]  # of the steps
-    tensors: list[Tensor]
-    integers: list[int]
-    floats: list[float]
-    # The function itself, if it does what the steps cannot show, such as defining its own gradient.
-    opaque: Callable[..., Any] | None
-
+# What these give is no tensor, and yet is the same for every score.
+_DESCRIBE = frozenset(
+    [
+        *("dtype", "device", "shape", "ndim", "layout", "is_cpu", "is_cuda", "size", "dim"),
+        *("numel", "__len__", "is_floating_point", "is_complex", "result_type"),
+    ]
+)
+_HARMLESS = frozenset(["requires_grad", "__repr__", "__format__", "__hash__"])
+_LARGEST_FIXED_EXPONENT = 8
 
 _MOST_TRACES = 256
 # Each without its tensors, and with their places among those that its function reaches.
@@ -53,21 +39,53 @@ def trace(
     function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None = None
 ) -> Trace:
     """With no `score_dtype`, this is a mask function, which takes the four indices alone."""
-    described = None if eager.is_traced() else captures.describe(function)
+    return trace_with_places(function, device, score_dtype)[0]
+
+
+def trace_with_places(
+    function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None = None
+) -> tuple[Trace, list[int] | None]:
+    """Also gives where its tensors lie among those of `extension.describe`.
+
+    There are none unless the trace holds for every function of the same description.
+    """
+    described = None if eager.is_traced() else eager.extension.describe(function)
     if described is None:
-        return _record(function, device, score_dtype)[0]
+        return _record(function, device, score_dtype)[0], None
     description, reached = described
-    state = torch.get_default_dtype(), torch.is_grad_enabled(), eager.autocast_dtype(device.type)
-    key = description, device, score_dtype, state
+    key = (
+        description,
+        device,
+        score_dtype,
+        torch.is_grad_enabled(),
+        eager.autocast_dtype(device.type),
+    )
     if (known := _traces.get(key)) is not None:
-        return known[0]._replace(tensors=[reached[place] for place in known[1]])
+        return known[0]._replace(tensors=[reached[place] for place in known[1]]), known[1]
     traced, is_complete = _record(function, device, score_dtype)
     places: list[Any] = [_last_place(reached, tensor) for tensor in traced.tensors]
-    if is_complete and None not in places:
-        if len(_traces) >= _MOST_TRACES:
-            _traces.clear()
-        _traces[key] = traced._replace(tensors=[]), places
-    return traced
+    if not is_complete or None in places:
+        return traced, None
+    if len(_traces) >= _MOST_TRACES:
+        _traces.clear()
+    _traces[key] = traced._replace(tensors=[]), places
+    return traced, places
+
+
+def hides_a_gradient(function: Callable[..., Any], score: Tensor) -> bool:
+    """Whether a score function has a gradient of its own, which the compiler keeps from a trace.
+
+    It shows a mode the forward pass of an autograd Function alone, with gradients switched off.
+    """
+    counters = _Counter(), _Counter()
+    for counter in counters:
+        with torch.set_grad_enabled(counter is counters[0]):
+            counter.grad_mode = torch.is_grad_enabled()
+            indices = [torch.zeros((), dtype=torch.int64, device=score.device) for _ in range(4)]
+            own = score.clone()
+            with counter:
+                function(own, *indices)
+    return counters[0].calls != counters[1].calls
 
 
 def _record(
@@ -76,148 +94,91 @@ def _record(
     """Also gives whether the steps hold all that the function did with tensors."""
     name = "mask_mod" if score_dtype is None else "score_mod"
     if not callable(function):
-        raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+        raise ArgumentTypeError(f"{name} must be a function, not {type(function).__name__}")
     dtypes = [torch.int64] * 4 if score_dtype is None else [score_dtype] + [torch.int64] * 4
     arguments = [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
-    recorder = _Recorder(name, arguments)
-    with recorder:
+    recorder = Recorder(name, arguments)
+    # Under a transform, a mode sees an autograd Function as one call.
+    with contextlib.nullcontext() if is_dynamo_compiling() else _torch.idle_transform(), recorder:
         result = function(*arguments)
     if not isinstance(result, Tensor) or result.numel() != 1:
         found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result)
-        raise TypeError(f"{name} must return a tensor with one element, not {found}")
+        raise ArgumentTypeError(f"{name} must return a tensor with one element, not {found}")
     if score_dtype is None and result.dtype != torch.bool:
-        raise TypeError(f"mask_mod must return a bool tensor, not one of {result.dtype}")
+        raise ArgumentTypeError(f"mask_mod must return a bool tensor, not one of {result.dtype}")
     form = recorder.form_of(result)
     for tensor in recorder.tensors:
         if tensor.device != device and not (tensor.is_cpu and tensor.dim() == 0):
-            raise ValueError(f"{name} reads a tensor on {tensor.device}, but q is on {device}")
-    captured = recorder.tensors, recorder.integers, recorder.floats
-    opaque = function if recorder.is_opaque else None
-    traced = Trace(tuple(recorder.steps), form, recorder.functions, *captured, opaque)
-    return traced, recorder.is_complete and opaque is None
+            raise ArgumentValueError(
+                f"{name} reads a tensor on {tensor.device}, but q is on {device}"
+            )
+    kinds = tuple([(x.dim(), x.dtype) for x in recorder.tensors])
+    counts = len(recorder.integers), len(recorder.floats)
+    recipe = Recipe(tuple(recorder.steps), form, score_dtype, kinds, *counts)
+    return Trace(recipe, recorder.tensors, recorder.integers, recorder.floats), recorder.is_complete
 
 
-def replay(traced: Trace, *arguments: Tensor) -> Tensor:
-    """The function at every point of its arguments, which broadcast against each other."""
-    rank = max(x.dim() for x in arguments)
-    if rank == 0:
-        return _replay_on_scalars(traced, arguments)
-    padded = [x[(None,) * (rank - x.dim())] for x in arguments]
-    axes = tuple(None if len(x) == 1 else 0 for x in padded)
-    parts = [x[0] if axis is None else x for x, axis in zip(padded, axes, strict=True)]
-    if 0 not in axes:
-        return replay(traced, *parts)[None]
-    return torch.vmap(lambda *xs: replay(traced, *xs), axes)(*parts)
-
-
-def _replay_on_scalars(traced: Trace, arguments: Sequence[Tensor]) -> Tensor:
-    if traced.opaque is not None:
-        with _ScalarIndexing():
-            return traced.opaque(*arguments).reshape(())
-    values = list(arguments)
-    sources: dict[str, Any] = {
-        "value": values,
-        "tensor": traced.tensors,
-        "int": traced.integers,
-        "float": traced.floats,
-    }
-
-    def argument(form: Form) -> Any:
-        if form[0] == "tuple":
-            return tuple(map(argument, form[1:]))
-        if form[0] == "slice":
-            return slice(*map(argument, form[1:]))
-        return form[1] if form[0] == "fixed" else sources[form[0]][form[1]]
-
-    for step, function in zip(traced.steps, traced.functions, strict=True):
-        given = [argument(form) for form in step.arguments]
-        keywords = {name: argument(form) for name, form in step.keywords}
-        values += _tensors_in(
-            (_look_up if step.name == "__getitem__" else function)(*given, **keywords)
-        )
-    return argument(traced.result).reshape(())
-
-
-def _look_up(table: Tensor, index: Any) -> Tensor:
-    """Python would read the value of a scalar index, which vmap forbids."""
-    axis = 0
-    indices = index if isinstance(index, tuple) else (index,)
-    for place, each in enumerate(indices):
-        if isinstance(each, Tensor) and each.dim() == 0:
-            table = table[(slice(None),) * axis + (each.long()[None],)].squeeze(axis)
-        elif each is Ellipsis:
-            axis = table.dim() - sum(x is not None for x in indices[place + 1 :])
-        else:
-            table = table[(slice(None),) * axis + (each,)]
-            axis += each.dim() if isinstance(each, Tensor) else not isinstance(each, int)
-    return table
-
-
-def _tensors_in(result: Any) -> list[Tensor]:
-    results = result if isinstance(result, (tuple, list)) else (result,)
-    return [x for x in results if isinstance(x, Tensor)]
-
-
-class _ScalarIndexing(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        return (_look_up if func.__name__ == "__getitem__" else func)(*args, **(kwargs or {}))
-
-
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     def __init__(self, name: str, arguments: list[Tensor]) -> None:
         super().__init__()
         self.name, self.values = name, list(arguments)
         self.steps: list[Step] = []
-        self.functions: list[Callable[..., Any]] = []
         self.tensors: list[Tensor] = []
         self.integers: list[int] = []
         self.floats: list[float] = []
-        self.is_opaque, self.is_complete = False, True
+        self.is_complete = True
+        self.mapped: list[Any] = []  # the autograd Functions whose vmap rules are running
         self._grad_mode = torch.is_grad_enabled()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, _name_of(func)
-        if not self._has_value([*args, *kwargs.values()]):
+        kwargs, (name, is_random) = kwargs or {}, _facts_of(func)
+        if is_random and kwargs.get("training", True) and kwargs.get("p") != 0:
+            raise RuntimeError(f"{self.name} calls {name}, but it may draw no random numbers")
+        if name in _DESCRIBE:
+            return func(*args, **kwargs)
+        if not self.has_value([*args, *kwargs.values()]):
             self.is_complete = False
             return func(*args, **kwargs)  # it is the same for every score
-        if name in _READ_A_VALUE:
-            raise TypeError(
+        if name == "custom_function_call":
+            self.is_complete = False
+            if (inlined := own_gradients.inlined(self, args[0], args[1:])) is not None:
+                return inlined
+        if name == "where" and func is not torch.where and len(args) > 1:
+            func, args = torch.where, (args[1], args[0], *args[2:])
+        if name in ("__truediv__", "__itruediv__") and not isinstance(args[0], Tensor):
+            name, func, args = "__rdiv__", Tensor.__rdiv__, args[::-1]
+        is_in_place = _is_in_place(name, args, kwargs)
+        if (is_in_place and not self.has_value(args[0])) or kwargs.get("out") is not None:
+            raise ArgumentTypeError(
+                f"{self.name} cannot write a value for each score to one tensor"
+            )
+        result = _run_on_zeros(self.name, name, func, args, kwargs)
+        results = [args[0]] if is_in_place else steps.tensors_in(result)
+        if not results and name not in _HARMLESS:
+            raise ArgumentTypeError(
                 f"{self.name} cannot turn its arguments into Python values, as `if`, `and`, `or` "
                 "and a list's index do: use torch.where, & and |, and index tensors"
             )
-        if name == "where" and func is not torch.where and len(args) > 1:
-            func, args = torch.where, (args[1], args[0], *args[2:])
-        is_in_place = name[:3] == "__i" if name.endswith("__") else name.endswith("_")
-        writes_elsewhere = (is_in_place and not self._has_value(args[0])) or "out" in kwargs
-        if name == "__setitem__" or writes_elsewhere or torch.is_grad_enabled() != self._grad_mode:
-            self.is_opaque = True
-        if name == "__getitem__":
-            # An index need not be in range at the first score, which may be hidden.
-            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            result = args[0][tuple([self._at_zero(index) for index in indices])]
-        elif "div" in name or "mod" in name or "remainder" in name:
-            # Nor need a divisor differ from 0 there.
-            kept = int(is_in_place)
-            result = func(*args[:kept], *[_as_one(x) for x in args[kept:]], **kwargs)
-        else:
-            result = func(*args, **kwargs)
-        results = _tensors_in(result)
-        if results:
-            arguments = tuple([self.form_of(x) for x in args])
-            if "pow" in name or name == "unbind":  # the number decides which instructions serve
-                arguments = tuple(
-                    [self.form_of(x) if torch.is_tensor(x) else ("fixed", x) for x in args]
-                )
-            keywords = tuple([(key, self.form_of(x)) for key, x in kwargs.items()])
-            kinds = tuple([(x.dim(), x.dtype) for x in results])
-            self.steps.append(Step(name, arguments, keywords, kinds))
-            self.functions.append(func)
-            self.values += results
-        self.is_complete = self.is_complete and len(results) > 0
+        if not results:
+            self.is_complete = False
+            return result
+        is_lookup = name == "__getitem__"
+        widths = [0 if is_lookup or not _is_row(x) else int(x.shape[0]) for x in args]
+        self.steps.append(
+            Step(
+                name,
+                func,
+                tuple([self._form_in(name, x, args[0]) for x in args]),
+                tuple([(key, self._form_in(name, x, None)) for key, x in kwargs.items()]),
+                tuple([(x.dim(), x.dtype) for x in results]),
+                tuple(widths),
+                is_in_place,
+                self._grad_mode and not torch.is_grad_enabled(),
+            )
+        )
+        self.values += results
         return result
 
     def form_of(self, argument: Any) -> Form:
@@ -225,9 +186,7 @@ class _Recorder(TorchFunctionMode):
             if (number := _last_place(self.values, argument)) is not None:
                 return "value", number
             place = _last_place(self.tensors, argument)
-            if place is None:
-                place = _appended(self.tensors, argument)
-            return "tensor", place, argument.dim(), argument.dtype
+            return "tensor", _appended(self.tensors, argument) if place is None else place
         if isinstance(argument, (tuple, list)):
             return "tuple", *[self.form_of(x) for x in argument]
         if isinstance(argument, slice):
@@ -242,22 +201,99 @@ class _Recorder(TorchFunctionMode):
             return "float", _appended(self.floats, argument)
         return "fixed", argument
 
-    def _has_value(self, argument: Any) -> bool:
+    def has_value(self, argument: Any) -> bool:
         if isinstance(argument, (tuple, list)):
-            return any([self._has_value(x) for x in argument])  # noqa: C419
+            return any([self.has_value(x) for x in argument])  # noqa: C419
         return isinstance(argument, Tensor) and _last_place(self.values, argument) is not None
 
-    def _at_zero(self, index: Any) -> Any:
-        if not (isinstance(index, Tensor) and index.dim() == 0):
-            return index
-        if index.is_floating_point() or index.dtype == torch.bool:
-            raise TypeError(f"{self.name} indexes a tensor with {index.dtype}, not with integers")
-        return 0
+    def _form_in(self, name: str, argument: Any, first: Any) -> Form:
+        """A number is part of the program where it decides which instructions serve."""
+        if type(argument) in (int, float):
+            is_simple = "pow" in name and abs(argument) <= _LARGEST_FIXED_EXPONENT
+            is_entry = name == "__getitem__" and _is_row(first)
+            if (
+                (is_simple and argument * 2 % 1 == 0)
+                or is_entry
+                or name == "unbind"
+                or "norm" in name
+            ):
+                return "fixed", argument
+        return self.form_of(argument)
+
+
+class _Counter(TorchFunctionMode):
+    """Counts the calls in `grad_mode`. The compiler allows no side effect in the others."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls, self.grad_mode = 0, False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if torch.is_grad_enabled() == self.grad_mode:
+            self.calls += 1
+        return _run_on_zeros("score_mod", _facts_of(func)[0], func, args, kwargs or {})
+
+
+def _run_on_zeros(user: str, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """At the first score, which may be hidden, an index may be out of range and a divisor 0."""
+    if name == "__getitem__":
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        found = args[0][tuple([_at_zero(user, index) for index in indices])]
+        return found.clone() if found.dim() < 2 else found  # so that no write reaches the table
+    is_in_place = _is_in_place(name, args, kwargs)
+    if is_in_place and args[0].dim() > 1:
+        return args[0]
+    if steps.divides(name):
+        kept = int(is_in_place)
+        return func(*args[:kept], *[_as_one(x) for x in args[kept:]], **kwargs)
+    return func(*args, **kwargs)
+
+
+def _at_zero(user: str, index: Any) -> Any:
+    if not (isinstance(index, Tensor) and index.dim() == 0):
+        return index
+    if index.is_floating_point() or index.dtype == torch.bool:
+        raise ArgumentTypeError(f"{user} indexes a tensor with {index.dtype}, not with integers")
+    return 0
 
 
 @_torch.constant_when_compiled
-def _name_of(function: Any) -> str:
-    return function.__name__
+def _facts_of(function: Any) -> tuple[str, bool]:
+    """Its name, or that of the property that it reads, and whether it draws random numbers."""
+    name = function.__name__
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", name), False
+    module = getattr(function, "__module__", None) or "torch"
+    if module == "_operator":  # as a strict export gives them
+        return f"__{name.rstrip('_')}__", False
+    if hasattr(function, "overloads") and not str(function).startswith("aten."):
+        return str(function), False  # another library's operator, whatever it is called
+    if module.partition(".")[0] not in ("torch", "fastattn"):
+        return f"{module}.{name}", False
+    if name not in _is_random:
+        packet = getattr(torch.ops.aten, name, None) if not name.startswith("__") else None
+        tags = [getattr(packet, x).tags for x in packet.overloads()] if packet else []
+        is_tagged = any(torch.Tag.nondeterministic_seeded in x for x in tags)
+        _is_random[name] = is_tagged or "dropout" in name or "gumbel" in name
+    return name, _is_random[name]
+
+
+_is_random: dict[str, bool] = {}
+
+
+def _is_in_place(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if not args or not isinstance(args[0], Tensor):
+        return False
+    if name.endswith("__"):
+        is_other = name in ("__invert__", "__int__", "__index__", "__iter__")
+        return name == "__setitem__" or (name[:3] == "__i" and not is_other)
+    return name.endswith("_") or kwargs.get("inplace") is True
+
+
+def _is_row(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.dim() == 1
 
 
 def _as_one(argument: Any) -> Any:

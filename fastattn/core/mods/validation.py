@@ -5,13 +5,16 @@ import torch
 from fastattn.core import checks
 from fastattn.core.mods import program
 from fastattn.core.mods.cells import SIDE
-from fastattn.core.problem import Problem, ceil_div
+from fastattn.core.problem import Problem, ceil_div, is_recipe
 
 
 def check(p: Problem) -> None:
     if p.mask_cells is not None or p.mask_bits is not None:
         _check_cells(p)
-    if p.score_program is not None:
+    if p.score_program is not None and is_recipe(p.score_program):
+        if p.backend != "reference" or p.softcap:
+            raise ValueError("a score function that has no program needs the reference back end")
+    elif p.score_program is not None:
         _check_program(p, program.parse(p.score_program))
 
 
@@ -37,11 +40,14 @@ def _check_program(p: Problem, made: program.Program) -> None:
     count = 0 if p.score_constants is None else len(p.score_constants)
     if not all(0 <= place < count for place in places):
         raise ValueError(f"the score program reads more than its {count} constants")
-    reads = {"score_floats": ("load_float", "add_gradient"), "score_integers": ("load_integer",)}
+    reads = {
+        "score_floats": ("load_float", "load_double", "dot", *program.TABLE_GRADIENTS),
+        "score_integers": ("load_integer", "load_double"),
+    }
     for name, ops in reads.items():
         table = getattr(p, name)
         if program.uses(made, *ops) and (table is None or table.dim() != 1 or not len(table)):
             raise ValueError(f"the score program reads {name}, which must be a list of numbers")
-    dtypes = (torch.uint8, torch.int32, torch.int64)
+    dtypes = (torch.uint8, torch.int32, torch.int64)[2 * program.uses(made, "load_double") :]
     if p.score_integers is not None and p.score_integers.dtype not in dtypes:
         raise TypeError(f"score_integers must have one of the dtypes {dtypes}")

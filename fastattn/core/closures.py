@@ -1,0 +1,32 @@
+"""What a mask or score function may reach, if one trace is to serve it again.
+
+csrc/plans/closures.h describes a function by its code and by the tensors, constants and functions
+in its closure and globals. One that reaches any other object, whose state could change unseen, is
+traced at every call.
+"""
+
+import math
+from types import CodeType
+
+import torch
+import torch.nn.functional as F
+
+# The attributes and builtins that hold no state of their own. A recorder sees those of tensors.
+STATELESS_NAMES = frozenset(
+    [name for name in (*dir(torch.Tensor), *dir(math)) if not name.startswith("_")]
+    + [name for name, value in vars(torch).items() if isinstance(value, torch.dtype)]
+    + ["nn", "functional", "gelu", "silu", "softplus", "logsigmoid", "elu", "leaky_relu"]
+    + ["range", "zip", "enumerate", "len", "ones_like", "zeros_like", "full_like"]
+)
+_MODULES = (torch, math, F)
+# These count by their identity.
+STATELESS = (
+    *_MODULES,
+    *(x for module in _MODULES for name, x in vars(module).items() if name in STATELESS_NAMES),
+)
+
+
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """Its globals and attributes, with those of the functions that it defines."""
+    inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in names_in(x)]
+    return *code.co_names, *inner
