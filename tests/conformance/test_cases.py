@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastattn.conformance import make_call, option_cases, random_case, shape_cases, verify
-from tests.conformance.every_target import TARGETS, marks
+from fastattn.conformance import Case, make_call, option_cases, random_case, shape_cases, verify
+from tests.conformance.every_target import TARGETS, each_target, marks
 
 
 def sampled(cases_of, always=lambda case: False, telling=lambda case: False):
@@ -45,6 +45,23 @@ def alone_and_small(target):
 @sampled(alone_and_small, always=lambda case: True)
 def test_option_alone(target, case, launches):
     check(target, case, launches)
+
+
+@each_target()
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_every_score_rule_in_full_tiles(target, launches, deterministic):
+    """Nothing is hidden, and whole tiles lie beyond the relative bias's radius on either side."""
+    length = min(390, target.limits.length)
+    features = ("bias", "full"), ("dropout_p", "on")
+    call = make_call(Case(torch.float16, 1, 1, 1, length, length, 16, 16, features), target.device)
+    call.options |= {
+        "softcap": 1.0,  # whose slope the gradients of the biases must not take
+        "relative_bias": torch.linspace(-1, 1, 5, device=target.device)[None].requires_grad_(),
+        "alibi_slopes": torch.full((1,), 0.002, device=target.device),
+        "deterministic": deterministic,
+    }
+    verify(call, target.backend)
+    assert launches() > 0
 
 
 @sampled(lambda t: shape_cases(t.limits))

@@ -42,8 +42,8 @@ def examples(device, dtype, queries=20):
     bits = torch.randint(2**31, (1, 64, 2), dtype=torch.int32).to(device)
     blocked = dense._replace(mask_cells=cells, mask_bits=bits)
     table, places = normal(32, dtype=torch.float32), torch.arange(32, device=device)
-    scored, _ = with_score_mod(dense, lambda x, b, h, i, j: x + 2.0 * table[places[j]])
-    negated, _ = with_score_mod(dense, lambda x, b, h, i, j: x - 2.0 * table[places[j]])
+    scored, _ = with_score_mod(dense, lambda x, b, h, i, j: x.tanh() + 2.0 * table[places[j]])
+    negated, _ = with_score_mod(dense, lambda x, b, h, i, j: x.tanh() - 2.0 * table[places[j]])
     changes = {
         "mask_cells": (blocked, cells.flip(0)),
         "mask_bits": (blocked, ~bits),
