@@ -12,14 +12,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --d
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build test test-tiles test-full gpu-counts sanitize lint format bench gpu-check clean
-.PHONY: docs wheel test-cpu test-clang test-pythons
+.PHONY: docs wheel test-cpu test-clang test-pythons test-compiled test-gpu-path test-oldest
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' 'setuptools>=77' pybind11 ninja
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' $(PINS) 'setuptools>=77' pybind11 ninja
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable '.[$(EXTRAS)]'
 	touch $@
 
@@ -35,26 +35,31 @@ build/triton-%: | $(VENV)/installed
 test-tiles: build $(TRITONS)
 	$(PYTEST) --full -m full tests/triton/test_compilation.py -k '$(TILES)'
 
-# Python 3.12, which ttsem needs and the first card has: the PATH's, or else conda-forge's or uv's.
+# Python 3.12, which ttsem needs: the PATH's if it runs, or else conda-forge's, or else uv's.
 MICROMAMBA ?= $(shell command -v micromamba)
-PYTHON_3_12 := $(CURDIR)/build/python-3.12/bin/python
-$(PYTHON_3_12): | $(VENV)/installed
-	python3.12 -m venv build/python-3.12 2>/dev/null || { rm -rf build/python-3.12; \
-	  $(if $(MICROMAMBA),$(MICROMAMBA) create --quiet --yes --channel conda-forge python=3.12 pip --prefix,\
-	  $(BIN)/pip install --quiet uv && $(BIN)/uv venv --python 3.12) $(CURDIR)/build/python-3.12; }
+PYTHON_3_12 ?= $(CURDIR)/build/python-3.12/bin/python
+GET_PYTHON_3_12 := $(if $(MICROMAMBA),\
+  $(MICROMAMBA) create --quiet --yes --channel conda-forge python=3.12 --prefix,\
+  $(BIN)/pip install --quiet uv && $(BIN)/uv venv --python 3.12)
+$(CURDIR)/build/python-3.12/bin/python: | $(VENV)/installed
+	python3.12 -m venv $(@:/bin/python=) 2>/dev/null || \
+	  { rm -rf $(@:/bin/python=) && $(GET_PYTHON_3_12) $(@:/bin/python=); }
 
-# The executor of compiled IR. It reads the IR of any release through this Triton.
-build/ttsem/installed: | $(PYTHON_3_12)
-	$(PYTHON_3_12) -m venv --clear build/ttsem
-	build/ttsem/bin/pip install --quiet --no-compile ttsem==0.1.0 triton==3.8.0
+# The executor of compiled IR. It reads the IR of other releases through this Triton.
+TTSEM ?= $(CURDIR)/build/ttsem
+$(TTSEM)/installed: | $(PYTHON_3_12)
+	$(PYTHON_3_12) -m venv --clear $(TTSEM)
+	$(TTSEM)/bin/pip install --quiet --no-compile ttsem==0.1.0 triton==3.8.0
 	touch $@
 
-test-compiled: build build/ttsem/installed
-	TRITON_INTERPRET=0 $(PYTEST) tests/compiled --full
+COMPILED := TRITON_INTERPRET=0 TTSEM=$(TTSEM) $(PYTEST) tests/compiled
+test-compiled: build $(TTSEM)/installed
+	$(COMPILED) --full
 
+# A sample of it under that release of Triton.
 .PRECIOUS: build/triton-%
-test-compiled-%: build build/ttsem/installed build/triton-%
-	TRITON_INTERPRET=0 PYTHONPATH=$(CURDIR)/build/triton-$* $(PYTEST) tests/compiled
+test-compiled-%: build $(TTSEM)/installed build/triton-%
+	PYTHONPATH=$(CURDIR)/build/triton-$* $(COMPILED)
 
 gpu-counts: build
 	$(BIN)/python -m benchmarks.gpu_counts
@@ -69,30 +74,43 @@ build/torch-%/torch: | $(VENV)/installed
 
 test-full: build $(TRITONS)
 	$(PYTEST) --full
-	$(MAKE) test-torch-2.11.0
+	$(MAKE) test-torch-2.11.0 test-compiled test-oldest
 
 # The CPU kernels on this processor, and the code that leads to them.
 CPU_TESTS ?= tests/conformance tests/core tests/cpu tests/flex tests/test_install.py
 test-cpu: build
 	$(PYTEST) $(CPU_TESTS) -k 'not (triton or cuda or simulated or qemu)'
 
-# Runs test-cpu in a copy of the checkout, build/$(1), which leaves the extensions here alone.
+# Runs make in a copy of the checkout, build/$(1), which leaves the extensions here alone.
 define test_copy
 	mkdir -p build/$(1)
 	find build/$(1) -mindepth 1 -maxdepth 1 ! -name build ! -name .venv -exec rm -r {} +
 	git ls-files -z --cached --others --exclude-standard | \
 	  tar --null --ignore-failed-read -T - -cf - | tar -C build/$(1) -xf -
-	FASTATTN_BUILD_CUDA=0 PYTHONPATH=$(CURDIR)/build/$(1) $(MAKE) -C build/$(1) test-cpu
+	FASTATTN_BUILD_CUDA=0 PYTHONPATH=$(CURDIR)/build/$(1) $(MAKE) -C build/$(1)
 endef
 
 CLANG ?= clang++
 test-clang: $(VENV)/installed
-	$(call test_copy,clang) VENV=$(abspath $(VENV)) CXX=$(CLANG) LDCXXSHARED='$(CLANG) -shared'
+	$(call test_copy,clang) test-cpu VENV=$(abspath $(VENV)) CXX=$(CLANG) LDCXXSHARED='$(CLANG) -shared'
 
 # Each needs that Python on the PATH, and gets its own .venv and torch.
 test-pythons: test-python-3.10 test-python-3.14
 test-python-%:
-	$(call test_copy,python-$*) VENV=.venv PYTHON=python$* EXTRAS=test
+	$(call test_copy,python-$*) test-cpu VENV=.venv PYTHON=python$* EXTRAS=test
+
+# The code that leads to the GPU kernels, their compiled IR and the emulator, with the main job.
+GPU_PATH_TESTS := tests/choice tests/conformance/test_fields.py tests/conformance/test_cases.py \
+  tests/cuda/test_backend.py tests/triton tests/hf/test_continuous_batch.py
+test-gpu-path: build $(TTSEM)/installed
+	$(PYTEST) $(GPU_PATH_TESTS) -k 'not (cpu- or reference or sm75)'
+	$(PYTEST) --full tests/cuda/test_pretrained.py
+	$(COMPILED) --full -m 'hub or not full'
+
+# The same under the oldest releases that we support, which bring Triton 3.6.
+test-oldest: $(TTSEM)/installed
+	$(call test_copy,oldest) test-gpu-path VENV=.venv PYTHON=$(PYTHON_3_12) EXTRAS=test \
+	  TORCH='torch==2.11.*' PINS="'transformers==5.17.*'" TTSEM=$(TTSEM) PYTHON_3_12=$(PYTHON_3_12)
 
 # For Linux. With micromamba it is built against glibc 2.28, as torch is, and holds what it needs of
 # libstdc++. Without, it needs libraries as new as this machine's. Its file name tells which.

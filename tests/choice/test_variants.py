@@ -21,7 +21,7 @@ from tests.flex import patterns
 
 
 @pytest.fixture
-def compiled(interpreted_card, monkeypatch):
+def compiled(card, monkeypatch):
     """What an H100's launcher compiles outside any check. It runs no kernel and judges nothing."""
     from triton.backends.compiler import GPUTarget
 
@@ -180,7 +180,7 @@ def test_a_cache_s_step_is_one_variant_before_and_during_capture(kind, masked, m
     assert warm_up == captured
 
 
-def test_an_option_with_no_sample_is_not_run_unchecked_nor_taken_for_a_timed_one(interpreted_card):
+def test_an_option_with_no_sample_is_not_run_unchecked_nor_taken_for_a_timed_one(card):
     variant = variants.Variant(torch.device("cpu"), torch.float16, 16, 16, options=("new",))
     assert "has no sample of new" in verdicts.refusal("triton", INTERPRETER, variant)
     assert tuning.kind_of_variant(variant).work == "unfused"

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fastattn will not use")
 
 
 @pytest.fixture
-def here(interpreted_card):
+def here(card):
     """The check in this process."""
     with mock.patch.object(selfcheck, "find_fault", return_value=None) as check:
         yield check

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import os
 import pickle
 import subprocess
 from pathlib import Path
@@ -19,7 +20,7 @@ from fastattn.backends import triton as backend
 from tests.targets import Unavailable
 
 BUILD = Path(__file__).parents[2] / "build"
-_PYTHON = BUILD / "ttsem" / "bin" / "python"
+_PYTHON = Path(os.environ.get("TTSEM", BUILD / "ttsem"), "bin", "python")
 _ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
+from packaging.version import Version
 
 from fastattn.conformance import Limits
 from tests.targets import NoHardware, Target, Unavailable
@@ -27,6 +28,8 @@ def activate(interpreted):
     if not (INTERPRETED if interpreted else torch.cuda.is_available()):
         raise NoHardware("the compiler takes the interpreter's place" if interpreted else "no GPU")
     require_triton()
+    if interpreted and Version(importlib.import_module("triton").__version__) < Version("3.8"):
+        raise NoHardware("the interpreter of a Triton before 3.8 cannot run the kernels")
     from fastattn.kernels import devices
 
     owner, name = (devices.Interpreter, "launch") if interpreted else (devices.Device, "run")
