@@ -51,13 +51,15 @@ def test_option_alone(target, case, launches):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_every_score_rule_in_full_tiles(target, launches, deterministic):
     """Nothing is hidden, and whole tiles lie beyond the relative bias's radius on either side."""
-    length = min(390, target.limits.length)
+    keys = min(640, target.limits.length)
     features = ("bias", "full"), ("dropout_p", "on")
-    call = make_call(Case(torch.float16, 1, 1, 1, length, length, 16, 16, features), target.device)
+    call = make_call(Case(torch.float16, 1, 2, 1, 128, keys, 16, 16, features), target.device)
+    table = torch.linspace(-1, 1, 10, device=target.device).view(5, 2).T.contiguous()
     call.options |= {
         "softcap": 1.0,  # whose slope the gradients of the biases must not take
-        "relative_bias": torch.linspace(-1, 1, 5, device=target.device)[None].requires_grad_(),
-        "alibi_slopes": torch.full((1,), 0.002, device=target.device),
+        "relative_bias": table.requires_grad_(),
+        "q_offset": keys * 2 // 5,
+        "alibi_slopes": torch.full((2,), 0.002, device=target.device),
         "deterministic": deterministic,
     }
     verify(call, target.backend)
