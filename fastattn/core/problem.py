@@ -153,12 +153,8 @@ class Problem(NamedTuple):
         """The fields in use. A path that serves only some lists those, and so refuses a new one."""
         return {
             name
-            for name, default in _DEFAULTS.items()
-            if (
-                getattr(self, name) is not None
-                if default is None
-                else getattr(self, name) != default
-            )
+            for name, position, default in _DEFAULTS
+            if self[position] is not default and (default is None or self[position] != default)
         }
 
 
@@ -171,7 +167,11 @@ DIFFERENTIABLE = tuple(name for name, field in FIELDS.items() if field.gradient)
 INDICES = tuple(name for name, field in FIELDS.items() if field.kind == "indices")
 _POSITIONS = {name: position for position, name in enumerate(FIELDS)}
 SIZES = ("batch", "max_q", "max_k")
-_DEFAULTS = {name: value for name, value in Problem._field_defaults.items() if name not in SIZES}
+_DEFAULTS = [
+    (name, _POSITIONS[name], value)
+    for name, value in Problem._field_defaults.items()
+    if name not in SIZES
+]
 
 
 def _getter(names: Iterable[str], among: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
