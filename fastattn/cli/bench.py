@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -204,7 +204,7 @@ def _first_available(names: list[str]) -> str:
     raise RuntimeError("; ".join(reasons))
 
 
-def measured(jobs: list[Job], processes: int | None, progress: Any) -> Iterator[list[Row]]:
+def measured(jobs: Sequence[Job], processes: int | None, progress: Any) -> Iterator[list[Row]]:
     device = jobs[0].device
     if device.type == "cpu" and processes is None:
         # The first call of each kind loads code, which would count as its memory.
