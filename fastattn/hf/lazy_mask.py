@@ -21,7 +21,7 @@ class Pattern(NamedTuple):
     right: int | None
     first_query_at: str  # "start", "end" (the last query at the last key) or "offset"
     is_causal: bool  # it was made for a causal layer, whatever else it shows or hides
-    is_given: bool  # the caller gave an attention mask, which position ids cannot overrule
+    is_given: bool  # the caller gave a mask or a mask function, which position ids cannot overrule
 
 
 class LazyMask(Tensor):

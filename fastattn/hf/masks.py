@@ -70,7 +70,9 @@ def build_mask(
     visible = None if visible is None else visible.expand(shape)
     if is_compiling or first_query_at == "offset":
         visible, offset = as_tensors(shape, device, visible, offset)
-    pattern = varies_by, *window, first_query_at, is_causal, attention_mask is not None
+    # transformers asks for `vmap` when it was given a mask function.
+    is_given = attention_mask is not None or bool(hints.get("use_vmap"))
+    pattern = varies_by, *window, first_query_at, is_causal, is_given
     return LazyMask((shape, dtype, device), visible, offset, *(blocks or (None, None)), *pattern)
 
 

@@ -24,8 +24,6 @@ from fastattn.host.on_torch import Options
 # The fields of `Problem` that mean the same in a row as in each of its sequences.
 _PER_SEQUENCE = {"left", "right", "q_offset", "q_offsets", "scale", "softcap", "sinks"}
 _PER_SEQUENCE |= {"dropout_p", "backend"}
-
-
 _BAD_OFFSETS = (
     "cu_seq_lens_q and cu_seq_lens_k must rise from 0 to the number of tokens in the batch, with "
     "or without its padding, and no sequence may span two rows"

@@ -8,7 +8,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -100,7 +100,7 @@ def check(kind, edit_name, edit_at, steps, rows, more):
 
 def for_any_edit(examples):
     @pytest.mark.filterwarnings("ignore")
-    @settings(max_examples=examples)
+    @settings(max_examples=examples, phases=[Phase.generate])  # shrinking takes minutes
     @given(
         kind=st.sampled_from(list(SETTINGS)),
         edit_name=st.sampled_from(EDITS),

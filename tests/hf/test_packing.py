@@ -8,6 +8,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from transformers import AutoModel, DataCollatorWithFlattening, DynamicCache, StaticCache
+from transformers.masking_utils import create_causal_mask
 
 from tests.hf import shrinking
 from tests.hf.common import VOCABULARY, assert_agree, tiny
@@ -102,6 +103,15 @@ def test_positions_do_not_overrule_a_given_mask(use_cache, problems):
     inputs = packed(ROWS)[1] | {"attention_mask": torch.ones(2, 14), "use_cache": use_cache}
     expected, found = (model(**inputs).logits for model in tiny("llama"))
     assert_agree(found, expected)
+
+
+def test_nor_a_mask_function(problems):
+    inputs, logits = packed(ROWS)[1], []
+    for model in tiny("llama"):
+        call = model.config, torch.zeros(2, 14, 32), None, None
+        mask = create_causal_mask(*call, or_mask_function=lambda b, h, i, j: j < 3)
+        logits.append(model(**inputs, attention_mask=mask).logits)
+    assert_agree(*logits)
 
 
 @pytest.mark.parametrize("beams", [1, 2])
