@@ -10,6 +10,7 @@
 #include "common/from_python.h"
 #include "cpu/api.h"
 #include "cpu/append.h"
+#include "cpu/layers/whole_layer.h"
 #include "cpu/program.h"
 #include "cpu/runtime/processor.h"
 #include "cpu/runtime/runtime.h"
@@ -20,6 +21,7 @@ namespace {
 
 struct InstructionSet {
   const Kernels *general, *bf16, *fp64;
+  const LayerKernels* layers;
   bool has_dot_products = false;  // of integers
 };
 
@@ -28,23 +30,24 @@ bool uses_dot_products = true, rounds_at_any_size = false;
 
 // Best first. Each starts as a copy of the one before it, for the dtypes it does no better.
 std::vector<InstructionSet> find_instruction_sets() {
-  std::vector<InstructionSet> sets{
-      {&portable::kKernels, &portable::kKernels, &portable_fp64::kKernels}};
+  std::vector<InstructionSet> sets{{&portable::kKernels, &portable::kKernels,
+                                    &portable_fp64::kKernels, &portable::kLayerKernels}};
   [[maybe_unused]] const Processor processor = detect_processor();
-  [[maybe_unused]] const auto add = [&](const Kernels& kernels, bool has_dot_products) {
-    sets.insert(sets.begin(), {&kernels, &kernels, sets.front().fp64, has_dot_products});
+  [[maybe_unused]] const auto add = [&](const Kernels& kernels, const LayerKernels& layers,
+                                        bool has_dot_products) {
+    sets.insert(sets.begin(), {&kernels, &kernels, sets.front().fp64, &layers, has_dot_products});
   };
 #ifdef FASTATTN_HAS_NEON
-  add(neon::kKernels, processor.neon_dot);
+  add(neon::kKernels, neon::kLayerKernels, processor.neon_dot);
 #endif
 #ifdef FASTATTN_HAS_AVX2
-  if (processor.avx2) add(avx2::kKernels, processor.avx_vnni);
+  if (processor.avx2) add(avx2::kKernels, avx2::kLayerKernels, processor.avx_vnni);
 #endif
 #ifdef FASTATTN_HAS_AVX2_FP64
   if (processor.avx2) sets.front().fp64 = &avx2_fp64::kKernels;
 #endif
 #ifdef FASTATTN_HAS_AVX512
-  if (processor.avx512) add(avx512::kKernels, processor.avx512_vnni);
+  if (processor.avx512) add(avx512::kKernels, avx512::kLayerKernels, processor.avx512_vnni);
 #endif
 #ifdef FASTATTN_HAS_AVX512_BF16
   if (processor.avx512_bf16) sets.front().bf16 = &avx512_bf16::kKernels;
@@ -142,6 +145,34 @@ py::object describe(const py::handle* arguments) {
                         int(found.precision));
 }
 
+// (instruction set, threads, the three of `LinearArguments`)
+py::object linear(const py::handle* arguments) {
+  const InstructionSet& set = instruction_set(arguments[0].cast<std::string_view>());
+  LinearArguments read(arguments + 2);
+  read.call.threads = int(read_integer(arguments[1]));
+  read.call.has_dot_products = set.has_dot_products && uses_dot_products;
+  without_gil([&] { set.layers->linear(read.call); });
+  return read.out;
+}
+
+// (instruction set, threads, the four of `read_heads_call`)
+py::object move_heads(const py::handle* arguments) {
+  const InstructionSet& set = instruction_set(arguments[0].cast<std::string_view>());
+  HeadsCall call = read_heads_call(arguments + 2);
+  call.threads = int(read_integer(arguments[1]));
+  without_gil([&] { set.layers->move_heads(call); });
+  return py::none();
+}
+
+// (instruction set, threads, the three of `WholeLayer`)
+py::object run_layer(const py::handle* arguments) {
+  const InstructionSet& set = instruction_set(arguments[0].cast<std::string_view>());
+  WholeLayer layer(arguments + 2, [&](Call& call) { return &kernels_for(arguments[0], call); });
+  const int threads = int(read_integer(arguments[1]));
+  without_gil([&] { layer.run(*set.layers, threads, set.has_dot_products && uses_dot_products); });
+  return layer.out;
+}
+
 // In GFLOP/s, over some milliseconds.
 double fma_rate(const std::string& set, int threads) {
   const Kernels& kernels = *instruction_set(set).general;
@@ -167,6 +198,9 @@ PYBIND11_MODULE(_cpu, module) {
   define_fast<backward, 16>(module, "backward");
   define_fast<append, 9>(module, "append");
   define_fast<describe, 7>(module, "describe");
+  define_fast<linear, 5>(module, "linear");
+  define_fast<move_heads, 6>(module, "move_heads");
+  define_fast<run_layer, 5>(module, "run_layer");
   module.def("fma_rate", fma_rate);
   module.def("jobs_run", jobs_run);
   module.def("set_integer_rules", [](bool dot_products, bool at_any_size) {

@@ -1,4 +1,5 @@
 // fastattn._plans: finds a call's cached plan and runs it. fastattn/core/plans.py is its caller.
+#include "plans/fingerprint.h"
 #include "plans/signature.h"
 #include "plans/snapshots.h"
 
@@ -161,6 +162,9 @@ PYBIND11_MODULE(_plans, module) {
   define_fast<hold_their_values, 1>(module, "hold_their_values");
   define_fast<are_ordinary, 1>(module, "are_ordinary");
   define_fast<lacks_storage, 1>(module, "lacks_storage");
+  define_fast<fingerprint, 2>(module, "fingerprint");
+  define_fast<stamp, 1>(module, "stamp");
+  define_fast<has_fingerprint, 3>(module, "has_fingerprint");
 }
 
 }  // namespace fastattn::plans

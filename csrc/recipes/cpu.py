@@ -12,7 +12,7 @@ SOURCES = CSRC / "cpu"
 
 
 class Variant(NamedTuple):
-    """One compilation of kernels.cpp."""
+    """One compilation of the kernels."""
 
     name: str
     defines: tuple[str, ...] = ()
@@ -77,7 +77,7 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
         if not variant.probe
         or _builds([*command, *_flags(variant, command), "-c"], variant.probe, directory)
     ]
-    units = [kernel_unit(with_dot_products(v, command, directory), command) for v in variants]
+    units = kernel_units([with_dot_products(v, command, directory) for v in variants], command)
     units.append(module_unit(variants, command))
     units += [runtime_unit(name, command) for name in ("processor", "runtime")]
     # Where objects share an inline function the linker keeps the first: the baseline's.
@@ -102,6 +102,16 @@ def kernel_unit(variant: Variant, command: list[str]) -> Unit:
     defines += ["-DFASTATTN_INTEGERS"] * variant.integers
     flags = [*_flags(variant, command), *defines, f"-I{CSRC}"]
     return Unit(variant.name, SOURCES / "kernels.cpp", [*command, *flags])
+
+
+def kernel_units(variants: list[Variant], command: list[str]) -> list[Unit]:
+    """Attention for each variant, and fused layers for each that is not for one dtype alone."""
+    units = []
+    for variant in variants:
+        units.append(unit := kernel_unit(variant, command))
+        if not {"FASTATTN_FP64", "FASTATTN_PAIRS"}.intersection(variant.defines):
+            units.append(Unit(f"{unit.name}_layers", SOURCES / "layers.cpp", unit.command))
+    return units
 
 
 def module_unit(variants: list[Variant], command: list[str]) -> Unit:

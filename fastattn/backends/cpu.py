@@ -80,7 +80,7 @@ def unsupported(problem: Problem) -> str | None:
 def describe(problem: Problem) -> Description:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
-    call = _for_kernels(problem), None, stats, None, False, get_num_threads()
+    call = for_kernels(problem), None, stats, None, False, get_num_threads()
     kernel, skipped, decodes, precision = _extension().describe(instruction_set(), *call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
@@ -88,7 +88,7 @@ def describe(problem: Problem) -> Description:
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:
-    problem = _for_kernels(problem)
+    problem = for_kernels(problem)
     out = buffers.new_output(problem)
     stats, tiles = (buffers.new_stats(problem), _new_tiles(problem)) if with_stats else (None, None)
     _extension().forward(_best_up_to(_limit), problem, out, stats, tiles, False, get_num_threads())
@@ -97,7 +97,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
 
 def forward_into(out: Tensor, problem: Problem) -> None:
     """A dense call, in which `out`, q, k and v may lack leading axes, and k and v broadcast."""
-    problem = _for_kernels(problem)
+    problem = for_kernels(problem)
     _extension().forward(_best_up_to(_limit), problem, out, None, None, False, get_num_threads())
 
 
@@ -113,7 +113,7 @@ def weights(problem: Problem, with_output: bool, averaged: bool) -> tuple[Tensor
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    p, (out, stats, tiles) = _for_kernels(problem, wanted.score_floats), result
+    p, (out, stats, tiles) = for_kernels(problem, wanted.score_floats), result
     assert stats is not None
     scanned = tiles is not None and (tiles.dtype, tiles.shape) == (torch.uint8, (_scan_bytes(p),))
     if not scanned:
@@ -153,6 +153,22 @@ def backward(
 def append(*arguments: object) -> int:
     """`cache.writing.append` describes it, but this gives -1 for success."""
     return _extension().append(*arguments, get_num_threads())
+
+
+def linear(x: Tensor, projection: Any, residual: Tensor | None = None) -> Tensor:
+    """Runs a `layers.Projection` on the last axis of x. All the tensors must be ordinary."""
+    return _extension().linear(_best_up_to(_limit), get_num_threads(), x, projection, residual)
+
+
+def run_layer(x: Tensor, layer: Any, attentions: tuple[Any, ...]) -> Tensor:
+    """Runs a whole `layers.Layer`, given an `Attention` for each of its blocks but the last."""
+    return _extension().run_layer(_best_up_to(_limit), get_num_threads(), x, layer, attentions)
+
+
+def move_heads(qkv: tuple[Tensor, ...], rotary: Any, norms: Any, destination: Any) -> None:
+    """`layers.prepare_heads` describes it."""
+    threads = get_num_threads()
+    _extension().move_heads(_best_up_to(_limit), threads, qkv, rotary, norms, destination)
 
 
 @functools.cache
@@ -201,7 +217,7 @@ def _encoded(text: str, with_tables: bool) -> Tensor:
     return torch.tensor(rows, dtype=torch.int64, device="cpu")
 
 
-def _for_kernels(p: Problem, with_tables: bool = False) -> Problem:
+def for_kernels(p: Problem, with_tables: bool = False) -> Problem:
     """Settles a precision of None. A call too short to gain is spared the look at the setting."""
     if p.score_program is not None:
         p = _with_encoded_program(p, with_tables)

@@ -1,7 +1,9 @@
 """Tells `fastattn.report` about each call. With no listener, nothing here runs."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,6 +39,7 @@ class LayerRecord:
 
 
 listeners: list[Callable[[CallRecord | LayerRecord], None]] = []
+_is_muted = ContextVar("is_muted", default=False)
 
 
 def can_time(q: Tensor) -> bool:
@@ -69,5 +72,15 @@ def publish(
 
 
 def tell(record: CallRecord | LayerRecord) -> None:
-    for listener in tuple(listeners):
+    for listener in () if _is_muted.get() else tuple(listeners):
         listener(record)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For calls that are our own checks, and none of the user's."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)

@@ -34,7 +34,7 @@ def simulated_avx512():
     flags += ("-DFASTATTN_DOT_PRODUCTS", "-DFASTATTN_DOT_INTRINSICS")
     variants = [VARIANTS[name]._replace(gnu_flags=flags) for name in ("avx512", "avx512_bf16")]
     units = [
-        *(recipe.kernel_unit(variant, command) for variant in variants),
+        *recipe.kernel_units(variants, command),
         recipe.module_unit(variants, command),
         recipe.runtime_unit("runtime", command),
         Unit("processor", NATIVE / "simulated_processor.cpp", [*command, f"-I{CSRC}"]),
@@ -55,7 +55,7 @@ def sanitized(names):
     ]
     variants = [VARIANTS[name] for name in names]
     units = [
-        *(recipe.kernel_unit(variant, command) for variant in variants),
+        *recipe.kernel_units(variants, command),
         recipe.module_unit(variants, command),
         recipe.runtime_unit("runtime", command),
         recipe.runtime_unit("processor", command),
@@ -66,7 +66,7 @@ def sanitized(names):
 def neon_server():
     command = [tool("aarch64-linux-gnu-g++"), *GNU_FLAGS, "-O2", "-DFASTATTN_DOT_PRODUCTS"]
     units = [
-        recipe.kernel_unit(VARIANTS["neon"], command),
+        *recipe.kernel_units([VARIANTS["neon"]], command),
         recipe.runtime_unit("runtime", command),
         recipe.runtime_unit("processor", command),
         Unit("replay", NATIVE / "replay.cpp", [*command, f"-I{CSRC}"]),

@@ -40,6 +40,14 @@ class Extension:
     def backward(self, *args):
         self.run(self.local.backward, args)
 
+    def linear(self, name, threads, x, projection, residual):
+        # The module's own copies of uneven rows would be gone before the server is asked.
+        x, residual = (t if t is None or t.dim() < 3 else t.contiguous() for t in (x, residual))
+        return self.run(self.local.linear, (name, threads, x, projection, residual))
+
+    def move_heads(self, *args):
+        self.run(self.local.move_heads, args)
+
     def run(self, function, args):
         requests = []
 
@@ -48,8 +56,8 @@ class Extension:
             requests.append(ctypes.string_at(address, size))
 
         ctypes.CDLL(self.local.__file__).set_sender(keep)
-        function(*args)
-        storages = (x.untyped_storage() for x in tree_leaves(args) if torch.is_tensor(x))
+        result = function(*args)
+        storages = (x.untyped_storage() for x in tree_leaves((args, result)) if torch.is_tensor(x))
         sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
         buffers = [(ctypes.c_char * size).from_address(at) for at, size in sizes.items() if size]
         self.server.stdin.write(requests[0] + struct.pack("q", len(buffers)))
@@ -59,3 +67,4 @@ class Extension:
         self.server.stdin.flush()
         for buffer in buffers:
             assert self.server.stdout.readinto(buffer) == len(buffer), "the NEON kernels crashed"
+        return result

@@ -28,6 +28,18 @@ class _Counting:
         self.launches += name == self.name
         self.extension.weights(name, *call)
 
+    def linear(self, name, *call):
+        self.launches += name == self.name
+        return self.extension.linear(name, *call)
+
+    def run_layer(self, name, *call):
+        self.launches += name == self.name
+        return self.extension.run_layer(name, *call)
+
+    def move_heads(self, name, *call):
+        self.launches += name == self.name
+        self.extension.move_heads(name, *call)
+
 
 @contextlib.contextmanager
 def using(extension, name):

@@ -18,8 +18,11 @@ class Lookahead {
   }
 
   // Asks for about as many bytes as can arrive during this many multiply-adds.
-  FASTATTN_NOINLINE void fetch_during(int multiply_adds) {
-    for (int bytes = multiply_adds / 4; bytes > 0 && is_pending();) {
+  void fetch_during(int multiply_adds) { fetch(multiply_adds / 4); }
+
+  // Asks for whole lines, until they come to this many bytes.
+  FASTATTN_NOINLINE void fetch(int bytes) {
+    while (bytes > 0 && is_pending()) {
       Matrix& rows = queue_[next_];
       const int width = rows.lanes * size_of(rows.dtype);
       const bool is_ragged = (uintptr_t(rows.data) | uintptr_t(rows.line_step)) % kCacheLine != 0;

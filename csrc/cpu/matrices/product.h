@@ -121,30 +121,32 @@ FASTATTN_INLINE void store_integer_sums(const Product& p, int row, int column,
   }
 }
 
-template <Word kWord, int kRows, int kVectors>
-FASTATTN_INLINE void multiply_block(const Product& p, int row, int column) {
-  Vec sums[kRows][kVectors];
+// The micro-kernel: a block of the product, which stays in the registers.
+template <Word kWord, class T, int kRows, int kVectors>
+FASTATTN_INLINE void sum_block(Left left, Lines<const T> right, int depth,
+                               Vec (&sums)[kRows][kVectors]) {
   FASTATTN_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] = zero();
-
-  const int64_t row_step = p.left.row_step, depth_step = p.left.depth_step, pitch = p.right.pitch;
-  const Real* left = p.left.words + row * row_step;
-  const Real* right = p.right.data + column;
-  const int depth = p.depth;
   for (int step = 0; step < depth; ++step) {
     Vec line[kVectors];
     FASTATTN_UNROLL
-    for (int v = 0; v < kVectors; ++v) line[v] = load(right + v * kLanes);
+    for (int v = 0; v < kVectors; ++v) line[v] = load(right.data + v * kLanes);
     FASTATTN_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Vec word = splat(left[r * row_step]);
+      const Vec word = splat(left.words[r * left.row_step]);
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] = dot_words<kWord>(word, line[v], sums[r][v]);
     }
-    left += depth_step;
-    right += pitch;
+    left.words += left.depth_step;
+    right.data += right.pitch;
   }
+}
 
+template <Word kWord, int kRows, int kVectors>
+FASTATTN_INLINE void multiply_block(const Product& p, int row, int column) {
+  Vec sums[kRows][kVectors];
+  sum_block<kWord>({p.left.words + row * p.left.row_step, p.left.row_step, p.left.depth_step},
+                   Lines<const Real>{p.right.data + column, p.right.pitch}, p.depth, sums);
   if constexpr (kWord != Word::kFloat) return store_integer_sums<kWord>(p, row, column, sums);
   const int64_t result_pitch = p.result.pitch;
   Real* result = p.result.data + row * result_pitch + column;

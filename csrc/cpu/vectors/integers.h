@@ -5,6 +5,7 @@
 //   pack_halves(low, high)    the low 16 bits of each lane of `low`, under those of `high`
 //   pack_bytes(low, high)     likewise with 8 bits; the upper half of each lane is unspecified
 //   store_halves, store_bytes stores the low 16 or 8 bits of each lane, densely
+//   load_as_halves(bytes)     two signed bytes a lane, each widened to 16 bits (x86 only)
 //   dot_halves(a, b, sum)     adds the two products of each lane's signed 16-bit integers
 //   dot_bytes(a, b, sum)      adds the four products of each lane's bytes; b's are signed
 //
@@ -24,6 +25,9 @@ FASTATTN_INLINE __m512i as_integers(Vec x) { return _mm512_castps_si512(x.v); }
 FASTATTN_INLINE Vec as_vec(__m512i x) { return {_mm512_castsi512_ps(x)}; }
 FASTATTN_INLINE Vec square_root(Vec x) { return {_mm512_sqrt_ps(x.v)}; }
 FASTATTN_INLINE Vec from_integers(Vec x) { return {_mm512_cvtepi32_ps(as_integers(x))}; }
+FASTATTN_INLINE Vec load_as_halves(const int8_t* p) {
+  return as_vec(_mm512_cvtepi8_epi16(load_32_bytes(p)));
+}
 
 template <int kBits>
 FASTATTN_INLINE Vec pack(Vec low, Vec high) {
@@ -67,6 +71,9 @@ FASTATTN_INLINE __m256i as_integers(Vec x) { return _mm256_castps_si256(x.v); }
 FASTATTN_INLINE Vec as_vec(__m256i x) { return {_mm256_castsi256_ps(x)}; }
 FASTATTN_INLINE Vec square_root(Vec x) { return {_mm256_sqrt_ps(x.v)}; }
 FASTATTN_INLINE Vec from_integers(Vec x) { return {_mm256_cvtepi32_ps(as_integers(x))}; }
+FASTATTN_INLINE Vec load_as_halves(const int8_t* p) {
+  return as_vec(_mm256_cvtepi8_epi16(load_16_bytes(p)));
+}
 FASTATTN_INLINE Vec pack_halves(Vec low, Vec high) {
   return as_vec(
       _mm256_blend_epi16(as_integers(low), _mm256_slli_epi32(as_integers(high), 16), 0xAA));

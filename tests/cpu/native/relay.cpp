@@ -22,8 +22,13 @@ Processor detect_processor() {
   return found;
 }
 
-const Kernels neon::kKernels{"neon", [](const Call& call) { relay({false, call, {}}); },
-                             [](const Call& call, const Gradients& g) { relay({true, call, g}); }};
+const Kernels neon::kKernels{
+    "neon", [](const Call& call) { relay({Request::kForward, call}); },
+    [](const Call& call, const Gradients& g) { relay({Request::kBackward, call, g}); }};
+const LayerKernels neon::kLayerKernels{
+    [](const LinearCall& call) { relay({Request::kLinear, {}, {}, call}); },
+    [](const HeadsCall& call) { relay({Request::kMoveHeads, {}, {}, {}, call}); }};
+const LayerKernels portable::kLayerKernels{};
 const Kernels portable::kKernels{"portable"};
 const Kernels portable_fp64::kKernels = portable::kKernels;
 

@@ -42,11 +42,11 @@ void serve_one() {
   Request request;
   std::memcpy(&request, ours, sizeof request);
   request.call.has_dot_products &= detect_processor().neon_dot;
-  if (request.is_backward) {
+  if (request.kernel == Request::kForward) neon::kKernels.forward(request.call);
+  if (request.kernel == Request::kBackward)
     neon::kKernels.backward(request.call, request.gradients);
-  } else {
-    neon::kKernels.forward(request.call);
-  }
+  if (request.kernel == Request::kLinear) neon::kLayerKernels.linear(request.linear);
+  if (request.kernel == Request::kMoveHeads) neon::kLayerKernels.move_heads(request.heads);
   for (const std::vector<char>& buffer : buffers) fwrite(buffer.data(), 1, buffer.size(), stdout);
   fflush(stdout);
 }

@@ -2,13 +2,16 @@
 #pragma once
 
 #include "cpu/api.h"
+#include "cpu/layers/api.h"
 
 namespace fastattn::cpu {
 
 struct Request {
-  bool is_backward;
+  enum { kForward, kBackward, kLinear, kMoveHeads } kernel;
   Call call;
   Gradients gradients;
+  LinearCall linear;
+  HeadsCall heads;
 };
 
 }  // namespace fastattn::cpu

@@ -1,5 +1,6 @@
 // Stands in for processor.cpp and the portable kernels in the build that simulates AVX-512.
 #include "cpu/api.h"
+#include "cpu/layers/api.h"
 #include "cpu/runtime/processor.h"
 
 namespace fastattn::cpu {
@@ -11,6 +12,7 @@ Processor detect_processor() {
 }
 
 const Kernels portable::kKernels{"portable", nullptr, nullptr, nullptr, nullptr};
+const LayerKernels portable::kLayerKernels{};
 const Kernels portable_fp64::kKernels = portable::kKernels;
 
 }  // namespace fastattn::cpu

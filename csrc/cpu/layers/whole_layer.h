@@ -1,0 +1,158 @@
+// Runs the blocks of a layer one after another, with no Python and no tensor between the kernels.
+#pragma once
+
+#include <memory>
+
+#include "cpu/layers/arguments.h"
+#include "cpu/runtime/runtime.h"
+
+namespace fastattn::cpu {
+
+// Takes (x, a `Layer`, an `Attention` for each block but the last), and allocates the result.
+class WholeLayer {
+ public:
+  py::object out;
+
+  template <class F>
+  WholeLayer(const py::handle* arguments, F kernels_for) {
+    const py::handle layer = arguments[1], attentions = arguments[2];
+    count_ = int(checked(PyTuple_Size(layer.ptr())));
+    if (count_ > kMostBlocks || checked(PyTuple_Size(attentions.ptr())) != count_ - 1) {
+      refuse("ArgumentValueError", "a layer has up to three blocks, and all but the last attend");
+    }
+    const Operand input("the input", arguments[0]);
+    View x = input.rows(copy_);
+    for (int i = 0; i < count_; ++i) {
+      Block& block = blocks_[i];
+      PyObject* const* projections = members_of<2>(PyTuple_GET_ITEM(layer.ptr(), i));
+      block.inner = read_projection(projections[0], x);
+      View mixed = block.inner.out;
+      if (i + 1 < count_) {
+        mixed = read_attention(PyTuple_GET_ITEM(attentions.ptr(), i), block);
+        block.kernels = kernels_for(block.attention);
+      }
+      block.outer = read_projection(projections[1], mixed);
+      if (block.outer.out.size[3] != x.size[3]) input.refuse_shape("as wide as a block's result");
+      block.outer.residual = x;
+      if (i + 1 < count_) x = block.outer.out = with_memory(block.outer.out);
+    }
+    out = new_result(input, blocks_[count_ - 1].outer.out);
+  }
+
+  void run(const LayerKernels& kernels, int threads, bool has_dot_products) {
+    for (int i = 0; i < count_; ++i) {
+      Block& block = blocks_[i];
+      block.inner.threads = block.outer.threads = threads;
+      block.heads.threads = block.attention.threads = threads;
+      block.inner.has_dot_products = block.outer.has_dot_products = has_dot_products;
+      if (i + 1 == count_) return feed_forward(kernels, block.inner, block.outer);
+      kernels.linear(block.inner);
+      if (block.moves_heads) kernels.move_heads(block.heads);
+      block.kernels->forward(block.attention);
+      kernels.linear(block.outer);
+    }
+  }
+
+ private:
+  static constexpr int kMostBlocks = 3;
+
+  struct Block {
+    LinearCall inner, outer;
+    bool moves_heads = false;
+    HeadsCall heads;
+    Call attention;
+    const Kernels* kernels = nullptr;
+  };
+
+  View with_memory(View rows) {
+    const int64_t count = rows.size[2] * rows.size[3];
+    memory_[allocations_].reset(allocate(count, bytes_of(rows.dtype)));
+    rows.data = memory_[allocations_++].get();
+    return rows;
+  }
+
+  // The features of `rows` from `first` on, as heads in the shape of `like`.
+  static View as_heads(const View& rows, int64_t first, const View& like, int64_t heads) {
+    const int64_t length = like.size[2], dim = like.size[3], width = rows.size[3];
+    return {narrowed(rows, 3, first, 0).data,
+            rows.dtype,
+            {like.size[0], heads, length, dim},
+            {like.size[0] > 1 ? length * width : 0, heads > 1 ? dim : 0, length > 1 ? width : 0,
+             dim > 1}};
+  }
+
+  // Gives the rows that attention writes.
+  View read_attention(py::handle object, Block& block) {
+    PyObject* const* members = members_of<5>(object);
+    Problem& p = block.attention.problem = read_problem(members[0]);
+    const View projected = block.inner.out = with_memory(block.inner.out);
+    const int64_t q_width = int64_t(p.heads) * p.head_dim,
+                  k_width = int64_t(p.kv_heads) * p.head_dim;
+    const bool has_keys = projected.size[3] == q_width + 2 * k_width;
+    block.moves_heads = members[2] != Py_None || members[3] != Py_None || members[4] != Py_None;
+    if (p.q.size[0] * p.q.size[2] != projected.size[2] || p.q.dtype != projected.dtype ||
+        p.value_dim != p.head_dim || p.page_table || p.k_scales ||
+        !(has_keys ||
+          (projected.size[3] == q_width && !block.moves_heads && members[1] != Py_None))) {
+      refuse("ArgumentValueError", "a block's attention was planned for other heads or rows");
+    }
+    const View q = as_heads(projected, 0, p.q, p.heads);
+    View k, v;
+    if (has_keys) {
+      k = as_heads(projected, q_width, p.q, p.kv_heads);
+      v = as_heads(projected, q_width + k_width, p.q, p.kv_heads);
+    }
+    if (block.moves_heads) block.heads = read_heads_call({q, k, v}, members + 2);
+    if (members[1] != Py_None) {
+      PyObject* const* stored = members_of<3>(members[1]);
+      k = read_stored(stored[0], read_integer(stored[2]), p.k);
+      v = read_stored(stored[1], read_integer(stored[2]), p.v);
+    } else if (members[4] != Py_None || p.k.size[2] != p.q.size[2]) {
+      refuse("ArgumentValueError", "attention was planned for keys other than the projected ones");
+    }
+    p.q = q, p.k = k, p.v = v;
+    const View mixed =
+        with_memory({nullptr, q.dtype, {1, 1, projected.size[2], q_width}, {0, 0, q_width, 1}});
+    block.attention.out = as_heads(mixed, 0, q, p.heads);
+    return mixed;
+  }
+
+  static View read_stored(py::handle object, int64_t first, const View& like) {
+    View view = read_heads("a cache", object);
+    if (view.dtype != like.dtype || view.size[0] < like.size[0] || view.size[1] != like.size[1] ||
+        first < 0 || first > view.size[2] - like.size[2] || view.size[3] != like.size[3]) {
+      Operand("a cache", object).refuse_shape("fit for the keys that attention was planned for");
+    }
+    view.size[0] = like.size[0];
+    if (view.size[0] == 1) view.stride[0] = 0;
+    return narrowed(view, 2, first, like.size[2]);
+  }
+
+  // In parts whose hidden features stay in the cache.
+  void feed_forward(const LayerKernels& kernels, LinearCall up, LinearCall down) {
+    const View x = up.x, result = down.out;
+    const int64_t rows = x.size[2], parts = greater<int64_t>(rows / (256 * up.threads), 1);
+    const int64_t step = ceil_div(rows, 64 * parts) * 64;
+    up.out.size[2] = lesser(step, rows);
+    const View hidden = with_memory(up.out);
+    for (int64_t first = 0; first < rows; first += step) {
+      const int64_t count = lesser(step, rows - first);
+      up.x = down.residual = narrowed(x, 2, first, count);
+      up.out = down.x = narrowed(hidden, 2, 0, count);
+      down.out = narrowed(result, 2, first, count);
+      kernels.linear(up);
+      kernels.linear(down);
+    }
+  }
+
+  struct Release {
+    void operator()(void* memory) const { release(memory); }
+  };
+
+  int count_, allocations_ = 0;
+  Block blocks_[kMostBlocks];
+  std::unique_ptr<void, Release> memory_[3 * kMostBlocks];
+  py::object copy_;
+};
+
+}  // namespace fastattn::cpu
