@@ -25,7 +25,7 @@ import torch
 import transformers
 
 from fastattn.cli.options import positive
-from fastattn.models import GenerationConfig, TextModel, fixed_weights, scoring
+from fastattn.models import GenerationConfig, TextModel, scoring
 from fastattn.models.config import TRANSFORMERS_NAMES
 from fastattn.models.training.data import ParallelText, read_parallel
 
@@ -103,12 +103,10 @@ def with_ctranslate2(name: str, batch_size: int, precision: str) -> Generate:
 _worker: dict[str, Any] = {}  # of a contender's process
 
 
-def _start_worker(make: Callable[[], Generate], has_fixed_weights: bool) -> None:
+def _start_worker(make: Callable[[], Generate]) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "the limit on new tokens")
-    _worker["block"] = fixed_weights() if has_fixed_weights else contextlib.nullcontext()
-    _worker["block"].__enter__()
     _worker["generate"] = make()
 
 
@@ -117,9 +115,9 @@ def _generate_in_worker(lines: list[str], settings: GenerationConfig) -> list[st
 
 
 @contextlib.contextmanager
-def in_own_process(make: Callable[[], Generate], has_fixed_weights: bool) -> Iterator[Generate]:
+def in_own_process(make: Callable[[], Generate]) -> Iterator[Generate]:
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, _start_worker, (make, has_fixed_weights)) as pool:
+    with ProcessPoolExecutor(1, context, _start_worker, (make,)) as pool:
         yield lambda lines, settings: pool.submit(_generate_in_worker, lines, settings).result()
 
 
@@ -177,7 +175,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--turns", type=positive, default=3)
     add("--beams", type=positive, nargs="+", default=[1, 4])
     add("--batch-size", type=positive, default=25)
-    add("--fixed-weights", action="store_true", help="pack our fp32 weights once, not each call")
     return parser.parse_args()
 
 
@@ -198,8 +195,7 @@ def main() -> None:
             makers["transformers"] = partial(with_transformers, args.model, args.batch_size)
         with contextlib.ExitStack() as processes:
             contenders = {
-                name: processes.enter_context(in_own_process(make, args.fixed_weights))
-                for name, make in makers.items()
+                name: processes.enter_context(in_own_process(make)) for name, make in makers.items()
             }
             for work in workloads(args, text):
                 compare(contenders, work, args.turns)

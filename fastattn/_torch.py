@@ -168,9 +168,11 @@ nested_strides = _find("torch:Tensor._nested_tensor_strides", _NESTED)
 nested_view = _find("torch:_nested_view_from_buffer", _NESTED)
 safe_softmax = _find("torch:ops.aten._safe_softmax.default", "attention weights")
 reset_attention = _find("torch.nn:MultiheadAttention._reset_parameters", "num_kv_heads")
-fused_encoder_layer = _find("torch:_transformer_encoder_layer_fwd", "a patched encoder in eval")
+fused_encoder_layer = _find("torch:_transformer_encoder_layer_fwd", "a patched encoder on a GPU")
 # A module's tables by name. They are read several times faster than its attributes.
 children_of, parameters_of = operator.attrgetter("_modules"), operator.attrgetter("_parameters")
+PART_TABLES = "_parameters", "_modules"
+FORWARD_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"
 
 # The encoder-decoder
 
@@ -178,10 +180,6 @@ foreach_add_ = _find("torch:_foreach_add_", "the Muon optimiser")
 foreach_lerp = _find("torch:_foreach_lerp", "the Muon optimiser")
 foreach_lerp_ = _find("torch:_foreach_lerp_", "the Muon optimiser")
 foreach_mul_ = _find("torch:_foreach_mul_", "the Muon optimiser")
-onednn_int8_linear = _find("torch:ops.onednn.qlinear_pointwise.default", "8-bit weights")
-onednn_pack_int8_weight = _find("torch:ops.onednn.qlinear_prepack", "8-bit weights")
-onednn_linear = _find("torch:ops.mkldnn._linear_pointwise.default", "generation")
-onednn_pack_weight = _find("torch:ops.mkldnn._reorder_linear_weight", "generation")
 
 # The call path
 

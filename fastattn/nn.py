@@ -1,6 +1,6 @@
 """torch's `MultiheadAttention` on our kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,12 @@ from torch.nn import Parameter
 from fastattn import _torch
 from fastattn.core import checks, torch_masks
 from fastattn.core.arguments import Packing
-from fastattn.host import route
+from fastattn.host import marks, route
+from fastattn.layers import product
+from fastattn.layers.description import Weight
+
+# The key padding mask, the attention mask, and whether that is the causal one.
+Masks = tuple[Tensor | None, Tensor | None, bool]
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -107,26 +112,30 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
         """Views (...,heads,head dim) of as few products as the inputs allow."""
-        heads, kv_heads, head_dim = self.num_heads, self.num_kv_heads, self.head_dim
-        weight, bias = self.in_proj_weight, self.in_proj_bias
-        if weight is not None and query is key and key is value:
-            stacked = torch.unflatten(F.linear(query, weight, bias), -1, (-1, head_dim))
-            return stacked.split_with_sizes((heads, kv_heads, kv_heads), -2)
-        if weight is not None and key is value:
-            inputs, widths = [query, key], [heads * head_dim, 2 * kv_heads * head_dim]
-        else:
-            inputs = [query, key, value]
-            widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
-        if weight is None:
-            weights: Any = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        else:
-            weights = weight.split_with_sizes(widths)
-        biases = [None] * len(inputs) if bias is None else bias.split_with_sizes(widths)
-        parts = [
-            torch.unflatten(F.linear(*each), -1, (-1, head_dim))
-            for each in zip(inputs, weights, biases, strict=True)
-        ]
-        return parts if len(parts) == 3 else (parts[0], *parts[1].chunk(2, -2))
+        if self.in_proj_weight is not None and query is key and key is value:
+            return self._split(_linear(self, "in_proj_weight", query, self.in_proj_bias))
+        if self.in_proj_weight is not None and key is value:
+            return self._project_part(query, "q"), *self._project_memory(key)
+        return [self._project_part(x, part) for x, part in ((query, "q"), (key, "k"), (value, "v"))]
+
+    def _project_memory(self, memory: Tensor) -> Sequence[Tensor]:
+        return self._project_part(memory, "kv").chunk(2, -2)
+
+    def _project_part(self, x: Tensor, part: str) -> Tensor:
+        keys, values = self.embed_dim, self.embed_dim + self.num_kv_heads * self.head_dim
+        bounds = {"q": (0, keys), "k": (keys, values), "v": (values, None), "kv": (keys, None)}
+        rows, bias = slice(*bounds[part]), self.in_proj_bias
+        if self.in_proj_weight is not None:
+            return self._heads(_linear(self, "in_proj_weight", x, bias, rows))
+        bias = None if bias is None else bias[rows]
+        return self._heads(_linear(self, f"{part}_proj_weight", x, bias))
+
+    def _heads(self, features: Tensor) -> Tensor:
+        return torch.unflatten(features, -1, (-1, self.head_dim))
+
+    def _split(self, stacked: Tensor) -> Sequence[Tensor]:
+        heads = self.num_heads, self.num_kv_heads, self.num_kv_heads
+        return self._heads(stacked).split_with_sizes(heads, -2)
 
     def _with_extra_keys(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         def extended(tensor: Tensor, learnt: Tensor | None) -> Tensor:
@@ -161,7 +170,7 @@ def _stay_in_use(module: torch.nn.Module, args: Any) -> None:
 def _forward(
     module: MultiheadAttention,
     inputs: tuple[Tensor, Tensor, Tensor],
-    masks: tuple[Tensor | None, Tensor | None, bool],
+    masks: Masks,
     need_weights: bool,
     average_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
@@ -169,9 +178,22 @@ def _forward(
     if query.is_nested or key.is_nested or value.is_nested:
         return _forward_nested(module, inputs, masks, need_weights, average_weights)
     module._check_inputs(query, key, value)
-    is_batched = query.dim() == 3
+    qkv = module._project(query, key, value)
+    out, weights = attend_heads(module, qkv, masks, need_weights, average_weights)
+    return project_output(module, out), weights
+
+
+def attend_heads(
+    module: Any,
+    qkv: Sequence[Tensor],
+    masks: Masks,
+    need_weights: bool = False,
+    average_weights: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """From the results of `_project` to the input of `out_proj`, with the weights if asked."""
+    q, k, v = qkv
+    is_batched = q.dim() == 4
     length_first = is_batched and not module.batch_first
-    q, k, v = module._project(query, key, value)
     if not is_batched:
         q, k, v = q[None], k[None], v[None]
     if length_first:
@@ -195,15 +217,37 @@ def _forward(
     else:
         out = route.attend(module, q, k, v, options, is_converted=is_converted)
     out = (out.permute(2, 0, 1, 3) if length_first else out.transpose(1, 2)).flatten(2)
-    projection = module.out_proj
-    out = F.linear(out, projection.weight, projection.bias)
     return out if is_batched else out[0], weights
+
+
+def project_output(module: Any, out: Tensor) -> Tensor:
+    projection = module.out_proj
+    return _linear(module, "weight", out, projection.bias, owner=projection)
+
+
+def _linear(
+    module: Any,
+    name: str,
+    x: Tensor,
+    bias: Tensor | None,
+    rows: slice | None = None,
+    owner: Any = None,
+) -> Tensor:
+    owner = module if owner is None else owner
+    weight = getattr(owner, name)
+    if not module._was_converted or marks.weights_of(module):
+        return product.of_module(owner, name, x, weight, bias, rows)
+    return (
+        F.linear(x, weight, bias)
+        if rows is None
+        else F.linear(x, *Weight(weight, bias).rows(rows)[:2])
+    )
 
 
 def _forward_nested(
     module: MultiheadAttention,
     inputs: tuple[Any, Any, Any],
-    masks: tuple[Tensor | None, Tensor | None, bool],
+    masks: Masks,
     need_weights: bool,
     average_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
@@ -222,25 +266,40 @@ def _forward_nested(
             "a nested query must be strided (batch, length, width) and be the key and value too, "
             "with batch_first and no masks or added keys"
         )
+
+    def attend(tokens: Tensor, packing: Packing) -> Tensor | None:
+        q, k, v = module._project(tokens, tokens, tokens)
+        if route.why_torch(q, k, v, "unfused"):
+            return None
+        return project_output(module, attend_packed(module, (q, k, v), packing))
+
+    out = None if need_weights else on_nested_tokens(nested, attend)
+    if out is not None:
+        return out, None
+    return torch.nn.MultiheadAttention.forward(
+        module, nested, nested, nested, None, need_weights, None, average_weights
+    )
+
+
+def on_nested_tokens(
+    nested: Any, function: Callable[[Tensor, Packing], Tensor | None]
+) -> Tensor | None:
+    """Applies a function of packed (T,width) tokens to a strided nested tensor. None stays None."""
     nested = nested.contiguous()
-    tokens = nested.values().view(-1, module.embed_dim)
-    q, k, v = module._project(tokens, tokens, tokens)
-    if need_weights or route.why_torch(q, k, v, "unfused"):
-        return torch.nn.MultiheadAttention.forward(
-            module, nested, nested, nested, None, need_weights, None, average_weights
-        )
-    sizes = _torch.nested_sizes(nested)
+    sizes, width = _torch.nested_sizes(nested), nested.size(2)
     edges, longest = F.pad(sizes[:, 0].cumsum(0), (1, 0)), int(sizes[:, 0].max())
-    out = attend_packed(module, (q, k, v), Packing(edges, edges, longest, longest))
-    strides, offsets = _torch.nested_strides(nested), edges[:-1] * module.embed_dim
-    return _torch.nested_view(out.flatten(), sizes, strides, offsets), None
+    out = function(nested.values().view(-1, width), Packing(edges, edges, longest, longest))
+    if out is None:
+        return None
+    strides, offsets = _torch.nested_strides(nested), edges[:-1] * width
+    return _torch.nested_view(out.flatten(), sizes, strides, offsets)
 
 
 def attend_packed(
     module: Any, qkv: Sequence[Tensor], packing: Packing, causal: bool = False
 ) -> Tensor:
-    """A module's (T,width) output for a packed batch, from the (T,H,D) results of `_project`."""
+    """As `attend_heads`, for the (T,H,D) heads of a packed batch."""
     q, k, v = (x.transpose(0, 1)[None] for x in qkv)
     options = {"causal": causal, "dropout_p": module.dropout if module.training else 0.0}
     out = route.attend(module, q, k, v, options, packing, module._was_converted)
-    return F.linear(out[0].transpose(0, 1).flatten(1), module.out_proj.weight, module.out_proj.bias)
+    return out[0].transpose(0, 1).flatten(1)

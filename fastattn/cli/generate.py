@@ -15,7 +15,7 @@ import torch
 
 from fastattn import files
 from fastattn.cli import display, model_options, options
-from fastattn.models import GenerationConfig, TextModel, fixed_weights
+from fastattn.models import GenerationConfig, TextModel
 from fastattn.models.generation.scheduler import BATCH_SIZE
 from fastattn.models.text_model import max_characters
 from fastattn.text import arriving_lines
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
             hidden=found.lines is None or (not args.output and sys.stdout.isatty())
         )
         advance = functools.partial(bar.advance, bar.add_task("lines", total=found.lines))
-        with bar, fixed_weights() if found.lines != 1 else contextlib.nullcontext():
+        with bar:
             for piece in _answers(args, model, found, advance):
                 write(piece.encode())
 

@@ -9,7 +9,6 @@ from torch.compiler import is_compiling
 from fastattn import _torch
 from fastattn.dropin import callers, checkpoints, hook, switch
 from fastattn.dropin.compiling import CompiledScope
-from fastattn.dropin.encoder_layer import TransformerEncoderLayer
 from fastattn.host import marks, subclasses
 from fastattn.host.scope import Scope
 from fastattn.host.subclasses import class_of, set_class
@@ -32,14 +31,8 @@ def convert(module: Any, calls_sdpa: bool) -> None:
             subclasses.add(module, with_our_sdpa_around_hooks)
 
 
-def convert_encoder_layer(layer: torch.nn.TransformerEncoderLayer) -> None:
-    set_class(layer, TransformerEncoderLayer)
-
-
 def restore(module: Any) -> None:
     subclasses.remove(module)
-    if class_of(module) is TransformerEncoderLayer:
-        set_class(module, torch.nn.TransformerEncoderLayer)
     if vars(module).pop("_was_converted", False):
         del module.num_kv_heads
         _torch.remove_forward_pre_hook(module, _stay_in_use)

@@ -1,7 +1,6 @@
 """The table of the transformers architectures that we know: which submodule plays which part.
 
-In each, only attention mixes tokens, and only position ids say where a token stands. It does not
-import transformers.
+Their layers can run fused, and most can be unpadded. It does not import transformers.
 """
 
 import functools
@@ -21,6 +20,7 @@ class Block(NamedTuple):
     norm_before: str | None = None
     norm_after: str | None = None  # of the block's result
     norm_of_sum: str | None = None
+    gain: str | None = None  # a number or a parameter that multiplies the block's result
 
 
 class Layout(NamedTuple):
@@ -32,13 +32,24 @@ class Layout(NamedTuple):
     activation: str
     is_gated: bool = False
     qk_norms: tuple[str, ...] = ()
+    cross_attention: Block | None = None
+    # These three name attributes of the attention module.
+    rotates: bool | str = False  # whether it applies rotary positions
+    scale: str | None = "scaling"  # None for 1 / sqrt(head dim)
+    softcap: str | None = None
+    norm_weight_offset: float = 0.0  # of its RMSNorm
+    has_interface: bool = True  # whether it looks its attention function up by name
+    returns_tuple: bool = False
+    clamps_fp16: bool = False
 
 
 class Family(NamedTuple):
     """One architecture. The classes are named as in its `modeling_` file."""
 
     package: str
-    stack: str  # the base model
+    # The base model, if it can be unpadded: only attention mixes its tokens, and only position ids
+    # say where one stands.
+    stack: str | None
     layer: str
     attention: str
     layers: str  # the path of the stack's list of layers
@@ -86,6 +97,8 @@ _MODERNBERT = Layout(
     Block(("mlp.Wi",), "mlp.Wo", "mlp_norm"),
     "mlp.act",
     is_gated=True,
+    rotates=True,
+    scale=None,
 )
 
 _QKV = _paths("self_attn", "q_proj k_proj v_proj"), "self_attn.o_proj"
@@ -97,8 +110,14 @@ _LLAMA = Layout(
     Block(*_MLP, "post_attention_layernorm"),
     "mlp.act_fn",
     is_gated=True,
+    rotates=True,
 )
-_GEMMA2 = _LLAMA._replace(
+_GRANITE = _LLAMA._replace(
+    attention=_LLAMA.attention._replace(gain="residual_multiplier"),
+    feed_forward=_LLAMA.feed_forward._replace(gain="residual_multiplier"),
+)
+_GEMMA = _LLAMA._replace(norm_weight_offset=1.0)
+_GEMMA2 = _GEMMA._replace(
     attention=Block(*_QKV, "input_layernorm", "post_attention_layernorm"),
     feed_forward=Block(*_MLP, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
 )
@@ -111,6 +130,54 @@ _PHI3 = _LLAMA._replace(
     attention=_LLAMA.attention._replace(inputs=("self_attn.qkv_proj",)),
     feed_forward=_LLAMA.feed_forward._replace(inputs=("mlp.gate_up_proj",)),
     activation="mlp.activation_fn",
+)
+
+
+def _attention(module: str, output: str, norm: str, gain: str | None = None) -> Block:
+    return Block(_paths(module, "q_proj k_proj v_proj"), f"{module}.{output}", norm, gain=gain)
+
+
+_MPNET = _BERT._replace(
+    attention_module="attention.attn",
+    attention=Block(
+        _paths("attention.attn", "q k v"), "attention.attn.o", norm_of_sum="attention.LayerNorm"
+    ),
+    scale=None,
+    has_interface=False,
+    returns_tuple=True,
+)
+_GPT2 = Layout(
+    "attn",
+    Block(("attn.c_attn",), "attn.c_proj", "ln_1"),
+    Block(("mlp.c_fc",), "mlp.c_proj", "ln_2"),
+    "mlp.act",
+)
+_WHISPER = Layout(
+    "self_attn",
+    _attention("self_attn", "out_proj", "self_attn_layer_norm"),
+    Block(("fc1",), "fc2", "final_layer_norm"),
+    "activation_fn",
+)
+_WHISPER_ENCODER = _WHISPER._replace(clamps_fp16=True)
+_WHISPER_DECODER = _WHISPER._replace(
+    cross_attention=_attention("encoder_attn", "out_proj", "encoder_attn_layer_norm")
+)
+_FC = ("mlp.fc1",), "mlp.fc2"
+_VIT = Layout(
+    "attention",
+    _attention("attention", "o_proj", "layernorm_before"),
+    Block(*_FC, "layernorm_after"),
+    "mlp.activation_fn",
+)
+_CLIP = _VIT._replace(
+    attention_module="self_attn",
+    attention=_attention("self_attn", "out_proj", "layer_norm1"),
+    feed_forward=Block(*_FC, "layer_norm2"),
+    scale="scale",
+)
+_DINOV2 = _VIT._replace(
+    attention=_attention("attention", "o_proj", "norm1", "layer_scale1.lambda1"),
+    feed_forward=Block(*_FC, "norm2", gain="layer_scale2.lambda1"),
 )
 
 
@@ -146,19 +213,32 @@ FAMILIES = (
         "layers",
         _MODERNBERT,
     ),
-    _like_llama("gemma", "Gemma"),
-    _like_llama("gemma2", "Gemma2", _GEMMA2),
+    _like_llama("gemma", "Gemma", _GEMMA),
+    _like_llama("gemma2", "Gemma2", _GEMMA2._replace(softcap="attn_logit_softcapping")),
     _like_llama("gemma3", "Gemma3", _GEMMA2._replace(qk_norms=_QK_NORMS), "TextModel"),
-    _like_llama("granite", "Granite"),
+    _like_llama("granite", "Granite", _GRANITE),
     _like_llama("llama", "Llama"),
     _like_llama("mistral", "Mistral"),
     _like_llama("olmo2", "Olmo2", _OLMO2),
     _like_llama("phi3", "Phi3", _PHI3),
     _like_llama("qwen2", "Qwen2"),
     _like_llama("qwen3", "Qwen3", _LLAMA._replace(qk_norms=_QK_NORMS)),
-    _like_llama("smollm3", "SmolLM3"),
+    _like_llama("smollm3", "SmolLM3", _LLAMA._replace(rotates="use_rope")),
+    Family("clip", None, "CLIPEncoderLayer", "CLIPAttention", "", _CLIP),
+    Family("dinov2", None, "Dinov2Layer", "Dinov2Attention", "", _DINOV2),
+    Family("gpt2", None, "GPT2Block", "GPT2Attention", "", _GPT2),
+    Family("mpnet", None, "MPNetLayer", "MPNetSelfAttention", "", _MPNET),
+    Family("vit", None, "ViTLayer", "ViTAttention", "", _VIT),
+    Family("whisper", None, "WhisperEncoderLayer", "WhisperAttention", "", _WHISPER_ENCODER),
+    Family("whisper", None, "WhisperDecoderLayer", "WhisperAttention", "", _WHISPER_DECODER),
 )
-_BY_STACK = {(family.source, family.stack): family for family in FAMILIES}
+UNPADDED = tuple(family for family in FAMILIES if family.stack)
+_BY_STACK = {(family.source, family.stack): family for family in UNPADDED}
+_BY_LAYER = {(family.source, family.layer): family for family in FAMILIES}
+
+
+def family_of_layer(kind: type) -> Family | None:
+    return _BY_LAYER.get((kind.__module__, kind.__name__))
 
 
 @functools.lru_cache(1024)
@@ -173,6 +253,5 @@ def part_at(module: Any, path: str) -> Any:
     for name in path.split("."):
         if not isinstance(module, Module):
             return None
-        child = children_of(module).get(name)
-        module = module.__dict__.get(name) if child is None else child
+        module = module.__dict__.get(name, children_of(module).get(name))
     return module

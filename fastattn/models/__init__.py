@@ -2,8 +2,7 @@
 
 import sys
 
-from fastattn.models.architecture import layers, linear, stacks
-from fastattn.models.architecture.linear import fixed_weights
+from fastattn.models.architecture import layers, stacks
 from fastattn.models.architecture.stacks import Encoder
 from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.model import Transformer
@@ -15,10 +14,9 @@ __all__ = [
     "TextModel",
     "Transformer",
     "TransformerConfig",
-    "fixed_weights",
 ]
 
-# A model saved whole by torch.save names the modules of its classes, and these three have moved.
+# A model saved whole by torch.save names the modules of its classes, and these have moved.
 sys.modules[f"{__name__}.layers"] = layers
-sys.modules[f"{__name__}.linear"] = linear
+sys.modules[f"{__name__}.linear"] = sys.modules[f"{__name__}.architecture.linear"] = layers
 sys.modules[f"{__name__}.stacks"] = stacks

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastattn.core import checks
-from fastattn.models.architecture.int8 import refuse_to_save
+from fastattn.models.architecture.layers import refuse_to_save
 from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.config import MAX_BEAMS, GenerationConfig, TransformerConfig, check_choice
 from fastattn.models.generation import scheduler

@@ -6,8 +6,9 @@ from unittest import mock
 import torch
 
 from fastattn import backends
+from fastattn.backends import events
 from fastattn.core.arguments import build_problem
-from fastattn.dropin import encoder_layer
+from fastattn.layers import planned
 from fastattn.reference import chunked
 
 
@@ -39,13 +40,19 @@ def with_gradients(outputs, inputs):
 
 @contextlib.contextmanager
 def watch_kernels():
-    """Records the calls of the CPU back end, which then gets those of tiny encoders too."""
+    """Records the attention calls of the CPU back end. Fused layers then make theirs one by one."""
     cpu, spy = backends.load("cpu"), mock.Mock()
     spy.forward.side_effect, spy.backward.side_effect = cpu.forward, cpu.backward
     spy.weights.side_effect = cpu.weights
+
+    def forward(*args, **kwargs):
+        is_first_use = events._is_muted.get()
+        return (spy.forward.side_effect if is_first_use else spy.forward)(*args, **kwargs)
+
+    no_plans = mock.Mock(**{"call.return_value": None})
     with (
-        mock.patch.multiple(cpu, forward=spy.forward, backward=spy.backward, weights=spy.weights),
-        mock.patch.object(encoder_layer, "MOST_FUSED_SCORES", 0),
+        mock.patch.multiple(cpu, forward=forward, backward=spy.backward, weights=spy.weights),
+        mock.patch.multiple(planned, _DENSE=no_plans, _PACKED=no_plans),
     ):
         yield spy
 

@@ -1,15 +1,16 @@
 import itertools
 import math
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastattn import _torch
+import fastattn
+from fastattn.backends import cpu
 from fastattn.models import GenerationConfig
-from fastattn.models.architecture import linear
 from fastattn.models.generation import prefix_tree, selection
 from fastattn.models.generation.decoding import IncrementalDecoder
 from fastattn.models.generation.prefix_tree import Hypothesis
@@ -142,16 +143,6 @@ def test_best_is_topk(columns, count):
     assert torch.equal(scores.gather(1, places), values)
 
 
-def test_packed_weights_give_the_same_and_never_go_stale():
-    layer, x = linear.Linear(256, 256).requires_grad_(False), torch.randn(5, 256)
-    for _ in range(2):
-        for pack in (False, True):
-            with linear.onednn_products(pack):
-                found = layer(x)
-            torch.testing.assert_close(found, layer(x))
-        layer.weight.data.neg_()
-
-
 def test_generation_is_free_of_dropout_and_restores_the_mode():
     model = tiny_model(dropout=0.5, attention_dropout=0.5, tie_embeddings=False)
     expected = model.generate([[4, 5]], max_new_tokens=8)
@@ -190,16 +181,21 @@ def test_bad_sources_are_refused(sources, message):
         tiny_model().generate(sources)
 
 
-def test_fixed_weights_are_packed_once_and_keep_their_gradients(monkeypatch):
-    model, packed = tiny_model(width=256, feed_forward=8, decoder_layers=1), []
-    expected, pack = model.generate([[4, 5]], max_new_tokens=3), _torch.onednn_pack_weight
-    monkeypatch.setattr(_torch, "onednn_pack_weight", lambda *a: packed.append(a[0]) or pack(*a))
-    with linear.fixed_weights():
-        assert model.generate([[4, 5]], max_new_tokens=3) == expected
-        assert list(model.stream([4, 5], max_new_tokens=3)) == expected[0]
-        uncached(model, [4], [0]).sum().backward()
-    assert 0 < len(packed) == len(set(map(id, packed)))
-    assert all(weight.grad is not None for weight in packed)
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(
+    "options", [{}, {"norm_first": True, "gated": True, "positions": "relative"}]
+)
+def test_steps_run_fused_and_choose_what_the_modules_do(options, beams):
+    model, sources = tiny_model(**options), [[4, 5, 6], [7], [8, 9], [3] * 5]
+    settings = {"beams": beams, "max_new_tokens": 6, "batch_size": 3}
+    with mock.patch.object(cpu, "run_layer", wraps=cpu.run_layer) as in_one_call:
+        found = model.generate(sources, **settings)
+    assert in_one_call.called
+    with fastattn.report() as report:
+        assert model.generate(sources, **settings) == found
+    assert {layer.why_not for layer in report.layers} == {None}
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert model.generate(sources, **settings) == found
 
 
 @given(source_lists, st.sampled_from([{}, {"temperature": 2.0, "seed": 3}]))

@@ -6,6 +6,7 @@ from hypothesis import given
 from torch import nn
 
 from fastattn.backends import choice, cpu
+from fastattn.core import eager
 from fastattn.models import Encoder, Transformer, TransformerConfig
 from fastattn.models.architecture.layers import Dropout
 from fastattn.models.architecture.positions import relative_buckets
@@ -91,7 +92,8 @@ def test_all_attention_runs_on_our_kernels_with_no_square_mask_or_bias(monkeypat
     with torch.no_grad():
         model(ids, ids, ids > 0, ids > 0)
     assert len(problems) == 2 + 2 * 2
-    model.generate([[3, 4, 5], [6]], beams=3, max_new_tokens=4, min_new_tokens=4)
+    with eager.observed():  # which takes attention out of the layers' native calls
+        model.generate([[3, 4, 5], [6]], beams=3, max_new_tokens=4, min_new_tokens=4)
     assert len(problems) == 6 + 2 + 4 * 2 * 2
     # Only a decoding step's self-attention has either, and with a row for each beam at most.
     steps = problems[8::2]

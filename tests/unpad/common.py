@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 import fastattn
+from fastattn.backends import cpu, events
 from fastattn.dropin.unpad import chunks
 
 WIDTH, INNER, VOCABULARY = 32, 48, 96
@@ -71,14 +72,22 @@ def batch(padding="right"):
 @contextlib.contextmanager
 def tokens_seen():
     """How many tokens each feed-forward block gets. A hook would make the model run padded."""
-    counts, linear = [], F.linear
+    counts, linear, run_layer = [], F.linear, cpu.run_layer
+
+    def count(x):
+        if not events._is_muted.get():  # as it is for the comparison at a layer's first use
+            counts.append(x.shape[:-1].numel())
 
     def spy(x, weight, bias=None):
         if weight.shape == (WIDTH, INNER):
-            counts.append(x.shape[:-1].numel())
+            count(x)
         return linear(x, weight, bias)
 
-    with mock.patch.object(F, "linear", spy):
+    def fused_spy(x, *rest):
+        count(x)
+        return run_layer(x, *rest)
+
+    with mock.patch.object(F, "linear", spy), mock.patch.object(cpu, "run_layer", fused_spy):
         yield counts
 
 

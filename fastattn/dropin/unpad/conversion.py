@@ -12,7 +12,7 @@ from fastattn.core import eager
 from fastattn.dropin.unpad import heads, hf_stacks, safeguards, torch_stacks
 from fastattn.hf.switching import transformers_models
 from fastattn.host import subclasses
-from fastattn.host.families import FAMILIES, family_of
+from fastattn.host.families import UNPADDED, family_of
 
 # It takes the module, the call's arguments by name, and the stock forward.
 Runner = Callable[[Any, heads.Arguments, Callable[..., Any]], Any]
@@ -121,7 +121,7 @@ def _stacks_of(module: Any) -> Any:
 
 
 def _supported() -> str:
-    return ", ".join(["nn.TransformerEncoder", *(family.stack for family in FAMILIES)])
+    return ", ".join(["nn.TransformerEncoder", *(str(family.stack) for family in UNPADDED)])
 
 
 def _refuse(module: nn.Module, reason: str) -> NoReturn:

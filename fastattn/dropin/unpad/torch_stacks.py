@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastattn.dropin import torch_layers
 from fastattn.dropin.unpad import safeguards
 from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor
 from fastattn.dropin.unpad.heads import Arguments
 from fastattn.host import route, stock
-from fastattn.nn import attend_packed
+from fastattn.nn import attend_packed, project_output
 
 # torch's classes, and those that `patch` turns them into.
 _SOURCES = ("torch.nn.modules.transformer", "fastattn.nn", "fastattn.dropin.encoder_layer")
@@ -106,10 +107,13 @@ def _is_causal(mask: Any, length: int) -> bool:
 
 def _run_layer(layer: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
     """torch's layer has no argument that could carry the sequences' boundaries to attention."""
+    if (out := torch_layers.on_packed_tokens(layer, x, chunk.packing, causal)) is not None:
+        return out
 
     def attend(x: Tensor) -> Tensor:
-        qkv = layer.self_attn._project(x, x, x)
-        return layer.dropout1(attend_packed(layer.self_attn, qkv, chunk.packing, causal))
+        module = layer.self_attn
+        out = attend_packed(module, module._project(x, x, x), chunk.packing, causal)
+        return layer.dropout1(project_output(module, out))
 
     def feed_forward(x: Tensor) -> Tensor:
         return layer.dropout2(layer.linear2(layer.dropout(layer.activation(layer.linear1(x)))))

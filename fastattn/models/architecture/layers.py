@@ -5,13 +5,19 @@ A layer knows nothing of sequences: its caller hands it the functions that atten
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastattn import _torch
+from fastattn.backends import cpu
 from fastattn.core.problem import ceil_div
-from fastattn.models.architecture.linear import Linear
+from fastattn.layers import description, fusing, int8, product
+from fastattn.layers.description import Weight
+from fastattn.layers.parts import Parts
+from fastattn.layers.planned import Attention
 from fastattn.models.config import TransformerConfig
 
 # Each takes and gives (tokens, heads, head dim).
@@ -24,6 +30,33 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
 }
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return product.linear(x, self.weight, self.bias)
+
+
+class Int8Linear(nn.Module):
+    """A linear layer with 8-bit weights, for inference on a CPU."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.rounded = rounded(weight, bias)
+        self.register_state_dict_pre_hook(refuse_to_save)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return product.with_int8(x, self.rounded)
+
+
+def rounded(weight: Tensor, bias: Tensor | None) -> Weight:
+    if not weight.abs().amax().isfinite():
+        raise ValueError("weights that are not finite cannot be rounded to 8 bits")
+    return int8.rounded(Weight(weight, None if bias is None else bias.detach()))
+
+
+def refuse_to_save(*args: Any) -> None:
+    raise ValueError("a model with 8-bit weights cannot be saved: load it without int8")
 
 
 class Dropout(nn.Module):
@@ -61,8 +94,11 @@ class SelfAttention(nn.Module):
         self.out = Linear(config.heads * config.head_width, config.width, config.bias)
 
     def forward(self, x: Tensor, attend: AttendSelf) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(1, (sum(self.heads), -1)).split_with_sizes(self.heads, 1)
-        return self.out(attend(q, k, v).flatten(1))
+        return self.out(self.mix(attend, self.qkv(x)))
+
+    def mix(self, attend: AttendSelf, stacked: Tensor) -> Tensor:
+        heads = torch.unflatten(stacked, 1, (sum(self.heads), -1))
+        return attend(*heads.split_with_sizes(self.heads, 1)).flatten(1)
 
 
 class CrossAttention(nn.Module):
@@ -78,7 +114,10 @@ class CrossAttention(nn.Module):
         return self.kv(memory).unflatten(1, (-1, self.head_dim))
 
     def forward(self, x: Tensor, attend: AttendSource) -> Tensor:
-        return self.out(attend(self.q(x).unflatten(1, (-1, self.head_dim))).flatten(1))
+        return self.out(self.mix(attend, self.q(x)))
+
+    def mix(self, attend: AttendSource, queries: Tensor) -> Tensor:
+        return attend(torch.unflatten(queries, 1, (-1, self.head_dim))).flatten(1)
 
 
 class FeedForward(nn.Module):
@@ -111,8 +150,23 @@ class Layer(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(
-        self, x: Tensor, attend_self: AttendSelf, attend_source: AttendSource | None = None
+        self,
+        x: Tensor,
+        attend_self: AttendSelf,
+        attend_source: AttendSource | None = None,
+        planned: tuple[Attention, ...] | None = None,
     ) -> Tensor:
+        """`planned` are the same attentions, in the form that a fused layer runs fastest."""
+        # What the two functions read may need gradients, so only the mode can rule them out.
+        fused = None if torch.is_grad_enabled() else fusing.description_of(self, x, _describe)
+        if fused is not None and (attend_source is not None) == (len(fused) == 3):
+            if planned is not None:
+                return cpu.run_layer(x, fused, planned)
+            parts: Any = _torch.children_of(self)
+            mixes = [functools.partial(parts["self_attention"].mix, attend_self)]
+            if attend_source is not None:
+                mixes.append(functools.partial(parts["cross_attention"].mix, attend_source))
+            return description.run(fused, x, *mixes)
         x = self._residual(x, self.self_attention_norm, self.self_attention, attend_self)
         if attend_source is not None:
             x = self._residual(x, self.cross_attention_norm, self.cross_attention, attend_source)
@@ -122,3 +176,31 @@ class Layer(nn.Module):
         if self.norm_first:
             return x + self.dropout(sublayer(norm(x), *args))
         return norm(x + self.dropout(sublayer(x, *args)))
+
+
+def _describe(layer: Layer, _: Tensor) -> description.Layer:
+    parts = Parts(layer)
+    parts.without_dropout("dropout", "feed_forward.dropout", kind=Dropout)
+
+    def weight(path: str) -> Weight:
+        if isinstance(parts.at(path), Int8Linear):
+            return parts.stock(path, Int8Linear).rounded
+        return parts.linear(path, Linear)
+
+    def block(path: str, kind: type, inner: str, outer: str, **options: Any) -> description.Block:
+        parts.stock(path, kind)
+        weights, norm = (
+            ([weight(f"{path}.{inner}")], weight(f"{path}.{outer}")),
+            parts.norm(f"{path}_norm"),
+        )
+        return description.block(*weights, norm, layer.norm_first, **options)
+
+    blocks = [block("self_attention", SelfAttention, "qkv", "out")]
+    if parts.at("cross_attention") is not None:
+        blocks.append(block("cross_attention", CrossAttention, "q", "out"))
+    feed_forward = parts.stock("feed_forward", FeedForward)
+    options = {
+        "activation": parts.activation("feed_forward.activation"),
+        "is_gated": feed_forward.gated,
+    }
+    return *blocks, block("feed_forward", FeedForward, "up", "down", **options)

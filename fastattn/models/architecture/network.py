@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from fastattn.functional import varlen_attention
-from fastattn.models.architecture.int8 import Int8Linear, Int8Weight
-from fastattn.models.architecture.linear import linear
+from fastattn.layers import product
+from fastattn.layers.description import Weight
+from fastattn.models.architecture.layers import Int8Linear, rounded
 from fastattn.models.architecture.packing import Packed, pack_padded, unpack
 from fastattn.models.architecture.stacks import Decoder, Encoder, Kernel, random_table
 from fastattn.models.config import TransformerConfig
@@ -17,7 +18,7 @@ class EncoderDecoder(nn.Module):
     The names of the parameters are part of the checkpoint format.
     """
 
-    int8_output: Int8Weight | None = None  # the output layer, once `round_to_int8` has run
+    int8_output: Weight | None = None  # the output layer, once `round_to_int8` has run
 
     def __init__(self, config: TransformerConfig | None = None) -> None:
         super().__init__()
@@ -64,18 +65,18 @@ class EncoderDecoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.int8_output is not None:
-            return self.int8_output(hidden)
-        return linear(hidden, self._output_table(), self.output_bias, self.config.logits)
+            return product.with_int8(hidden, self.int8_output)
+        return product.linear(hidden, *self.output_layer())
 
     def round_to_int8(self) -> None:
         """Replace the weights of every linear layer, for good. The embedding stays in fp32."""
         for module in list(self.modules()):
             for name, child in module.named_children():
                 if isinstance(child, nn.Linear):
-                    setattr(module, name, Int8Linear(child))
-        self.int8_output = Int8Weight(*self.output_layer())
-        self.output_weight = None
+                    setattr(module, name, Int8Linear(child.weight, child.bias))
         self.requires_grad_(False)
+        self.int8_output = rounded(*self.output_layer())
+        self.output_weight = None
 
     def _output_table(self) -> Tensor:
         return self.encoder.embedding.weight if self.output_weight is None else self.output_weight

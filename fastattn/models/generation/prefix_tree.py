@@ -15,7 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastattn.core import eager
 from fastattn.functional import attention
+from fastattn.layers import product
+from fastattn.layers.heads import Destination, prepare_heads
+from fastattn.layers.planned import Attention, plan, stand_in
 from fastattn.models.architecture.stacks import Decoder
 
 _FIRST_CAPACITY = 48  # nodes a sentence; it doubles as needed
@@ -45,8 +49,10 @@ class PrefixTreeCache:
     def __init__(self, decoder: Decoder, slots: int, device: torch.device) -> None:
         """`slots` is the most sentences at a time."""
         self._device, self._options = device, decoder.attention_options()
+        self._config = decoder.config
         self._relative_bias = decoder.self_attention_options().get("relative_bias")
         self._slots: dict[int, int] = {}  # by sentence
+        self._has_branched = False
         self._paths: list[int] = []  # for each of the last step's rows, a bit for each of its nodes
         self._positions = np.zeros((slots, _FIRST_CAPACITY), np.int64)  # of each node's token
         self._storage: dict[int, list[Tensor]] = {}  # by layer: k and v, (slots, heads, nodes, dim)
@@ -58,6 +64,7 @@ class PrefixTreeCache:
         }
         self._assign_slots(list(counts))
         beams, height = max(counts.values()), max(self._slots.values()) + 1
+        self._has_branched |= beams > 1
         paths = [0 if h.parent is None else self._paths[h.parent] for h in hypotheses]
         nodes: list[int] = []
         slots, cells, lengths = [], [], [0] * height
@@ -83,7 +90,10 @@ class PrefixTreeCache:
             options["kv_lengths"] = self._tensor(lengths)
         if any(path.bit_count() < lengths[slot] for path, slot in zip(paths, slots, strict=True)):
             options["mask"] = self._mask(cells, height * beams, keys).view(height, 1, beams, keys)
-        if self._relative_bias is not None:
+        if self._relative_bias is not None and beams == 1 and not self._has_branched:
+            # A lone path's nodes are in the order of their positions.
+            options |= {"relative_bias": self._relative_bias}
+        elif self._relative_bias is not None:
             options["bias"] = self._bias(self._relative_bias, slots, positions, height, keys)
         to_grid = from_grid = None
         if cells != list(range(height * beams)):
@@ -102,19 +112,48 @@ class PrefixTreeCache:
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Store this step's k and v, and attend. All are (rows, heads, head dim)."""
         step = self._step
-        if layer not in self._storage:
-            slots, capacity = self._positions.shape
-            self._storage[layer] = [
-                t.new_empty(slots, t.shape[1], capacity, t.shape[2]) for t in (k, v)
-            ]
-        for storage, new in zip(self._storage[layer], (k, v), strict=True):
-            storage.transpose(1, 2).index_put_(step.nodes, new)
-        k, v = (storage[: step.grid[0], :, : step.keys] for storage in self._storage[layer])
+        keys, values = self._make_storage(layer, k.dtype)
+        if k.is_cpu and k.dtype in product.DTYPES and eager.are_ordinary((q, k, v)):
+            new = [x.unsqueeze(2) for x in (q, k, v)]
+            prepare_heads(new, destination=Destination(keys, values, step.nodes[1], step.nodes[0]))
+        else:
+            keys.transpose(1, 2).index_put_(step.nodes, k)
+            values.transpose(1, 2).index_put_(step.nodes, v)
+        k, v = (
+            x.as_strided((step.grid[0], x.shape[1], step.keys, x.shape[3]), x.stride())
+            for x in (keys, values)
+        )
         if step.to_grid is not None:
             q = q.index_select(0, step.to_grid)
-        out: Any = attention(q.unflatten(0, step.grid).transpose(1, 2), k, v, **step.options)
+        out: Any = attention(torch.unflatten(q, 0, step.grid).transpose(1, 2), k, v, **step.options)
         out = out.transpose(1, 2).flatten(0, 1)
         return out if step.from_grid is None else out.index_select(0, step.from_grid)
+
+    def planned(self, dtype: torch.dtype, layers: int) -> list[Attention] | None:
+        """What `attend` does at this step, for each layer. None if the rows must be rearranged."""
+        step, config = self._step, self._config
+        if step.to_grid is not None:
+            return None
+        q = stand_in((step.grid[0], config.heads, step.grid[1], config.head_width), dtype)
+        k = stand_in((step.grid[0], config.key_heads, step.keys, config.head_width), dtype)
+        problem = plan(q, k, step.options)
+        if problem is None:
+            return None
+        storage = [self._make_storage(layer, dtype) for layer in range(layers)]
+        slots, nodes = step.nodes
+        return [
+            Attention(problem, (k, v, 0), destination=Destination(k, v, nodes, slots))
+            for k, v in storage
+        ]
+
+    def _make_storage(self, layer: int, dtype: torch.dtype) -> list[Tensor]:
+        if layer not in self._storage:
+            slots, capacity = self._positions.shape
+            shape = slots, self._config.key_heads, capacity, self._config.head_width
+            self._storage[layer] = [
+                torch.empty(shape, dtype=dtype, device=self._device) for _ in "kv"
+            ]
+        return self._storage[layer]
 
     def _assign_slots(self, sentences: list[int]) -> None:
         """A sentence keeps its slot to its end. A new one takes the lowest that is free."""

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from fastattn.core import checks
-from fastattn.models.architecture import linear
 from fastattn.models.architecture.network import EncoderDecoder
 from fastattn.models.architecture.packing import check_tokens
 from fastattn.models.config import GenerationConfig
@@ -25,8 +24,6 @@ BATCH_SIZE = 32
 _SOURCE_TOKENS_A_SENTENCE = 256
 # Sources up to this length are all alike for the sizing of caches.
 _SHORT = 64
-# With fewer decoding steps than about this, packing the weights costs more than it saves.
-_STEPS_WORTH_PACKING = 64
 
 
 def generate(
@@ -46,9 +43,8 @@ def generate(
     """
     _check(model, sources, settings, batch_size)
     settings = _seeded(settings)
-    steps = sum(map(len, sources)) / max(1, min(batch_size, len(sources)))
     outputs: dict[int, list[search.Scored[list[int]]]] = {}
-    with evaluating(model), linear.onednn_products(pack=steps >= _STEPS_WORTH_PACKING):
+    with evaluating(model):
         for group in _groups([len(source) for source in sources]):
             batch = _Batch(
                 model,
@@ -79,10 +75,10 @@ def _tokens(
 ) -> Iterator[int]:
     # The caller runs between two tokens, so no mode may stay in force across a yield.
     modules = list(model.modules())
-    with evaluating(model), linear.onednn_products(pack=False):
+    with evaluating(model):
         batch = _Batch(model, [source], settings, batch_size=1, places=[place], scored=False)
     while not batch.is_done():
-        with _evaluating(modules), linear.onednn_products(pack=False):
+        with _evaluating(modules):
             batch.step()
         yield batch.running[0].history[-1] if batch.running else batch.outputs[0][0].output[-1]
 

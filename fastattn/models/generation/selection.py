@@ -41,6 +41,9 @@ def constrain(
 
 def best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`topk` along rows. On a CPU that is not vectorised, so a scan of maxima narrows it first."""
+    if count == 1 and scores.is_cpu and scores.dtype is torch.float32 and not scores.requires_grad:
+        places = torch.from_numpy(scores.numpy().argmax(1, keepdims=True))
+        return scores.gather(1, places), places
     rows, columns = scores.shape
     blocks = columns // _BLOCK
     if not scores.is_cpu or blocks < 8 * count:

@@ -1,0 +1,144 @@
+"""Decides at each call whether a layer runs fused.
+
+Describing a layer takes longer than running it. So the description is kept on the layer with a
+native fingerprint of all that the layer holds, and is made anew when that changes.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from fastattn import _torch
+from fastattn.backends import events
+from fastattn.core import eager
+from fastattn.core.errors import Refusal
+from fastattn.host import marks, route, scope, stock
+from fastattn.layers import int8, product
+from fastattn.layers.int8 import Transient
+from fastattn.layers.parts import NotFused
+
+T = TypeVar("T")
+
+_KEPT = "_fastattn_fused"
+# As csrc/plans/fingerprint.h takes them.
+_NAMES = ("forward", "config", *_torch.PART_TABLES, _KEPT, *_torch.FORWARD_HOOK_TABLES)
+# The most that two orders of rounding may differ by, as a share of the output's norm.
+_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}
+_agrees: dict[Hashable, bool] = {}  # with the host's own code, by kind of layer
+
+
+class _Kept(Transient, Generic[T]):
+    description: T | None = None
+    why_not: str | None = None
+
+    def __init__(self, layer: Module, x: Tensor, describe: Callable[[Any, Tensor], T]) -> None:
+        self.parameters, self.dtype, is_final = tuple(layer.parameters()), x.dtype, True
+        try:
+            if not eager.are_ordinary(self.parameters):
+                raise NotFused("its parameters are not plain tensors")
+            if not all(p.is_cpu and p.dtype is x.dtype for p in self.parameters):
+                raise NotFused("its parameters and its input differ in dtype or device")
+            self.description = describe(layer, x)
+        except NotFused as reason:
+            self.why_not, is_final = str(reason), not isinstance(reason, Undecided)
+        self.fingerprint = eager.extension.fingerprint(layer, _NAMES) if is_final else None
+        # The parameters of which the description has 8-bit copies.
+        rounds = self.description is not None and marks.weights_of(layer) == "int8"
+        self.rounded = tuple(p for p in self.parameters if p.dim() == 2) if rounds else ()
+        self.stamp = eager.extension.stamp(self.rounded)
+
+
+class Undecided(NotFused):
+    """The next input may tell."""
+
+
+def description_of(
+    layer: Module,
+    x: Tensor,
+    describe: Callable[[Any, Tensor], T],
+    others: tuple[Tensor | None, ...] = (),
+) -> T | None:
+    """What `describe(layer, x)` gave, if the layer can run fused on x and the call's `others`.
+
+    `describe` raises `NotFused` for a layer that cannot.
+    """
+    if is_compiling():
+        return None
+    state, trains = layer.__dict__, is_grad_enabled()
+    why_not = product.why_torch(x, others)
+    kept = state.get(_KEPT)
+    if kept and not (
+        eager.extension.has_fingerprint(layer, _NAMES, kept.fingerprint)
+        and (not kept.rounded or eager.extension.stamp(kept.rounded) == kept.stamp)
+    ):
+        kept = state[_KEPT] = None  # it may hold parameters that the layer has let go of
+    if why_not is None and stock.has_global_hooks():
+        why_not = "a hook is set for all modules"
+    if why_not is None and trains:
+        tensors = itertools.chain((x,), others, kept.parameters if kept else layer.parameters())
+        if any(t is not None and t.requires_grad for t in tensors):
+            why_not = "it needs gradients"
+    if why_not is None:
+        if not kept or kept.dtype is not x.dtype:
+            state.pop(_KEPT, None)
+            kept = state[_KEPT] = _Kept(layer, x, describe)
+        why_not = kept.why_not
+        if kept.rounded and scope.in_autograd_function():
+            why_not = "a checkpoint will repeat it with gradients, and so with exact weights"
+    if events.listeners:
+        route.note(layer, "fused", why_not)
+    return None if why_not else kept.description  # type: ignore[union-attr]
+
+
+def forget(module: Module) -> None:
+    """Frees what was kept on the module."""
+    vars(module).pop(_KEPT, None)
+    int8.forget(module)
+
+
+def sample_of(x: Tensor, width: int, tokens: int = 6) -> Tensor:
+    """A (1, tokens, width) input for `compare`, from the first rows of x."""
+    if x.dim() < 2 or x.numel() == 0 or x.shape[-1] != width:
+        raise Undecided("its input is empty, or of another width")
+    rows = x.reshape(-1, x.shape[-1])
+    # Too few rows come again with their features turned, since attention needs some that differ.
+    return torch.stack([rows[i % len(rows)].roll(i // len(rows)) for i in range(tokens)])[None]
+
+
+def compare(
+    layer: Module, description: Any, fused: Callable[[], Tensor], own: Callable[[], Tensor]
+) -> None:
+    """Raises `NotFused` unless this kind of layer gives what the host's own code does.
+
+    So a release of the host that changes a layer costs speed, and never the result.
+    """
+    kind = (*[type(part).forward for part in layer.modules()], _outline(description))
+    if kind not in _agrees:
+        with torch.no_grad(), events.muted():
+            try:
+                found, expected = fused().float(), own()
+            except Refusal as refusal:
+                raise Undecided(str(refusal)) from refusal
+        if not isinstance(expected, Tensor):
+            raise NotFused("its own code gives something other than a tensor")
+        expected = expected.float()
+        if not expected.isfinite().all():
+            raise Undecided("its output is not finite")
+        bound = _ROUNDING[next(layer.parameters()).dtype] * expected.norm()
+        _agrees[kind] = found.shape == expected.shape and bool((found - expected).norm() <= bound)
+    if not _agrees[kind]:
+        raise NotFused("its own code gives another result than the layer that we know")
+
+
+def _outline(value: Any) -> Any:
+    """A description, with a shape and a dtype for each tensor."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if isinstance(value, Module):
+        return type(value)
+    return tuple(map(_outline, value)) if isinstance(value, tuple) else value
