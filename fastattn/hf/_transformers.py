@@ -1,9 +1,11 @@
 """Every private name of transformers that fastattn uses, with the feature that needs it."""
 
+import functools
 import inspect
 from typing import Any
 
 from fastattn._private import PrivateNames
+from fastattn.core import eager
 
 NAMES = PrivateNames()
 _find = NAMES.find
@@ -11,7 +13,7 @@ _find = NAMES.find
 active_collector = _find(
     "transformers.utils.output_capturing:_active_collector", "telling when weights are wanted"
 )
-is_tracing = _find("transformers.utils.import_utils:is_tracing", "compiled transformers models")
+_is_tracing = _find("transformers.utils.import_utils:is_tracing", "compiled transformers models")
 _IMPLEMENTATION = _find(
     "transformers:PreTrainedConfig._attn_implementation", "switching transformers models"
 )
@@ -37,6 +39,11 @@ WRAPPED = (
 _, prepare_cache, _ = (_find("transformers:{}.{}".format(*x), "generate") for x in WRAPPED)
 
 
+def is_tracing(tensor: Any) -> bool:
+    """transformers' own test asks the CUDA driver, which is slow to say that it is absent."""
+    return not (tensor.is_cpu and eager.are_ordinary((tensor,))) and _is_tracing(tensor)
+
+
 def implementation(config: Any) -> str | None:
     return _IMPLEMENTATION.fget(config)
 
@@ -55,9 +62,22 @@ def supports_sdpa(model_class: Any) -> bool:
     return model_class._supports_sdpa
 
 
+@functools.cache
 def layers_update_the_paged_cache() -> bool:
     """Older releases leave that to attention functions of their own, and take no other."""
     return "kwargs" in inspect.signature(_UPDATE_PAGED_CACHE).parameters
+
+
+def update_cache(cache: Any, k: Any, v: Any, index: int | None, keywords: dict[str, Any]) -> Any:
+    """As a layer does it. Newer releases pass their keywords on, for the paged cache."""
+    if layers_update_the_paged_cache():
+        return cache.update(k, v, index, kwargs=keywords)
+    return cache.update(k, v, index)
+
+
+def hub_kernels(module: Any) -> Any:
+    """The functions of a module that `kernelize` may swap, as modules."""
+    return vars(module).get("_kernel_funcs", {}).values()
 
 
 def dropped_mask_length(generation_config: Any) -> int | None:

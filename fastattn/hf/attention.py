@@ -5,14 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastattn.core import eager
+from fastattn.core.problem import Problem
 from fastattn.hf import masks, packing, selection
+from fastattn.hf.describing import Heads
+from fastattn.hf.lazy_mask import LazyMask, once
 from fastattn.hf.quantized import QuantizedStates, as_floats
 from fastattn.hf.weights import are_wanted
 from fastattn.host import route
 from fastattn.host.on_torch import Options, with_bool_mask
+from fastattn.layers.planned import plan, stand_in
 
 # The `eager` of these layers returns weights that sum to one, and leaves the sinks to the output.
 _WEIGHTS_COME_BEFORE_SINKS = ("GraniteSWAAttention", "GraniteMoeSWAAttention")
+# The keywords that `plan_attention` serves, or that mean nothing to attention.
+_PLANNED = frozenset(
+    [
+        "is_causal",
+        "position_bias",
+        "position_ids",
+        "cache_position",
+        "use_cache",
+        "return_dict",
+        "output_attentions",
+        "output_hidden_states",
+    ]
+)
 
 
 def attention_forward(
@@ -68,6 +86,31 @@ def attention_forward(
     else:
         out, weights = route.attend(module, q, k, v, options), None
     return out.transpose(1, 2).contiguous(), weights
+
+
+def plan_attention(
+    heads: Heads, sizes: tuple[int, int, int], dtype: torch.dtype, mask: Any, kwargs: dict[str, Any]
+) -> Problem | None:
+    """What `attention_forward` would run for this batch, queries and keys, if it is that simple."""
+    if not _PLANNED.issuperset(kwargs):
+        return None
+    module, counts, dim, scaling, softcap, backend, *_ = heads
+    precision = route.precision(module, ())
+
+    def find() -> Problem | None:
+        batch, queries, keys = sizes
+        q = stand_in((batch, counts[0], queries, dim), dtype)
+        k = stand_in((batch, counts[1], keys, dim), dtype)
+        options = _options(module, q, k, mask, kwargs | {"softcap": softcap})
+        if packing.find_sequences(module, mask, options, q, k, kwargs):
+            return None
+        return plan(q, k, options | {"scale": scaling, "backend": backend, "precision": precision})
+
+    # A mask that something has read may have been changed, and another bias makes another problem.
+    if type(mask) is not LazyMask or mask.built is not None or "position_bias" in kwargs:
+        return find()
+    kind = sizes, dtype, counts, dim, scaling, softcap, backend, precision, eager.is_observed()
+    return once(mask, kind, kwargs.get("position_ids"), find)
 
 
 def _options(

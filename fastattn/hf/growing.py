@@ -63,10 +63,16 @@ class GrowingLayer(DynamicLayer):
             The key and value buffers, the row in them for the first new token, and the keys and
             values that attention reads. None, with nothing changed, if it cannot work in place.
         """
+        if (claimed := self.claim(key_states, value_states)) is None:
+            return None
+        buffers, row, first = claimed
+        return buffers.keys, buffers.values, row, *buffers.views(first)
+
+    def claim(self, k: Tensor, v: Tensor) -> tuple[Buffers, int, int] | None:
+        """As `reserve` without its views: the buffers, that row, and the first row to attend to."""
         if not can_write():
             return None
-        k, v, buffers = key_states, value_states, self._buffers
-        shape = k.shape
+        shape, buffers = k.shape, self._buffers
         kind = shape, v.shape, k.dtype, v.dtype, k.device, v.device, type(k), type(v)
         # Decoding repeats the last step, which needs no checks until the buffers are full.
         if (
@@ -79,8 +85,7 @@ class GrowingLayer(DynamicLayer):
             buffers.last_kind = kind
         row = buffers.end
         buffers.end = row + shape[2]
-        keys, values = buffers.views(self._slide(buffers, row) if self.is_sliding else None)
-        return buffers.keys, buffers.values, row, keys, values
+        return buffers, row, self._slide(buffers, row) if self.is_sliding else buffers.start
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any

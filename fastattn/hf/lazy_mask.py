@@ -1,6 +1,6 @@
 """A mask that is a description to our kernels and an ordinary tensor to everyone else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -39,7 +39,7 @@ class LazyMask(Tensor):
     bits: Any
     pattern: Pattern
     built: Tensor | None
-    findings: dict[str, tuple[Any, Any]]  # see `once`
+    findings: dict[Hashable, tuple[Any, Any]]  # see `once`
 
     __torch_function__ = _torch.no_torch_function
 
@@ -153,7 +153,7 @@ def may_have_changed(mask: LazyMask) -> bool:
     return torch.compiler.is_compiling() or mask.is_inference() or _torch.tensor_version(mask) > 0
 
 
-def once(mask: Tensor | None, name: str, source: Any, find: Callable[[], T]) -> T:
+def once(mask: Tensor | None, name: Hashable, source: Any, find: Callable[[], T]) -> T:
     """The layers of a model share their mask, so it keeps what they would each find in `source`."""
     if torch.compiler.is_compiling() or not isinstance(mask, LazyMask):
         return find()

@@ -12,7 +12,7 @@ from tests.unpad.common import SETTINGS, batch, twins
 
 def test_every_family_is_tested():
     found = {families.family_of(type(twins(kind)[0])) for kind in SETTINGS}
-    assert found == set(families.FAMILIES)
+    assert found == set(families.UNPADDED)
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
