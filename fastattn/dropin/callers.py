@@ -13,11 +13,12 @@ import torch
 from torch.nn import Module
 
 from fastattn import _torch
+from fastattn.dropin import flex
 
 _SDPA = "scaled_dot_product_attention"
-# torch's function, and two that call it: torch's own, and diffusers' table of back ends.
-_LEAD_TO_SDPA = {_SDPA, "multi_head_attention_forward", "dispatch_attention_fn"}
-_OTHER_KERNELS = re.compile(r"flash_attn|memory_efficient_attention|flex_attention|sageattn")
+# torch's two functions, and two that call the first: torch's own, and diffusers' table of back ends.
+_LEAD_TO_SDPA = {_SDPA, flex.NAME, "multi_head_attention_forward", "dispatch_attention_fn"}
+_OTHER_KERNELS = re.compile(r"flash_attn|memory_efficient_attention|sageattn")
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 _FLAG = re.compile("fused_attn|flash|sdpa")
 _SOFTMAXES = {"softmax", "Softmax"}
@@ -122,6 +123,8 @@ def _names_of(target: Any, depth: int) -> frozenset[str]:
 @functools.lru_cache(4096)
 def _names_of_function(function: FunctionType, depth: int) -> frozenset[str]:
     function = inspect.unwrap(function)
+    if isinstance(function, FunctionType) and function.__module__ == flex.MODULE:
+        return frozenset([function.__name__])  # under another name, or compiled
     if not isinstance(function, FunctionType) or _is_library(function.__module__):
         return frozenset()
     names = frozenset(_names_in(function.__code__))

@@ -9,20 +9,21 @@ from torch.nn import attention
 
 from fastattn.core import checks
 from fastattn.core.problem import PRECISIONS
-from fastattn.dropin import checkpoints, hook, varlen
+from fastattn.dropin import checkpoints, flex, hook, varlen
 from fastattn.dropin.compiling import CompiledScope
 from fastattn.host import changes, scope
 
 # What a scope needs, to make torch's functions ours.
-CHANGES = (hook.CHANGE, checkpoints.CHANGE)
+CHANGES = (hook.CHANGE, flex.CHANGE, checkpoints.CHANGE)
 
 
 def enable(precision: str | None = None) -> None:
     """Run every `F.scaled_dot_product_attention` of this process on our kernels, until `disable`.
 
-    Calls that torch runs faster stay with it, and torch's `varlen_attn` starts to work on a CPU.
-    Functions under `torch.compile` are compiled again at their next call. `precision` is that of
-    `fastattn.attention`, and also serves patched models that have none of their own.
+    Calls that torch runs faster stay with it, and on a CPU torch's `varlen_attn` and
+    `flex_attention` become ours too. Functions under `torch.compile` are compiled again at their
+    next call. `precision` is that of `fastattn.attention`, and also serves patched models that have
+    none of their own.
     """
     _set(True, checks.choice("precision", precision, PRECISIONS))
 
@@ -34,6 +35,8 @@ def disable() -> None:
 
 def override_sdpa() -> contextlib.AbstractContextManager[Any]:
     """Within `with override_sdpa():`, `F.scaled_dot_product_attention` is ours.
+
+    So is torch's `flex_attention`, on a CPU.
 
     That holds for this thread or asyncio task. A function that `torch.utils.checkpoint` first ran
     in the block is recomputed as it was run, even when the backward pass comes after the block.
