@@ -16,7 +16,7 @@ from fastattn import _torch
 from fastattn.dropin import flex
 
 _SDPA = "scaled_dot_product_attention"
-# torch's two functions, and two that call the first: torch's own, and diffusers' table of back ends.
+# torch's two functions, and two callers of the first: torch's, and diffusers' table of back ends.
 _LEAD_TO_SDPA = {_SDPA, flex.NAME, "multi_head_attention_forward", "dispatch_attention_fn"}
 _OTHER_KERNELS = re.compile(r"flash_attn|memory_efficient_attention|sageattn")
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)

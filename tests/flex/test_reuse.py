@@ -5,9 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fastattn
-from fastattn.core.mods import tracing
+from fastattn.core import arguments
+from fastattn.core.mods import block_masks, tracing
 from tests.flex import judging
 
 GAIN = 1
@@ -34,6 +36,26 @@ def test_new_tensors_values_and_lengths_trace_nothing_anew():
             table.neg_()
             assert_is_right(score, length)
     assert spy.call_count == 1
+
+
+def test_a_known_mask_and_function_skip_the_validator():
+    q, k = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 70, 8)
+
+    def layer(slopes, limit):
+        mask = fastattn.create_block_mask(lambda b, h, i, j: j < limit, 1, 1, 1, 70, "cpu")
+        return (lambda x, b, h, i, j: F.gelu(x) + slopes[h] * j), mask
+
+    with mock.patch.object(arguments, "_validated", wraps=arguments._validated) as spy:
+        for limit in (70, 30, 31):
+            score, mask = layer(torch.rand(2) / 9, limit)
+            expected = judging.formula(q, k, k, score, mask.mask_mod)[0]
+            torch.testing.assert_close(fastattn.flex_attention(q, k, k, score, mask), expected)
+    assert spy.call_count == 1
+    with mock.patch.object(block_masks, "_checked_lists") as check:
+        fastattn.flex_attention(q, k, k, score, mask)
+    assert not check.called
+    with pytest.raises(ValueError, match="was made for"):
+        fastattn.flex_attention(q, k[:, :, 1:], k[:, :, 1:], score, mask)
 
 
 def by_global(x, b, h, i, j):
@@ -74,6 +96,11 @@ def _default():
     return score, lambda: setattr(score, "__defaults__", (3.0,))
 
 
+def _layout():
+    table = torch.randn(2, 2)
+    return lambda x, b, h, i, j: x * table[h, 0], table.t_
+
+
 def _shared_tensor():
     first = second = torch.rand(2)
 
@@ -93,6 +120,7 @@ CHANGES = {
     "a tensor's exponential": lambda: _read_from_a_tensor(lambda x: x[0].exp()),
     "a tensor's attribute": _attribute_of_a_tensor,
     "a default": _default,
+    "a tensor's strides": _layout,
     "one tensor under two names": _shared_tensor,
 }
 
