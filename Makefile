@@ -45,7 +45,7 @@ $(CURDIR)/build/python-3.12/bin/python: | $(VENV)/installed
 	python3.12 -m venv $(@:/bin/python=) 2>/dev/null || \
 	  { rm -rf $(@:/bin/python=) && $(GET_PYTHON_3_12) $(@:/bin/python=); }
 
-# The executor of compiled IR. It reads the IR of other releases through this Triton.
+# The executor of compiled IR. It reads the IR of 3.6 too, through this Triton.
 TTSEM ?= $(CURDIR)/build/ttsem
 $(TTSEM)/installed: | $(PYTHON_3_12)
 	$(PYTHON_3_12) -m venv --clear $(TTSEM)
