@@ -3,9 +3,9 @@
 import copy
 import inspect
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -13,10 +13,8 @@ from torch import Tensor
 
 import fastattn.hf
 
-DECODED_TOKENS = 16
-# Beside transformers' "default", each of these is an `hf.Cache` with this quantisation.
-CACHES = {"cache": None, "int8 cache": "int8"}
-_LINES_A_BATCH = 32
+_QUERY_TOKENS = 16
+_LINES_A_BATCH, _IMAGES_A_BATCH = 32, 8
 _LONGEST_LINE = 512  # for a model that states no limit
 
 Batch = dict[str, Tensor]
@@ -27,9 +25,9 @@ class Subject:
     model: Any
     kind: str  # "encoder", "decoder", "encoder-decoder", "speech encoder" or "vision encoder"
     batch: Batch
-    # A decoder's caches that hold the prompt, and which of them is in use.
-    caches: dict[str, Any] = field(default_factory=dict, repr=False)
-    cache_kind: str = "default"
+    new_cache: Callable[[], Any] = lambda: None  # None leaves it to the model
+    cache: Any = field(default=None, repr=False)  # it holds the prompt, for `decoding`
+    decoded_tokens: ClassVar[int] = 16
 
     @property
     def reads_text(self) -> bool:
@@ -48,16 +46,23 @@ class Subject:
         """Two sequences of at most 32 tokens. Speech and images keep their full size."""
         cut = slice(-32, None) if self.kind == "decoder" else slice(32)
         cut = cut if self.reads_text else slice(None)
-        return Subject(self.model, self.kind, {n: t[:2, cut] for n, t in self.batch.items()})
+        return replace(self, batch={name: x[:2, cut] for name, x in self.batch.items()})
 
-    def require_room_to_decode(self) -> None:
+    def query(self) -> "Subject":
+        """The first image or recording, or the start of the first sequence without padding."""
+        batch = {name: tensor[:1] for name, tensor in self.batch.items()}
+        if self.reads_text:
+            real = batch["attention_mask"][0].bool()
+            batch = {name: tensor[:, real][:, :_QUERY_TOKENS] for name, tensor in batch.items()}
+        return replace(self, batch=batch)
+
+    def why_not_decode(self) -> str | None:
         if self.kind != "decoder":
-            raise ValueError(
-                f"decoding needs a decoder-only model, and this is of kind {self.kind}"
-            )
-        length = self.batch["input_ids"].shape[1] + DECODED_TOKENS
+            return f"decoding needs a decoder-only model, and this is of kind {self.kind}"
+        length = self.batch["input_ids"].shape[1] + self.decoded_tokens
         if length > (limit := getattr(self.model.config, "max_position_embeddings", length)):
-            raise ValueError(f"decoding would reach {length} tokens, but the model takes {limit}")
+            return f"decoding would reach {length} tokens, but the model takes {limit}"
+        return None
 
     def step(self, name: str) -> Callable[[], list[Tensor]]:
         return getattr(self, name)
@@ -65,39 +70,45 @@ class Subject:
     @torch.no_grad()
     def inference(self) -> list[Tensor]:
         if self.kind != "decoder":
-            return [self._outputs()]
-        return [self._read_prompt(self._new_cache()).logits[:, -1]]
+            return [self.real_rows(self.outputs())]
+        return [self._read_prompt(self.new_cache()).logits[:, -1]]
 
-    def use_cache(self, kind: str, step: str) -> None:
-        """Chooses among `CACHES`. The prompt goes in here, so that `decoding` does not time it."""
-        self.cache_kind = kind
-        if step == "decoding" and kind not in self.caches:
-            self.caches[kind] = self._read_prompt(self._new_cache())[self._cache_keyword()]
-            if kind != "default":
-                self.caches[kind].activate_past_recording()  # so that a window can move back
+    def filled_cache(self) -> Any:
+        cache = self._read_prompt(self.new_cache())[self._cache_keyword()]
+        if isinstance(cache, fastattn.hf.Cache):
+            cache.activate_past_recording()  # so that a window can move back
+        return cache
 
     @torch.no_grad()
     def decoding(self) -> list[Tensor]:
         """Feeds tokens one at a time after the prompt: the same ones to each contender."""
-        cache = self.caches[self.cache_kind]
-        if self.cache_kind == "default":
+        cache, is_ours = self.cache, isinstance(self.cache, fastattn.hf.Cache)
+        if not is_ours:
             # Its layers replace their tensors as they grow, so a copy can share them.
             cache = copy.copy(cache)
             cache.layers = [copy.copy(layer) for layer in cache.layers]
         ids, mask = self.batch["input_ids"], self.batch["attention_mask"]
         given = {"use_cache": True, self._cache_keyword(): cache}
         logits = []
-        for _ in range(DECODED_TOKENS):
+        for _ in range(self.decoded_tokens):
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             logits.append(self.model(ids[:, -1:], attention_mask=mask, **given).logits)
-        if self.cache_kind != "default":
-            cache.crop(-DECODED_TOKENS)
+        if is_ours:
+            cache.crop(-self.decoded_tokens)
         return [torch.cat(logits, 1)]
 
-    def _new_cache(self) -> Any:
-        if self.cache_kind == "default":
-            return None
-        return fastattn.hf.Cache(self.model.config, quantize=CACHES[self.cache_kind])
+    def past(self) -> list[Tensor]:
+        """The prompt's keys and values, layer by layer, as an exported graph takes them."""
+        return _tensors_of(self._read_prompt(transformers.DynamicCache())[self._cache_keyword()])
+
+    def next_token(self, past: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The logits of a batch of one token each, and then the longer `past`."""
+        cache = transformers.DynamicCache()
+        for index, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys[:, :, :0], values[:, :, :0], index)  # makes the layer
+            layer: Any = cache.layers[index]
+            layer.keys, layer.values = keys, values
+        return self._read_prompt(cache).logits, *_tensors_of(cache)
 
     @torch.no_grad()
     def _read_prompt(self, cache: Any) -> Any:
@@ -114,7 +125,7 @@ class Subject:
 
     def training(self) -> list[Tensor]:
         """Gives the gradient of the first weights, which has passed through every layer."""
-        outputs = self._outputs().float()
+        outputs = self.real_rows(self.outputs()).float()
         # Any labels cost the same. An encoder's features stand in for the logits of a task's head.
         labels = torch.arange(len(outputs), device=outputs.device) % outputs.shape[1]
         loss = torch.nn.functional.cross_entropy(outputs, labels)
@@ -123,15 +134,22 @@ class Subject:
             next(g for g in torch.autograd.grad(loss, weights, allow_unused=True) if g is not None)
         ]
 
-    def _outputs(self) -> Tensor:
-        """Logits or features, a row for each real token."""
-        if not self.reads_text:
-            return self.model(**self.batch)[0].flatten(0, -2)
-        real = self.batch["attention_mask"].bool()
-        extra: dict[str, Any] = {} if self.kind == "encoder" else {"use_cache": False}
+    def outputs(self) -> Tensor:
+        """Logits or features, those of padding too."""
+        extra: dict[str, Any] = {"use_cache": False} if self.kind.endswith("decoder") else {}
         if self.kind == "encoder-decoder":
             extra["decoder_input_ids"] = self.batch["input_ids"]
-        return self.model(**self.batch, **extra)[0][real]
+        return self.model(**self.batch, **extra)[0]
+
+    def real_rows(self, outputs: Tensor) -> Tensor:
+        """A row for each real token."""
+        if not self.reads_text:
+            return outputs.flatten(0, -2)
+        return outputs[self.batch["attention_mask"].bool()]
+
+
+def _tensors_of(cache: Any) -> list[Tensor]:
+    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
 
 
 def load(
@@ -147,11 +165,12 @@ def load(
     if config.model_type == "whisper":
         kind, auto = "speech encoder", "AutoModel"
         shape = (config.num_mel_bins, 2 * config.max_source_positions)
-        batch = {"input_features": _noise(batch_size, shape, dtype)}
+        batch = {"input_features": _noise(batch_size or 1, shape, dtype)}
     elif hasattr(config, "image_size") and hasattr(config, "num_channels"):
         kind, auto, size = "vision encoder", "AutoModel", config.image_size
         sides = (size, size) if isinstance(size, int) else size
-        batch = {"pixel_values": _noise(batch_size, (config.num_channels, *sides), dtype)}
+        shape = (config.num_channels, *sides)
+        batch = {"pixel_values": _noise(batch_size or _IMAGES_A_BATCH, shape, dtype)}
     else:
         kind, auto = _kind(config)
         if lines is None:
@@ -164,9 +183,9 @@ def load(
     return Subject(model.to(device), kind, {n: tensor.to(device) for n, tensor in batch.items()})
 
 
-def _noise(batch_size: int | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _noise(batch_size: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(batch_size or 1, *shape, generator=generator).to(dtype)
+    return torch.randn(batch_size, *shape, generator=generator).to(dtype)
 
 
 def _kind(config: Any) -> tuple[str, str]:

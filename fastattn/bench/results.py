@@ -13,6 +13,8 @@ from fastattn.files import write_whole
 _CACHED_BYTES = 64 * 2**20
 # Our contenders at a lower precision. They have columns of their own, and never stand for fastattn.
 ROUNDED = ("high", "int8")
+# Our contenders on a whole model. Only stored results have "cache".
+_PATCHED = ("fastattn", "unpad", "int8 weights", "int8 cache", "cache")
 
 
 @dataclass
@@ -45,7 +47,6 @@ class Row:
     flops: float = 0.0
     traffic: int = 0
     workload: Workload | None = None
-    attention_share: dict[str, float] = field(default_factory=dict)  # of a whole model's time
 
     @property
     def timed(self) -> list[str]:
@@ -108,10 +109,11 @@ class Report:
     def load(cls, path: Path) -> "Report":
         fields = json.loads(path.read_text(encoding="utf-8"))
         for row in fields["rows"]:
+            row.pop("attention_share", None)  # files of release 0.2.0 have it
             row["cells"] = {name: Cell(**cell) for name, cell in row["cells"].items()}
             row["workload"] = row["workload"] and Workload(**row["workload"])
         return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
 
 
 def is_ours(name: str) -> bool:
-    return name in (*backends.NAMES, *ROUNDED, "fastattn", "unpad", "cache", "int8 cache")
+    return name in (*backends.NAMES, *ROUNDED, *_PATCHED)

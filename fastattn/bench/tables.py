@@ -1,6 +1,6 @@
 """A report as tables of plain text, for the terminal and for the docs alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fastattn.bench.contenders import BASELINE, TORCH_KERNELS
@@ -21,11 +21,12 @@ class Table:
 
 
 def tables(report: Report) -> list[Table]:
-    """One for each dtype and step."""
+    """One for each step of a whole model, and for each dtype and step of the workloads."""
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in report.rows:
-        groups.setdefault((row.dtype, row.step), []).append(row)
-    found = []
+        if row.workload:
+            groups.setdefault((row.dtype, row.step), []).append(row)
+    found = [_of_model(row) for row in report.rows if not row.workload]
     for (dtype, step), rows in groups.items():
         columns = _columns(report, rows)
         lines = [[text(row) for _, text in columns] for row in rows]
@@ -66,36 +67,46 @@ def losses(report: Report) -> list[str]:
     return found
 
 
+def _of_model(row: Row) -> Table:
+    """A column for each contender. The model's name, of any length, stays out of the columns."""
+    lines = [["ms", *(_time_of(name)(row) for name in row.cells)]]
+    for peer in [name for name in row.timed if not is_ours(name)]:
+        lines.append([f"vs {peer}", *(_ratio_of([peer], name)(row) for name in row.cells)])
+    lines.append(["peak MB", *(_memory_of([name])(row) for name in row.cells)])
+    notes = [
+        f"{name}: {cell.note}"
+        for name, cell in row.cells.items()
+        if cell.status != "ok" or name == row.ours
+    ]
+    title = f"{row.name}, {DTYPES[row.dtype]}, {row.step}: {row.shape}"
+    return Table(title, ["", *row.cells], lines, notes)
+
+
 def _columns(report: Report, rows: list[Row]) -> list[Column]:
     names = list(dict.fromkeys(name for row in rows for name in row.cells))
     rounded = [name for name in names if name in ROUNDED]
     ours = [name for name in names if is_ours(name) and name not in rounded]
     peers = sorted((name for name in names if not is_ours(name)), key=lambda name: name != "naive")
     labels = {name: label(name) for name in (*peers, *ours)}
-    is_model = rows[0].workload is None
     columns: list[Column] = [
-        ("model" if is_model else "workload", lambda row: row.name),
-        ("tokens" if is_model else "B,H,L,S,D", lambda row: row.shape),
+        ("workload", lambda row: row.name),
+        ("B,H,L,S,D", lambda row: row.shape),
     ]
     columns += [(f"{label(name)} ms", _time_of(name)) for name in labels]
-    if len(ours) > 1 and not is_model:
+    if len(ours) > 1:
         columns += [(f"best peer / {name}", _ratio_of(peers, name)) for name in ours]
         columns.append(("chosen", lambda row: row.chosen or "-"))
     kernels = [BASELINE, *TORCH_KERNELS]
-    rivals = {"torch": kernels, "sdpa": ["sdpa"], "eager": ["eager"], "flash": ["flash"]}
+    rivals = {"torch": kernels, "flash": ["flash"]}
     if report.device != "cpu":
         rivals["flex"] = ["flex"]
     columns += [(f"vs {name}", _ratio_of(group)) for name, group in rivals.items() if name in peers]
-    if len(ours) == 1 and not is_model and set(peers) - {BASELINE, "naive"}:
+    if len(ours) == 1 and set(peers) - {BASELINE, "naive"}:
         columns.append(("vs best", _ratio_of(peers)))
-    if is_model:
-        columns += [(f"{name} vs sdpa", _ratio_of(["sdpa"], name)) for name in ours[1:]]
-        columns.append((f"attention share: {', '.join(labels)}", _shares_of(labels)))
-    else:
-        columns += _rates(report)
+    columns += _rates(report)
     for name in rounded:
         columns += [(f"{name} ms", _time_of(name)), (f"{name}: gain, error", _gain_of(name))]
-    measured = [name for name in labels if name in ("naive", BASELINE) or name in ours or is_model]
+    measured = [name for name in labels if name in ("naive", BASELINE) or name in ours]
     title = "peak MB: " + ", ".join(labels[name] for name in measured)
     return [*columns, (title, _memory_of(measured)), ("kernel", _kernel)]
 
@@ -148,12 +159,6 @@ def _memory_of(names: list[str]) -> Callable[[Row], str]:
         return "-" if memory is None else f"{memory / 1e6:.0f}"
 
     return lambda row: ", ".join(megabytes(row, name) for name in names)
-
-
-def _shares_of(names: Iterable[str]) -> Callable[[Row], str]:
-    return lambda row: ", ".join(
-        f"{row.attention_share[name]:.0%}" if name in row.attention_share else "-" for name in names
-    )
 
 
 def _kernel(row: Row) -> str:

@@ -1,5 +1,6 @@
 """Times functions in turns, so that a change in the machine's pace falls on all of them."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -41,11 +42,17 @@ def interleave(
     effort: Effort,
     announce: Callable[[str], None] = lambda name: None,
     earlier: Mapping[str, list[float]] | None = None,
+    timers: Mapping[str, Callable[[int], float]] | None = None,
 ) -> dict[str, list[float]]:
-    """Seconds a call, round by round. `estimates` are rough times, from the warm-up."""
-    samples = {name: list((earlier or {}).get(name, ())) for name in functions}
-    spent = {name: sum(samples[name]) for name in functions}
-    order = list(functions)
+    """Seconds a call, round by round. `estimates` are rough times, from the warm-up.
+
+    `timers` are contenders in other processes. Each gives its own mean time for so many calls.
+    """
+    own = {name: functools.partial(seconds_a_call, f, device) for name, f in functions.items()}
+    timers = {**own, **(timers or {})}
+    samples = {name: list((earlier or {}).get(name, ())) for name in timers}
+    spent = {name: sum(samples[name]) for name in timers}
+    order = list(timers)
     for _ in range(effort.rounds):
         for name in order:
             if spent[name] >= effort.seconds or len(samples[name]) >= effort.rounds:
@@ -53,7 +60,7 @@ def interleave(
             announce(name)
             estimate = samples[name][-1] if samples[name] else estimates[name]
             calls = max(1, round(_SAMPLE_SECONDS[device.type] / max(estimate, 1e-6)))
-            samples[name].append(seconds_a_call(functions[name], device, calls))
+            samples[name].append(timers[name](calls))
             spent[name] += calls * samples[name][-1]
         order.reverse()
     return samples

@@ -81,7 +81,8 @@ def run(args: argparse.Namespace) -> int:
         if args.model:
             dtypes = args.dtype or (["fp32"] if device.type == "cpu" else _default_dtypes(False))
             dtypes = [_DTYPES[name] for name in dtypes]
-            found = bench_model.measured(args, device, dtypes, backend, progress)
+            fixed = backend if args.backend else None
+            found = bench_model.measured(args, device, dtypes, fixed, progress)
         else:
             report.peak_flops = machine.peak_flops(device)
             report.bandwidth = machine.bandwidth(device)
@@ -96,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
             report.peak_flops = max(report.peak_flops, machine.peak_flops(device) or 0)
             if args.json:
                 report.save(args.json)
-    print(tables.summary(report))
+    print(display.wrapped(tables.summary(report)))
     for each in tables.tables(report):
         display.show(each)
     if plots:

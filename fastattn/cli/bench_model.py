@@ -14,8 +14,8 @@ from fastattn.cli import options
 from fastattn.text import read_lines
 
 OPTIONS = ("text", "length", "batch", "steps")
-_STEPS = ("inference", "training", "decoding")
-_EFFORT = Effort(rounds=5, seconds=4.0)
+_STEPS = ("query", "inference", "decoding", "training")
+_EFFORT = Effort(rounds=7, seconds=4.0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,12 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="NAME", help="a name on the Hugging Face hub, or a folder")
     add("--text", type=Path, metavar="FILE", help="UTF-8; each line is a sequence")
     add("--length", type=options.positive, metavar="N", help="join lines to N tokens a sequence")
-    add("--batch", type=options.positive, metavar="N", help="default: 32 lines, or 1 if joined")
-    add("--steps", nargs="+", choices=_STEPS, help="default: inference and training")
+    add("--batch", type=options.positive, metavar="N", help="default: 32 lines, 8 images, else 1")
+    add("--steps", nargs="+", choices=_STEPS, help="default: all that apply")
 
 
 def measured(
-    args: argparse.Namespace, device: torch.device, dtypes: list[str], backend: str, progress: Any
+    args: argparse.Namespace,
+    device: torch.device,
+    dtypes: list[str],
+    backend: str | None,
+    progress: Any,
 ) -> Iterator[list[Row]]:
     lines = None
     if args.text is not None:
@@ -43,13 +47,19 @@ def measured(
 
     transformers.logging.set_verbosity_error()  # the heads that a task does not load are no news
     transformers.logging.disable_progress_bar()
-    steps = args.steps or ["inference", *([] if args.forward else ["training"])]
     effort = Effort(args.rounds or _EFFORT.rounds, args.seconds or _EFFORT.seconds)
-    task = progress.add_task(args.model, total=len(dtypes) * len(steps))
+    task, with_onnx = progress.add_task(args.model, total=None), args.peers is None
     for dtype in [getattr(torch, name) for name in dtypes]:
         subject = model_steps.load(args.model, lines, args.length, args.batch, device, dtype)
-        if "decoding" in steps:
-            subject.require_room_to_decode()
+        applies = {
+            "query": subject.query().shape != subject.shape,
+            "decoding": not subject.why_not_decode(),
+            "training": not args.forward,
+        }
+        steps = args.steps or [step for step in _STEPS if applies.get(step, True)]
+        if "decoding" in steps and (reason := subject.why_not_decode()):
+            raise ValueError(reason)
+        progress.update(task, total=len(dtypes) * len(steps))
         for step in steps:
-            yield [models.measure_step(args.model, subject, step, backend, effort)]
+            yield [models.measure_step(args.model, subject, step, backend, effort, with_onnx)]
             progress.advance(task)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import textwrap
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table as RichTable
 
 from fastattn.bench.tables import Table
+
+_COLUMNS = 100
 
 
 def progress(hidden: bool = False) -> Progress:
@@ -36,10 +39,14 @@ def show(table: Table) -> None:
         drawn.add_column(name, justify="right" if index else "left", width=width + bool(index))
     for line in table.lines:
         drawn.add_row(*line)
-    print(f"\n{table.title}")
+    print(f"\n{wrapped(table.title)}")
     Console(file=sys.stdout, width=1000, markup=False, emoji=False, highlight=False).print(drawn)
     for note in table.notes:
-        print(f"  {note}")
+        print(wrapped(f"  {note}"))
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(text, _COLUMNS, subsequent_indent="    ", break_on_hyphens=False)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`fastattn info`, `check` and `bench`, as a user types them."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fastattn
-from fastattn.bench import machine
+from fastattn.bench import machine, peers, tables
 from fastattn.bench.results import Report
 from fastattn.cli import main
 from fastattn.cli.check import choose_cases
@@ -160,7 +161,8 @@ def test_a_mistake_gets_one_line(run, tmp_path, command, message):
     assert message in line
 
 
-CACHES = ["cache", "int8 cache"]
+QUERY, DECODING = ["int8 weights"], ["int8 weights", "int8 cache"]
+BATCH, TRAINING = ["unpad", "int8 weights"], ["unpad"]
 
 
 def save_model(folder, kind):
@@ -183,25 +185,97 @@ def save_model(folder, kind):
     transformers.AutoModel.from_config(config).save_pretrained(folder / "[bold]")
 
 
+def rows_of(run, folder, options, name="[bold]"):
+    run.out = run(f"bench --model {name} --text words.txt --rounds 1 --json j {options}")
+    assert max(map(len, run.out.splitlines())) <= 100
+    return Report.load(folder / "j").rows
+
+
 @pytest.mark.parametrize(
-    ("kind", "options", "shape", "extras"),
+    ("kind", "options", "steps"),
     [
-        ("bert", "", "2 x 4", [["unpad"], ["unpad"]]),
-        ("t5", "--length 40 --batch 2", "2 x 40", [[], []]),
-        ("llama", "--steps inference decoding training", "2 x 4", [[], CACHES, ["unpad"]]),
-        ("mistral", "--steps decoding", "2 x 4", [CACHES]),
-        ("whisper", "--steps inference", "1 x 20", [[]]),
-        ("vit", "--batch 3", "3 x 8 x 8 pixels", [[], []]),
+        ("bert", "", [("1 x 4", QUERY), ("2 x 4", BATCH), ("2 x 4", TRAINING)]),
+        ("t5", "--length 40 --batch 2", [("1 x 16", QUERY), ("2 x 40", QUERY), ("2 x 40", [])]),
+        ("llama", "--forward", [("1 x 4", QUERY), ("2 x 4", BATCH), ("2 x 4", DECODING)]),
+        ("llama", "--length 60 --forward", [("1 x 16", QUERY), ("1 x 60", BATCH)]),
+        ("llama", "--steps training --backend cpu", [("2 x 4", TRAINING)]),
+        ("mistral", "--steps decoding", [("2 x 4", DECODING)]),
+        ("whisper", "--forward", [("1 x 20", QUERY)]),
+        ("vit", "--batch 3 --forward", [("1 x 8 x 8 pixels", QUERY), ("3 x 8 x 8 pixels", QUERY)]),
     ],
 )
-def test_a_whole_model(run, tmp_path, kind, options, shape, extras):
+def test_a_whole_model(run, tmp_path, kind, options, steps):
     save_model(tmp_path, kind)
-    assert "[bold]" in run(f"bench --model [bold] --text words.txt {options} --rounds 1 --json j")
-    rows = Report.load(tmp_path / "j").rows
-    for row, extra in zip(rows, extras, strict=True):
+    rows = rows_of(run, tmp_path, f"{options} --peers")
+    assert "[bold]" in run.out
+    for row, (shape, extra) in zip(rows, steps, strict=True):
         assert (row.shape, row.timed) == (shape, ["eager", "sdpa", "fastattn", *extra])
-        assert row.cells["fastattn"].note == kernel()
-        assert all(0 < row.attention_share[name] < 1 for name in row.timed)
+        note = row.cells["fastattn"].note
+        assert note.startswith(kernel())
+        assert kind == "t5" or ("fused" in note) == (row.step != "training")
+
+
+def test_each_column_has_its_own_options(run, tmp_path):
+    save_model(tmp_path, "bert")
+    with mock.patch.object(fastattn, "patch", wraps=fastattn.patch) as patch:
+        rows_of(run, tmp_path, "--steps inference --peers")
+    options = [call.kwargs for call in patch.call_args_list]
+    assert options == [{}, {"unpad": True}, {"weights": "int8"}]
+
+
+def test_a_model_that_only_fusing_converts_under_a_long_name(run, tmp_path):
+    save_model(tmp_path, "mpnet")
+    (tmp_path / "[bold]").rename(tmp_path / (name := "long" * 40))
+    rows = rows_of(run, tmp_path, "--peers", name)
+    notes = [f"{kernel()}, fused"] * 2 + ["the model's own attention"]
+    assert [row.cells["fastattn"].note for row in rows] == notes
+    assert "vs eager" in run.out
+
+
+def test_a_patched_model_that_is_wrong_is_not_timed(run, tmp_path, monkeypatch):
+    save_model(tmp_path, "bert")
+    monkeypatch.setattr(fastattn, "patch", lambda model, **_: model.encoder.layer.pop(0))
+    out = run("bench --model [bold] --text words.txt --steps query --rounds 1 --peers", status=1)
+    assert "WRONG" in out
+
+
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [
+        ("llama", "decoding"),
+        *(
+            pytest.param(kind, step, marks=pytest.mark.full)
+            for kind, step in [("bert", "inference"), ("t5", "query"), ("vit", "query")]
+        ),
+    ],
+)
+def test_onnx_runtime_stands_beside_a_model(run, tmp_path, kind, step):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    save_model(tmp_path, kind)
+    served, trained = rows_of(run, tmp_path, f"--steps {step} training")
+    assert "onnx" in served.timed, served.cells["onnx"]
+    assert "vs onnx" in run.out
+    assert trained.cells["onnx"].note == "it runs inference only"
+
+
+def test_a_model_is_timed_without_onnx_runtime(run, tmp_path, monkeypatch):
+    save_model(tmp_path, "bert")
+    monkeypatch.delitem(sys.modules, "fastattn.bench.peers.onnx_model", raising=False)
+    monkeypatch.delattr(peers, "onnx_model", raising=False)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    rows_of(run, tmp_path, "--steps query")
+    assert "onnx: onnx is not installed" in run.out
+
+
+def test_a_models_results_from_an_earlier_release_are_shown(tmp_path):
+    seconds = {"sdpa": 3.0, "fastattn": 2.0, "cache": 1.0}
+    row = {"name": "m", "shape": "1 x 9", "dtype": "float32", "step": "decoding", "workload": None}
+    row["cells"] = {name: {"samples": [time]} for name, time in seconds.items()}
+    row["attention_share"] = {"sdpa": 0.5}
+    (tmp_path / "j").write_text(json.dumps({"device": "cpu", "environment": {}, "rows": [row]}))
+    (table,) = tables.tables(Report.load(tmp_path / "j"))
+    assert table.lines[1:-1] == [["vs sdpa", "1.00x", "1.50x", "3.00x"]]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +285,6 @@ def test_a_whole_model(run, tmp_path, kind, options, shape, extras):
         ("bert", "--text words.txt --length 65", "takes at most 64 tokens"),
         ("bert", "--text words.txt --steps decoding", "needs a decoder-only model"),
         ("llama", "--text words.txt --length 60 --steps decoding", "would reach 76 tokens"),
-        ("bloom", "--text words.txt", "attention code of its own"),
     ],
 )
 def test_a_model_that_cannot_be_measured(run, tmp_path, kind, options, message):

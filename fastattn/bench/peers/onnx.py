@@ -70,11 +70,13 @@ def new_session(
         opset_imports=[make.make_opsetid("", 17), make.make_opsetid("com.microsoft", 1)],
         ir_version=8,
     )
+    return open_session(model.SerializeToString(), torch.get_num_threads())
+
+
+def open_session(model: str | bytes, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads
     options.log_severity_level = 3
     # Or its threads would go on spinning into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
