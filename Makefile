@@ -53,8 +53,8 @@ $(TTSEM)/installed: | $(PYTHON_3_12)
 	touch $@
 
 COMPILED := TRITON_INTERPRET=0 TTSEM=$(TTSEM) $(PYTEST) tests/compiled
-test-compiled: build $(TTSEM)/installed
-	$(COMPILED) --full
+test-compiled: build $(TTSEM)/installed build/triton-3.8
+	PYTHONPATH=$(CURDIR)/build/triton-3.8 $(COMPILED) --full
 
 # A sample of it under that release of Triton.
 .PRECIOUS: build/triton-%
