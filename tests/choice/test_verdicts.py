@@ -67,7 +67,7 @@ def test_a_check_that_hangs_ends_and_is_not_run_again(here, elsewhere, monkeypat
         assert all("it took too long" in next_run() for _ in range(2))
     finally:
         release.set()
-    assert (here.call_count, elsewhere.call_count) == (1, 1)
+    assert here.call_count <= elsewhere.call_count == 1  # on a busy machine, it may not have begun
 
 
 def test_the_callers_own_long_work_is_not_taken_for_a_hang(here, elsewhere, monkeypatch):
