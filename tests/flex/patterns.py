@@ -120,4 +120,15 @@ def forgetting(s):
     return lambda x, b, h, i, j: x * torch.sigmoid(gains[i]) + torch.log(gates[b, j].sigmoid())
 
 
+def exact_steps(s):
+    """Bits, doubles, a product that must not fuse, and a dot product."""
+    rows, times = s.parameter(max(s.queries, s.keys), 2), 1e9 + s.integers(9, s.keys).double() / 8
+
+    def score(x, b, h, i, j):
+        steps = ((i ^ j) >> 1).int() * 1103515245 % 3 + (j * 0.1 - j / 10 > 0)
+        return x.erf() + steps + (times[j] - times[h]).float() + (rows[i] * rows[j]).sum(-1)
+
+    return score
+
+
 SCORES = (alibi, softcap, temperature, graph_distance, relative, forgetting)

@@ -216,6 +216,11 @@ def test_blocks_of_any_side(maker, size):
         )
 
 
+def test_listed_blocks_with_no_function_need_no_bits():
+    q, blocks = torch.randn(2, 4, 256, 8), patterns.top_blocks(Setting(2, 4, 256, 256), 64)[0]
+    assert len(build_problem(q, q, q, mask=blocks).mask_bits) == 1
+
+
 def test_backward_keeps_the_mask_of_its_forward_pass():
     ids = torch.arange(40) // 10
     mask = fastattn.create_block_mask(lambda b, h, i, j: ids[i] == ids[j], 1, 1, 40, 40, "cpu")

@@ -198,10 +198,10 @@ class Operations:
         return build.with_rule(x.value, rule)
 
     def new_ones(self, _: Any, size: Any = None) -> Value:
-        return self._as(_ONE)
+        return self.to(_ONE)
 
     def new_zeros(self, _: Any, size: Any = None) -> Value:
-        return self._as(_ZERO)
+        return self.to(_ZERO)
 
     def full_like(self, _: Any, fill_value: Any) -> Value:
         return self._build.with_rule(self._as(fill_value), lambda _: ())
