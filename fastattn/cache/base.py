@@ -346,9 +346,8 @@ def _validate(
         raise ValueError(f"q {tuple(q.shape)} must have the cache's batch of {batch}")
 
     def attend(q: Tensor) -> Call:
-        problem = from_options(q, k, v, options | {"kv_lengths": lengths}, None, table, cast=False)
-        if options.get("q_offset") is None:
-            problem = problem._replace(q_offset=None)
+        given = options | {"kv_lengths": lengths}
+        problem = from_options(q, k, v, given, None, table, cast=False, aligns_ends=True)
         if problem.q_lengths is not None or problem.q_offsets is not None:
             return function.call(problem, return_lse)
         # The cache's own lengths and pages need no check.

@@ -94,11 +94,12 @@ def from_options(
     packing: Packing | None = None,
     page_table: Tensor | None = None,
     cast: bool = True,
+    aligns_ends: bool = False,
 ) -> Problem:
     """A problem whose lengths, offsets and pages have yet to pass `with_checked_values`.
 
     q, k and v have rank 4, in one of the layouts that `Problem` describes. Autocast applies to
-    them if `cast` says so.
+    them if `cast` says so. With `aligns_ends`, equal lengths do not imply self-attention.
     """
     checks.operands(q, k, v)
     if cast and _torch.is_any_autocast_enabled():
@@ -110,7 +111,7 @@ def from_options(
         fields["page_table"] = page_table
     elif ("q_lengths" in fields) != ("kv_lengths" in fields) and options.get("q_offset") is None:
         # Self-attention with one side's lengths: the other side is padded alike.
-        fields["q_offset"] = 0 if q.shape[2] == k.shape[2] else None
+        fields["q_offset"] = 0 if not aligns_ends and q.shape[2] == k.shape[2] else None
     block_mask = fields.pop("mask") if block_masks.is_block_mask(fields.get("mask")) else None
     problem = _validated(q, k, v, fields, with_limits=not is_compiling())
     if "mask_cells" in fields:

@@ -104,7 +104,9 @@ def test_a_score_function_under_a_block_mask(card, score, queries):
 
 @pytest.mark.full
 @on_both
-@pytest.mark.parametrize("score", [patterns.softcap, patterns.forgetting, patterns.alibi, patterns.exact_steps])
+@pytest.mark.parametrize(
+    "score", [patterns.softcap, patterns.forgetting, patterns.alibi, patterns.exact_steps]
+)
 def test_a_score_function(card, score):
     judging.verify(score, None, patterns.Setting(1, 1, 150, 200), BF16, backend="triton")
 

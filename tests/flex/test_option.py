@@ -110,6 +110,15 @@ def test_a_model_decodes_as_it_trained(kind, make, quantize):
         torch.testing.assert_close(cache.attend(own[0], score_mod=score), own[3])
 
 
+def test_a_cache_aligns_the_ends_though_there_are_as_many_queries_as_keys():
+    q, cache = torch.randn(2, 2, 6, 8), fastattn.KVCache(2, 2, 9, 8)
+    cache.append(q, q)
+    cache.truncate([6, 4])
+    options = {"score_mod": lambda x, b, h, i, j: x * i, "mask": torch.ones(1, 1, 6, 6).bool()}
+    expected = fastattn.attention(q, q, q, kv_lengths=[6, 4], q_offset=[0, -2], **options)
+    torch.testing.assert_close(cache.attend(q, **options), expected)
+
+
 @pytest.mark.parametrize(("asked", "runs"), [("exact", "exact"), ("int8", "high")])
 def test_a_precision_is_a_permission(asked, runs):
     q = torch.randn(1, 2, 512, 64)
