@@ -119,7 +119,10 @@ class Batch {
   void load_scales(const View& view, int b, int kv_head, Range keys, Real* to) const {
     const View& scales = &view == &p.k ? p.k_scales : p.v_scales;
     for_each_run(scales, b, kv_head, keys, [&](const Matrix& rows, int first) {
-      for (int j = 0; j < rows.lines; ++j) to[first + j] = *reinterpret_cast<float*>(rows.at(j));
+      const float* from = reinterpret_cast<const float*>(rows.data);
+      const int64_t step = rows.line_step / int64_t(sizeof(float));
+      // Written with a step in elements, the loop is vectorised where that is 1.
+      for (int j = 0, count = rows.lines; j < count; ++j) to[first + j] = from[j * step];
     });
     for_each_hidden_key(b, keys, [&](int key) { to[key] = 0; });
   }

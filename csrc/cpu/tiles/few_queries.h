@@ -9,7 +9,19 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 
 // With more queries than this, it is faster to put the queries on the lanes.
 constexpr int kFewQueries = greater(kLanes * 3 / 4, 3);
-constexpr int kAccumulators = 4 * kBlockVectors;
+
+// How many vectors of sums each of `rows` rows can keep in registers.
+constexpr int sums_per_row(int rows) {
+  return lesser(4 * kBlockVectors / (rows == 3 ? 2 : rows), 8);
+}
+
+// Calls f(Count<rows>, first) for up to four rows at a time, each of which is a pass over the keys.
+template <class F>
+FASTATTN_INLINE void in_passes(int rows, F f) {
+  const int odd = rows % 4 == 3 ? 3 : 0;
+  in_pieces<4>(rows - odd, f);
+  if (odd) f(Count<3>{}, rows - odd);
+}
 
 inline bool has_few_queries(const Sequence& s) {
   return s.q_length > 0 && s.q_extent <= kFewQueries;
@@ -20,7 +32,7 @@ template <class T, int kRows>
 FASTATTN_NOINLINE void score_keys(const Real* queries, int pitch, int width,
                                   const void* const* keys, int count, const void* const* ahead,
                                   Real scale, Real* scores) {
-  constexpr int kKeys = lesser(kAccumulators / kRows, lesser(kLanes, 8));
+  constexpr int kKeys = lesser(sums_per_row(kRows), kLanes);
   constexpr int kStep = kCacheLine / sizeof(T);
   for (int start = 0; start < count; start += kLanes) {
     Vec partial[kRows][kLanes];
@@ -110,7 +122,7 @@ class FewQueries {
     with_element_type(dtype, [&](auto t) {
       const int step = count > 1 ? run_of_keys(sizeof t) : kKeyTile;
       for (int j = 0; j < length(keys); j += step) {
-        in_pieces<4>(count, [&](auto rows, int row) {
+        in_passes(count, [&](auto rows, int row) {
           score_keys<decltype(t), decltype(rows)::value>(
               queries + row * pitch, pitch, width, pointers_ + j, lesser(step, length(keys) - j),
               ahead(row, j), scale, scores + row * kKeyPitch + j);
@@ -135,9 +147,9 @@ class FewQueries {
       const int step = count > 1 || vectors > 8 ? run_of_keys(sizeof t) : kKeyTile;
       for (int j = 0; j < length(keys); j += step) {
         const int values = lesser(step, length(keys) - j);
-        in_pieces<4>(count, [&](auto rows, int row) {
+        in_passes(count, [&](auto rows, int row) {
           using Rows = decltype(rows);
-          in_pieces<lesser(kAccumulators / Rows::value, 8)>(vectors, [&](auto size, int vector) {
+          in_pieces<sums_per_row(Rows::value)>(vectors, [&](auto size, int vector) {
             weigh_values<decltype(t), Rows::value, decltype(size)::value>(
                 weights + row * kKeyPitch + j, pointers_ + j, values, vector * kLanes,
                 ahead(row, j), out + row * pitch + vector * kLanes, pitch);
@@ -151,6 +163,7 @@ class FewQueries {
   // Keys that are read more than once go in runs that stay in the first-level cache. Short runs
   // pace the prefetches better, and long ones suit work that is bound by arithmetic.
   int run_of_keys(size_t element_size) const {
+    if (element_size == 1 && p_.head_dim <= 128) return kKeyTile;
     return prefetches_ && element_size > 2 ? greater(kLanes, 8) : 32;
   }
 
@@ -187,12 +200,17 @@ class FewQueries {
       keys = {keys.end, lesser(keys.end + kKeyTile, batch_[b].k_length)};
     }
     point(view, b, kv_head, view.stride[3] == 1 ? keys : Range{0, 0}, kKeyTile, next);
-    // Memory serves several streams at once faster than one, so the prefetches take turns.
-    constexpr int kStreams = 8, kRun = kKeyTile / kStreams;
+    // Memory serves several streams at once faster than one, if each is a few kilobytes long.
+    size_of(view.dtype) > 2 ? in_turns<8>(next) : in_turns<4>(next);
+  }
+
+  template <int kStreams>
+  void in_turns(const void* const* rows) {
+    constexpr int kRun = kKeyTile / kStreams;
     for (int j = 0; j < kRun; ++j) {
       FASTATTN_UNROLL
       for (int stream = 0; stream < kStreams; ++stream) {
-        ahead_[j * kStreams + stream] = next[stream * kRun + j];
+        ahead_[j * kStreams + stream] = rows[stream * kRun + j];
       }
     }
   }
@@ -217,12 +235,14 @@ class FewQueries {
   }
 
   // The processor's own prefetcher keeps up with a sequential walk over what its caches can hold.
+  // It does not work ahead during the longer arithmetic of grouped heads, and in a model those keys
+  // are cold at any size, since the other layers are read between two calls.
   static bool gains_from_prefetching(const Batch& batch) {
     const Problem& p = batch.p;
     if (batch.keys <= int64_t(p.batch) * kKeyTile) return false;
     const bool is_dense = !p.page_table && p.k.stride[2] == p.head_dim;
     const double elements = double(batch.keys) * p.kv_heads * (p.head_dim + p.value_dim);
-    return !is_dense || elements * size_of(p.k.dtype) > 12e6;
+    return !is_dense || elements * size_of(p.k.dtype) > (p.group_size() > 1 ? 2e5 : 12e6);
   }
 
   alignas(kCacheLine) static constexpr Real kZeros[kMaxHeadDim] = {};

@@ -63,6 +63,11 @@ inline void look_ahead(Lookahead& ahead, const Problem& p, const ScoreTile& tile
   if (span.biased) add(p.bias);
 }
 
+// Whether `make_logits` changes scores that no mask, bias or window touches.
+inline bool has_score_options(const Problem& p) {
+  return p.score_program || p.softcap != 0 || p.alibi_slopes || p.relative_bias;
+}
+
 // From scaled products to logits, in the formula's own order: under a huge bias the order decides
 // the rounding. `room` holds a tile. `kept`, if given, takes what a backward pass needs: the soft
 // cap's derivatives, or the products that a score function was given.
