@@ -129,6 +129,39 @@ def decoding() -> Iterator[Contest]:
         yield Contest("`flash_attn_with_kvcache`", shape, peer, ours)
 
 
+def latent() -> Iterator[Contest]:
+    """128 heads on one key head, whose first 512 features are the values. The peer is torch's."""
+    q, k = torch.randn(1, 128, 1, 576), torch.randn(1, 1, 4096, 576)
+    cache = fastattn.KVCache(1, 1, 4096, 576, 512, latent=True)
+    cache.append(k)
+
+    def products() -> Tensor:
+        return (q[0, :, 0] * 576**-0.5 @ k[0, 0].T).softmax(-1) @ k[0, 0, :, :512]
+
+    yield Contest("latent decoding", (1, 128, 1, 4096, 576), products, partial(cache.attend, q))
+
+
+def shared_prefix() -> Iterator[Contest]:
+    """The peer attends to the prefix once for all sequences, by hand, with our own `attention`."""
+
+    def by_hand(q: Tensor, prefix: list[Tensor], own: list[Tensor]) -> Tensor:
+        first, first_lse = fastattn.attention(q.transpose(0, 2), *prefix, return_lse=True)
+        rest, rest_lse = fastattn.attention(q, *own, return_lse=True)
+        share = (first_lse.transpose(0, 2) - rest_lse).sigmoid()
+        return rest.lerp(first.transpose(0, 2), share[..., None])
+
+    for shape in ((16, 8, 1, 4096, 64), (4, 8, 1, 4096, 64)):
+        batch, heads, _, keys, width = shape
+        _, *prefix = operands((1, heads, 1, keys, width))
+        q, *own = operands((batch, heads, 1, 20, width))
+        cache = fastattn.PagedKVCache(1, heads, keys + 20, width)
+        cache.append(prefix[0], prefix[1])
+        cache.reorder([0] * batch)
+        cache.append(own[0], own[1])
+        peer = partial(by_hand, q, prefix, own)
+        yield Contest("a shared prefix", shape, peer, partial(cache.attend, q))
+
+
 def quantized() -> Iterator[Contest]:
     """The peer is our own fp32 cache, which holds the same rounded values."""
     for shape in ((1, 12, 1, 64, 64), (1, 32, 1, 8192, 128), (4, 12, 1, 8192, 64)):
@@ -228,6 +261,8 @@ ROWS = {
         compiled,
         packed,
         decoding,
+        latent,
+        shared_prefix,
         quantized,
         weights,
         modules,

@@ -76,7 +76,7 @@ def attention(
         v_scales: the same for v. Give both or neither.
         deterministic: repeat gradients bit for bit on a GPU too, whatever torch's own setting.
         precision: "exact", or a permission to round the products to "high" (16-bit integers or
-            TF32) or "int8" (no gradients). None is "high" for bf16, and for fp32 if torch's matmul
+            TF32) or "int8" (no gradients). None is "exact", except for fp32 if torch's matmul
             precision is not "highest".
         score_mod: `score_mod(score, b, h, p, j)` gives a score's new value, as in
             `flex_attention`, but from the query's position. What it captures has a gradient.

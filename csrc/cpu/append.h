@@ -1,11 +1,13 @@
-// Writes new tokens into a cache. It only moves bytes, so one copy serves every dtype.
+// Writes new tokens into a cache: their bytes, whatever the dtype, or fp32 rounded to int8.
 #pragma once
 
+#include <cfloat>
 #include <cstring>
 #include <utility>
 #include <vector>
 
 #include "common/from_python.h"
+#include "cpu/api.h"
 #include "cpu/runtime/runtime.h"
 
 namespace fastattn::cpu {
@@ -37,12 +39,46 @@ struct TokenRows {
   }
 };
 
+// As `quantize` of fastattn/cache/quantization.py, for one dense row. It gives the scale.
+inline float quantize(const float* row, int64_t width, int8_t* codes) {
+  // Magnitudes are in the order of their bits, with NaN at the top.
+  int32_t top = 0;
+  for (int64_t d = 0; d < width; ++d) {
+    int32_t bits;
+    std::memcpy(&bits, row + d, sizeof bits);
+    top = greater(top, bits & INT32_MAX);
+  }
+  float scale;
+  std::memcpy(&scale, &top, sizeof scale);
+  scale = scale / 127 < FLT_MIN ? FLT_MIN : scale / 127;
+  for (int64_t d = 0; d < width; ++d) {
+    const float shifted = row[d] / scale + 0x1.8p23f;  // its low bits are the nearest integer
+    int32_t bits;
+    std::memcpy(&bits, &shifted, sizeof bits);
+    codes[d] = int8_t(bits);
+  }
+  return scale;
+}
+
 // `append` of fastattn/cache/writing.py documents the members.
 struct Append {
-  std::vector<TokenRows> caches, sources;
+  std::vector<TokenRows> caches, sources;  // with int8 caches, their scales follow them
   int64_t* lengths = nullptr;
   const int64_t *counts = nullptr, *page_table = nullptr, *rows = nullptr;
   int64_t table_width = 0, capacity = 0;
+
+  void check_rounding() const {
+    if (caches.size() == sources.size()) return;
+    bool is_valid = caches.size() == 2 * sources.size();
+    for (size_t i = 0; is_valid && i < sources.size(); ++i) {
+      const auto is_dense = [](const TokenRows& rows, int64_t size) {
+        return rows.element_size == size && (rows.stride[3] == size || rows.size[3] == 1);
+      };
+      is_valid = is_dense(sources[i], 4) && is_dense(caches[i], 1) &&
+                 is_dense(caches[sources.size() + i], 4);
+    }
+    if (!is_valid) throw py::value_error("only dense rows of fp32 are rounded to int8");
+  }
 
   // The first sequence that has no room, or -1 after all have been written.
   int64_t run(int threads) const {
@@ -85,10 +121,16 @@ struct Append {
   void write(int64_t b, int64_t head) const {
     for (int64_t token = 0; token < count(b); ++token) {
       const int64_t position = lengths[b] + token, block = block_of(b, position / block_size());
-      for (size_t i = 0; i < caches.size(); ++i) {
+      for (size_t i = 0; i < sources.size(); ++i) {
         const TokenRows &cache = caches[i], &source = sources[i];
         char* const to = cache.row(block, head, position % block_size());
         const char* const from = source.row(b, head, token);
+        if (caches.size() > sources.size()) {
+          char* const scale = caches[sources.size() + i].row(block, head, position % block_size());
+          *reinterpret_cast<float*>(scale) = quantize(reinterpret_cast<const float*>(from),
+                                                      cache.size[3], reinterpret_cast<int8_t*>(to));
+          continue;
+        }
         const int64_t size = cache.element_size;
         if (cache.stride[3] == size && source.stride[3] == size) {
           std::memmove(to, from, cache.size[3] * size);
@@ -107,8 +149,10 @@ struct Append {
 inline py::object append(const py::handle* arguments) {
   Append call;
   const bool has_tokens_before_heads = read_flag(arguments[7]);
+  call.caches.reserve(4), call.sources.reserve(2);
   for (py::handle cache : arguments[0]) call.caches.emplace_back(cache, has_tokens_before_heads);
   for (py::handle source : arguments[1]) call.sources.emplace_back(source, has_tokens_before_heads);
+  call.check_rounding();
   call.lengths = read_pointer<int64_t>(arguments[2]);
   call.counts = read_pointer<const int64_t>(arguments[3]);
   call.page_table = read_pointer<const int64_t>(arguments[4]);
@@ -118,5 +162,37 @@ inline py::object append(const py::handle* arguments) {
   const int threads = int(read_integer(arguments[8]));
   return py::int_(without_gil([&] { return call.run(threads); }));
 }
+
+// flash-attn's decoding step. Its q, caches and output have tokens before heads.
+class FlashStep {
+ public:
+  // (k cache, v cache, k, v, the caches' int32 or int64 lengths). It turns `call` into our layout.
+  FlashStep(const py::handle* arguments, Call& call) {
+    Problem& p = call.problem;
+    for (View* view : {&p.q, &p.k, &p.v, &call.out}) {
+      std::swap(view->size[1], view->size[2]);
+      std::swap(view->stride[1], view->stride[2]);
+    }
+    p.heads = int(p.q.size[1]), p.kv_heads = int(p.k.size[1]);
+    const View starts = read_view(arguments[4], "B...");
+    for (int b = 0; b < p.batch; ++b) {
+      lengths_.push_back(starts.dtype == DType::kInt32 ? *starts.at<int32_t>(b, 0, 0)
+                                                       : *starts.at<int64_t>(b, 0, 0));
+    }
+    for (int i = 0; i < 2; ++i) {
+      append_.caches.emplace_back(arguments[i], true);
+      append_.sources.emplace_back(arguments[2 + i], true);
+    }
+    p.kv_lengths = append_.lengths = lengths_.data();
+    append_.capacity = p.max_k;
+  }
+
+  // False, with nothing written, if a sequence has no room.
+  bool append(int threads) const { return append_.run(threads) < 0; }
+
+ private:
+  std::vector<int64_t> lengths_;
+  Append append_;
+};
 
 }  // namespace fastattn::cpu

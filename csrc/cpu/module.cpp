@@ -108,6 +108,16 @@ py::object forward(const py::handle* arguments) {
   return py::none();
 }
 
+// As `forward`, and then the five of `FlashStep`. It gives whether the step had room.
+py::object flash_step(const py::handle* arguments) {
+  Call call = read_call(arguments + 1);
+  const FlashStep step(arguments + 7, call);
+  if (!without_gil([&] { return step.append(call.threads); })) return py::bool_(false);
+  const Kernels& kernels = kernels_for(arguments[0], call);
+  without_gil([&] { kernels.forward(call); });
+  return py::bool_(true);
+}
+
 // As `forward`, and then contiguous room for the probabilities. `out` may be None.
 py::object weights(const py::handle* arguments) {
   Call call = read_call(arguments + 1);
@@ -194,6 +204,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
   define_fast<scan_bytes, 1>(module, "scan_bytes");
   define_fast<forward, 7>(module, "forward");
+  define_fast<flash_step, 12>(module, "flash_step");
   define_fast<weights, 8>(module, "weights");
   define_fast<backward, 16>(module, "backward");
   define_fast<append, 9>(module, "append");

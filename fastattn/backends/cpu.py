@@ -171,6 +171,17 @@ def move_heads(qkv: tuple[Tensor, ...], rotary: Any, norms: Any, destination: An
     _extension().move_heads(_best_up_to(_limit), threads, qkv, rotary, norms, destination)
 
 
+def flash_step(problem: Problem, k: Tensor, v: Tensor, starts: Tensor) -> Tensor | None:
+    """Appends k and v at `starts`, then attends. Every tensor, q and the output too, is (B,L,H,D).
+
+    It gives None, with nothing written, if a sequence has no room.
+    """
+    out = buffers.new_output(problem)
+    call = _for_kernels(problem), out, None, None, False, get_num_threads()
+    had_room = _extension().flash_step(_best_up_to(_limit), *call, *problem[1:3], k, v, starts)
+    return out if had_room else None
+
+
 @functools.cache
 def _extension() -> ModuleType:
     try:
@@ -225,9 +236,7 @@ def for_kernels(p: Problem, with_tables: bool = False) -> Problem:
         return p
     # This holds the CPU's part of `torch.set_float32_matmul_precision`.
     settings: Any = torch.backends.mkldnn
-    is_high = p.q.dtype is torch.bfloat16 or (
-        p.q.dtype is torch.float32 and settings.matmul.fp32_precision in ("tf32", "bf16")
-    )
+    is_high = p.q.dtype is torch.float32 and settings.matmul.fp32_precision in ("tf32", "bf16")
     return p._replace(precision="high") if is_high else p
 
 

@@ -16,3 +16,9 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     x = x.float()
     scales = x.abs().amax(-1, keepdim=True).div_(_LARGEST).clamp_min_(_SMALLEST_SCALE)
     return (x / scales).round_().to(torch.int8), scales
+
+
+def as_dense_fp32(x: Tensor) -> Tensor:
+    """What `writing.append` quantizes."""
+    x = x if x.dtype is torch.float32 else x.float()
+    return x if x.stride(3) == 1 else x.contiguous()

@@ -1,4 +1,4 @@
-"""Writes new tokens into a cache on the CPU: for every sequence, or for none."""
+"""Writes new tokens into a cache: natively on the CPU, and in tensor operations elsewhere."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,9 +29,12 @@ def append(
 ) -> int | None:
     """Write after each sequence's length, and advance it. The tensors must be ordinary and valid.
 
+    It serves every sequence or none.
+
     Args:
         caches: the tensors to write to, each (blocks,Hk,tokens,width).
-        new: one (B,Hk,n,width) for each of them.
+        new: one (B,Hk,n,width) for each of them. Or half as many, with dense rows of fp32: these
+            are quantized into the first half of `caches`, with their scales in the second.
         lengths: (B,). This and the next three are contiguous int64.
         counts: (B,) how many of the n tokens each sequence takes. None for all.
         page_table: (B,slots) each sequence's blocks, if they are pages.
@@ -48,6 +51,48 @@ def append(
         return refused
     increment_version(caches)
     return None
+
+
+def scatter(
+    caches: Sequence[Tensor],
+    new: Sequence[Tensor],
+    lengths: Tensor,
+    counts: Tensor | None,
+    page_table: Tensor | None,
+    rows: Tensor | None,
+    capacity: int,
+) -> Tensor:
+    """As `append`, on any device and with nothing read back from it.
+
+    Returns:
+        The new lengths. A sequence that cannot be served is left alone, and its length n becomes
+        -1 - n. A length that is negative already stays.
+    """
+    count, _, size, _ = caches[0].shape
+    tokens = new[0].shape[2]
+    ends = lengths + (tokens if counts is None else counts)
+    fits = (lengths >= 0) & (ends >= lengths) & (ends <= lengths + tokens) & (ends <= capacity)
+    if new[0].numel() and not caches[0].numel():
+        fits &= ends == lengths
+    elif new[0].numel():
+        positions = lengths[:, None] + torch.arange(tokens, device=lengths.device)
+        if page_table is not None:
+            blocks = page_table.gather(1, (positions // size).clamp(0, page_table.shape[1] - 1))
+        else:
+            rows = torch.arange(len(lengths), device=lengths.device) if rows is None else rows
+            blocks = rows[:, None].expand_as(positions)
+        is_real = positions < ends[:, None]
+        fits &= ((blocks >= 0) & (blocks < count) | ~is_real).all(1)
+        # Any other write repeats a good one, or if there is none, puts back what was there.
+        is_good = (fits[:, None] & is_real).flatten()
+        every = torch.arange(len(is_good), device=is_good.device)
+        picked, has_good = torch.where(is_good, every, is_good.byte().argmax()), is_good.any()
+        sources = picked // tokens, slice(None), picked % tokens
+        blocks, positions = blocks.flatten()[picked], positions.flatten()[picked]
+        where = blocks.clamp(0, count - 1), slice(None), positions % size
+        for cache, tensor in zip(caches, new, strict=True):
+            cache[where] = torch.where(has_good, tensor[sources], cache[where])
+    return torch.where(fits, ends, torch.minimum(lengths, ~lengths))
 
 
 def refuse_overflow(lengths: list[int], capacity: int) -> None:

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fastattn.autograd import function
 from fastattn.autograd.operators import library
+from fastattn.backends import cpu
 from fastattn.cache import writing
 from fastattn.compat import flash_conventions as conventions
 from fastattn.core import checks, eager, indices
@@ -110,7 +112,11 @@ def _validate(*arguments: Any) -> Call:
         run = partial(function.run, with_lse=bool(with_lse))
     settings = _Settings(constants, run, capacity, tokens, is_traced, bool(interleaved))
     has_gradient = any([tensor.requires_grad for tensor in tensors])  # noqa: C419
-    return Call(step, partial(_run_without_gradients if has_gradient else _run, settings))
+    if has_gradient:
+        return Call(step, partial(_run_without_gradients, settings))
+    if run is function.output_on_cpu and _is_plain(step):
+        return Call(step, partial(_run_natively, settings, constants[3:]))
+    return Call(step, partial(_run, settings))
 
 
 _OPTIONS = ("scale", "causal", "window", "softcap", "interleaved", "return_lse")
@@ -148,6 +154,26 @@ def _check_rotary(step: _Step) -> None:
         )
 
 
+def _is_plain(step: _Step) -> bool:
+    """Whether it appends each sequence to its own row, with nothing else to prepare."""
+    others = step.rotary_cos, step.cache_batch_idx, step.cache_leftpad, step.block_table
+    return (
+        step.k is not None
+        and getattr(step.cache_seqlens, "dtype", None) in (torch.int32, torch.int64)
+        and all([x is None for x in (*others, step.alibi_slopes)])  # noqa: C419
+    )
+
+
+def _run_natively(settings: _Settings, other_fields: tuple[Any, ...], step: _Step) -> Any:
+    """`_run` in one native call, since a short step would spend half its time on views."""
+    problem = tuple.__new__(Problem, step[:3] + other_fields)
+    out = cpu.flash_step(problem, step.k, step.v, step.cache_seqlens)
+    if out is None:
+        return _run(settings, step)  # which says what is wrong
+    increment_version(step[1:3])
+    return out
+
+
 def _run_without_gradients(settings: _Settings, step: _Step) -> Any:
     with torch.no_grad():
         return _run(settings, step)
@@ -181,8 +207,9 @@ def _run(settings: _Settings, step: _Step) -> Any:
         q = _rotated(q, cos, sin, lengths, q_step, interleaved)
         k = _rotated(k, cos, sin, lengths, 1, interleaved)
 
-    if not q.is_cpu:
-        lengths = _append_on_gpu((k_cache, v_cache), (k, v), lengths, rows, table)
+    if k is not None and not q.is_cpu:
+        caches, new = ([x.transpose(1, 2) for x in pair] for pair in ((k_cache, v_cache), (k, v)))
+        lengths = writing.scatter(caches, new, lengths, None, table, rows, capacity)
     elif k is not None:
         append = writing.traced_append if is_traced else writing.append
         append([k_cache, v_cache], [k, v], lengths, None, table, rows, capacity, True)
@@ -235,32 +262,3 @@ def _rotated(
     result[..., real] = x[..., real] * cos - x[..., imaginary] * sin
     result[..., imaginary] = x[..., real] * sin + x[..., imaginary] * cos
     return result
-
-
-def _append_on_gpu(
-    caches: tuple[Tensor, Tensor],
-    new: tuple[Any, Any],
-    starts: Tensor,
-    rows: Tensor | None,
-    table: Tensor | None,
-) -> Tensor:
-    """Gives the new lengths, which stay -1 for a sequence that has a bad value."""
-    count, size = caches[0].shape[:2]
-    tokens = 0 if new[0] is None else new[0].shape[1]
-    fits = starts >= 0
-    if tokens and new[0].numel():
-        positions = starts[:, None] + torch.arange(tokens, device=starts.device)
-        if table is not None:
-            blocks = table.gather(1, (positions // size).clamp(0, table.shape[1] - 1))
-        else:
-            rows = torch.arange(len(starts), device=starts.device) if rows is None else rows
-            blocks = rows[:, None].expand_as(positions)
-        # A write that would stray repeats a good one instead, or if there is none, puts back what
-        # was there.
-        valid = (fits[:, None] & (blocks >= 0) & (blocks < count)).flatten()
-        every = torch.arange(len(valid), device=valid.device)
-        picked = torch.where(valid, every, valid.byte().argmax())
-        where = blocks.flatten()[picked].clamp(0, count - 1), positions.flatten()[picked] % size
-        for cache, tensor in zip(caches, new, strict=True):
-            cache[where] = torch.where(valid.any(), tensor.flatten(0, 1)[picked], cache[where])
-    return torch.where(fits, starts + tokens, -1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastattn.core import eager
 from fastattn.core.problem import Problem
-from fastattn.hf import masks, packing, selection
+from fastattn.hf import masks, packing, quantized, selection
 from fastattn.hf.describing import Heads
 from fastattn.hf.lazy_mask import LazyMask, once
 from fastattn.hf.quantized import QuantizedStates, as_floats
@@ -66,10 +66,12 @@ def attention_forward(
         return packing.attend_continuous_batch(module, q, k, v, options, kwargs), None
     sequences = packing.find_sequences(module, attention_mask, options, q, k, kwargs)
     if isinstance(k, QuantizedStates) or isinstance(v, QuantizedStates):
-        if type(k) is type(v) and is_simple and not sequences and not torch.is_grad_enabled():
-            k, v, options = _in_place(k, v, options)
-        else:
-            k, v = as_floats(k), as_floats(v)
+        is_plain = is_simple and not sequences and not torch.is_grad_enabled()
+        if is_plain and quantized.are_read_in_place(k, v, options):
+            out = quantized.attend_in_place(module, q, k, v, options)
+            return out.transpose(1, 2).contiguous(), None
+        k, v = as_floats(k), as_floats(v)
+    quantized.settle_offsets(k, options)
     if sequences:
         if sequences.packing and is_simple and packing.can_pack(q, k, v, options):
             return packing.attend_packed(module, q, k, v, options, sequences.packing), None
@@ -140,11 +142,6 @@ def _with_one_batch_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
         return q, k, v
     shape = (max(of_q[0], of_k[0]), -1, -1, -1)
     return q.expand(shape), k.expand(shape), v.expand(shape)
-
-
-def _in_place(k: Any, v: Any, options: Options) -> tuple[Tensor, Tensor, Options]:
-    """An int8 cache's keys and values, as the kernels read them."""
-    return k.codes, v.codes, options | {"k_scales": k.scales, "v_scales": v.scales}
 
 
 def _attend_through_weights(

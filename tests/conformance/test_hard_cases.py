@@ -9,6 +9,7 @@ import fastattn
 from fastattn.conformance import Call, assert_within_tolerance, verify
 from fastattn.core.arguments import Packing
 from tests.conformance.every_target import each_target
+from tests.conformance.test_fields import WITHOUT_INT8_KEYS
 
 pytestmark = each_target()
 # Some back ends take another path for a few queries.
@@ -221,3 +222,24 @@ def test_autocast_casts_mixed_inputs(bench):
     with torch.autocast(bench.device, torch.float16):
         out = bench.attend(q, k, v.half())
     assert torch.equal(out, bench.attend(q.half(), k.half(), v.half()))
+
+
+def test_small_channels_are_as_right_as_large_ones(bench):
+    has_bf16 = torch.bfloat16 in bench.target.limits.dtypes
+    q, k, v = bench.qkv(192, 192, dim=64, dtype=torch.bfloat16 if has_bf16 else None)
+    sizes = bench.tensor([2.0**-17 if has_bf16 else 2.0**-7] * 12 + [1.0] * 52).to(v.dtype)
+    found = bench.attend(q, k, v * sizes)
+    exact = torch.softmax(q.double() @ k.double().mT / 8, -1) @ (v * sizes).double()
+    assert ((found - exact).norm(dim=2) < 0.01 * exact.norm(dim=2)).all()
+
+
+def test_an_int8_cache_takes_a_large_offset_out_of_its_keys(bench):
+    q, k, v = (t.detach() for t in bench.qkv(1, 200, heads=2, dim=64))
+    k[..., 60] += 300
+    if bench.target.backend in WITHOUT_INT8_KEYS:
+        bench.verify(q, k, v)
+        return
+    cache = fastattn.KVCache(1, 2, 256, 64, dtype=q.dtype, device=q.device, quantize="int8")
+    cache.append(k, v)
+    exact = torch.softmax(q.double() @ k.double().mT / 8, -1) @ v.double()
+    assert (cache.attend(q, backend=bench.target.backend) - exact).norm() < 0.03 * exact.norm()

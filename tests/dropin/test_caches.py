@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import pickle
 from functools import partial
 from unittest import mock
 
@@ -6,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from torch.testing import assert_close
 
 import fastattn
@@ -34,16 +37,16 @@ class Mirrored:
 
     def __init__(self, kind, batch=2, capacity=70, **options):
         self.cache = KINDS[kind](batch, 2, capacity, 4, 3, dtype=torch.float64, **options)
-        for tensor in self.cache._scales or (self.cache._k, self.cache._v):
+        for tensor in self.cache._scales or self.cache._storage():
             tensor.fill_(torch.nan)
         self.held = [randn(2, 0, 7)] * batch
 
     def append(self, tokens, lengths=None):
-        new = randn(len(self.held), 2, tokens, 7)
-        self.cache.append(new[..., :4], new[..., 4:], lengths)
+        k, v = randn(len(self.held), 2, tokens, 7).split([4, 3], -1)
+        self.cache.append(k, None if self.cache.latent else v, lengths)
         if self.cache.quantize:
-            parts = map(quantize, new.split([4, 3], -1))
-            new = torch.cat([values.double() * scales for values, scales in parts], -1)
+            k, v = (values.double() * scales for values, scales in map(quantize, (k, v)))
+        new = torch.cat([k, k[..., :3] if self.cache.latent else v], -1)
         counts = lengths or [tokens] * len(new)
         rows = zip(self.held, new, counts, strict=True)
         self.held = [torch.cat([old, row[:, :count]], 1) for old, row, count in rows]
@@ -58,43 +61,102 @@ class Mirrored:
 
     def expected(self, b, q, **options):
         row = self.held[b][None]
+        if self.cache.window is not None:
+            options["window"] = self.cache.window, 0
         return naive(q[None], row[..., :4], row[..., 4:], **options)[0]
 
     def check(self):
         lengths = [row.shape[1] for row in self.held]
         assert self.cache.lengths == self.cache.positions.tolist() == lengths
-        q = randn(len(lengths), 4, 2, 4)
-        for b, out in enumerate(self.cache.attend(q, causal=True, q_lengths=[2] * len(q))):
+        queries = 2 if self.cache.window is None else 1
+        q = randn(len(lengths), 4, queries, 4)
+        for b, out in enumerate(self.cache.attend(q, causal=True, q_lengths=[queries] * len(q))):
             assert_close(out, self.expected(b, q[b], causal=True))
+            kept = self.held[b][:, -(self.cache.window or 1000) :]
+            assert_close(torch.cat(self.cache.read(b), -1), kept)
+
+
+class History(RuleBasedStateMachine):
+    """A call that the cache refuses must leave it as it was."""
+
+    def __init__(self, kind, window):
+        super().__init__()
+        self.kind, self.window, self.mirror = kind, window, None
+
+    @initialize(int8=st.booleans(), latent=st.booleans(), gpu=st.booleans(), fixed=st.booleans())
+    def start(self, int8, latent, gpu, fixed):
+        options = {"quantize": "int8" if int8 else None, "latent": latent, "window": self.window}
+        self.pool = {"pages": 7} if fixed and self.kind == "paged" else {}
+        self.mirror = Mirrored(self.kind, **options, **self.pool)
+        self.is_on_gpu = gpu
+        self.place()
+
+    def place(self):
+        if self.is_on_gpu:
+            self.mirror.cache._lengths = self.mirror.cache._device_lengths.tolist()
+            as_on_a_gpu(self.mirror.cache)
+
+    @contextlib.contextmanager
+    def step(self, tokens=0):
+        lengths = self.mirror.cache.lengths
+        try:
+            yield lengths
+        except CacheFullError:
+            assert self.pool or (self.window is None and max(lengths) + tokens > 70)
+        self.mirror.check()
+
+    @rule(tokens=st.sampled_from([1, 16, 21, 35, 0]), is_ragged=st.booleans(), data=st.data())
+    def append(self, tokens, is_ragged, data):
+        with self.step(tokens) as lengths:
+            counts = [data.draw(st.integers(0, tokens)) for _ in lengths] if is_ragged else None
+            self.mirror.append(tokens, counts)
+
+    @rule(steps=st.sampled_from([2, 9]))
+    def append_as_a_cuda_graph_does(self, steps):
+        cache = self.mirror.cache
+        if self.is_on_gpu and (self.window or max(cache.lengths) + 5 * steps <= 70):
+            with self.step():
+                if self.kind == "paged":
+                    cache.reserve(5 * steps)
+                with recorded(cache):
+                    for _ in range(steps):
+                        self.mirror.append(5)
+
+    @rule(data=st.data())
+    def reorder(self, data):
+        with self.step() as lengths:
+            sources = st.integers(0, len(lengths) - 1)
+            self.mirror.reorder(data.draw(st.lists(sources, min_size=1, max_size=4)))
+
+    @rule(data=st.data())
+    def truncate(self, data):
+        with self.step() as lengths:
+            wanted = [data.draw(st.integers(0, length)) for length in lengths]
+            pairs = zip(wanted, self.mirror.cache._host_forgotten(), strict=True)
+            is_lost = any(gone and 0 < n <= gone + self.window for n, gone in pairs)
+            refusal = pytest.raises(ValueError, match="forgotten")
+            with refusal if is_lost else contextlib.nullcontext():
+                self.mirror.truncate(wanted)
+
+    @rule(twin=st.sampled_from([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]))
+    def go_on_with_a_copy(self, twin):
+        with self.step():
+            old, self.mirror.cache = self.mirror.cache, twin(self.mirror.cache)
+            self.place()
+            for tensor in (*self.mirror.cache.read(0), *old._storage()):
+                tensor.zero_()
+
+    def teardown(self):
+        if self.mirror and self.kind == "paged":
+            self.mirror.truncate([0] * self.mirror.cache.batch)
+            assert self.mirror.cache.free_pages == self.mirror.cache.pages
 
 
 @each_kind
-@settings(max_examples=40)
-@given(st.data())
-def test_any_history(kind, data):
-    pool = {"pages": data.draw(st.sampled_from([None, 5]))} if kind == "paged" else {}
-    mirror = Mirrored(kind, quantize=data.draw(st.sampled_from([None, "int8"])), **pool)
-    if data.draw(st.booleans()):
-        as_on_a_gpu(mirror.cache)
-    for _ in range(8):
-        lengths = mirror.cache.lengths
-        action = data.draw(st.sampled_from(["append", "ragged", "reorder", "truncate"]))
-        tokens = data.draw(st.sampled_from([1, 16, 21, 35, 0]))
-        try:
-            if action == "append":
-                mirror.append(tokens)
-            elif action == "ragged":
-                mirror.append(tokens, [data.draw(st.integers(0, tokens)) for _ in lengths])
-            elif action == "reorder":
-                sources = st.integers(0, len(lengths) - 1)
-                mirror.reorder(data.draw(st.lists(sources, min_size=1, max_size=4)))
-            else:
-                mirror.truncate([data.draw(st.integers(0, length)) for length in lengths])
-        except CacheFullError:
-            assert pool.get("pages") or max(lengths) + tokens > 70
-        mirror.check()
-    mirror.truncate([0] * mirror.cache.batch)
-    assert kind != "paged" or mirror.cache.free_pages == mirror.cache.pages
+@pytest.mark.parametrize("window", [None, 5])
+def test_any_history(kind, window):
+    effort = settings(max_examples=30, stateful_step_count=14)
+    run_state_machine_as_test(lambda: History(kind, window), settings=effort)
 
 
 @each_kind
@@ -127,6 +189,15 @@ def test_the_kernels_read_the_cache_in_place(kernels, kind):
         mirror.check()
     assert len({problem.k.data_ptr() for problem in problems(kernels)}) == 1
     assert [problem.is_paged for problem in problems(kernels)] == [kind == "paged"] * 3
+
+
+def test_a_latent_is_stored_once():
+    cache = KVCache(1, 1, 99, 576, 512, latent=True)
+    assert [x.nbytes for x in cache._storage()] == [100 * 576 * 4]
+    with pytest.raises(TypeError, match="takes no v"):
+        cache.append(torch.ones(1, 1, 1, 576), torch.ones(1, 1, 1, 512))
+    with pytest.raises(ValueError, match="exceeds head_dim"):
+        KVCache(1, 1, 99, 8, 16, latent=True)
 
 
 def test_beams_share_full_pages():
@@ -320,6 +391,16 @@ def test_autocast_leaves_the_cache_where_it_is(kernels, kind):
     assert_close(found, [naive(x.bfloat16().float(), x, x).bfloat16()] * 2)
 
 
+@each_kind
+def test_append_takes_what_attention_takes_under_autocast(kind):
+    cache, k = KINDS[kind](1, 1, 64, 8, dtype=torch.bfloat16), torch.randn(1, 1, 5, 8)
+    with torch.autocast("cpu"):
+        with pytest.raises(TypeError, match="float64"):
+            cache.append(k.double(), k)
+        cache.append(k, k.half())
+        assert_close(cache.attend(k), fastattn.attention(k, k, k.half()))
+
+
 def test_a_query_s_gradient_is_never_taken_from_a_changed_cache():
     mirror, q = Mirrored("contiguous"), randn(2, 4, 1, 4, grad=True)
     mirror.append(9)
@@ -337,6 +418,9 @@ def test_an_element_is_within_half_a_step_of_its_int8_form(row):
     values, scales = quantize(x)
     step = max(x.abs().max().item() / 127, torch.finfo().tiny)
     assert (values.double() * scales - x).abs().max() <= 0.5001 * step
+    cache = KVCache(1, 1, 1, len(row), quantize="int8")  # which rounds natively
+    cache.append(*[x.view(1, 1, 1, -1)] * 2)
+    assert torch.equal(cache.read(0)[1].flatten(), values * scales)
 
 
 @each_kind

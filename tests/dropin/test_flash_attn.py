@@ -1,7 +1,9 @@
 """flash-attn's conventions are spelled out here a second time, apart from the package's."""
 
 import math
+from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from fastattn.backends import cpu
+from fastattn.cache import writing
 from fastattn.compat import flash_attn as flash
-from fastattn.compat import flash_kvcache
 from tests.dropin.support import passes, randn, watch_kernels, with_gradients
 
 OPTIONS = st.fixed_dictionaries(
@@ -150,12 +153,12 @@ def test_kvcache(options, layout, interleaved, tokens, left_padded):
         after[0, row, start:end], after[1, row, start:end] = key, new[1, b]
         expected.append(one_sequence(query, *after[:, row, first[b] : end], **options))
     given_caches = caches.view(2, 6, 16, 2, 8) if layout == "paged" else caches
-    with watch_kernels() as spy:
+    with watch_kernels() as spy, mock.patch.object(cpu, "flash_step", wraps=cpu.flash_step) as step:
         out = flash.flash_attn_with_kvcache(q, *given_caches, **arguments)
     assert_close(out, torch.stack(expected))
     assert_close(caches, after)
     assert starts.tolist() == [14, 29]
-    assert passes(spy) == (1, 0)
+    assert passes(spy) == (1 - step.call_count, 0)
 
 
 @pytest.mark.parametrize(
@@ -204,13 +207,29 @@ def test_a_compiled_step_refuses_what_an_eager_one_does(change, message):
 
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_gpu_s_append_skips_a_sequence_with_a_bad_value(paged):
-    caches, new = randn(2, 3, 16, 2, 8), randn(2, 3, 2, 2, 8)
+    caches, new = randn(2, 3, 2, 16, 8), randn(2, 3, 2, 2, 8)
     expected, blocks = caches.clone(), torch.tensor([2, 0, -1])
-    expected[:, 2, 5:7] = new[:, 0]
+    expected[:, 2, :, 5:7] = new[:, 0]
     rows, table = (None, blocks[:, None]) if paged else (blocks, None)
-    lengths = flash_kvcache._append_on_gpu(caches, new, torch.tensor([5, -1, 4]), rows, table)
+    lengths = writing.scatter(caches, new, torch.tensor([5, -1, 4]), None, table, rows, 16)
     assert torch.equal(caches, expected)
-    assert lengths.tolist() == [7, -1, 6]
+    assert lengths.tolist() == [7, -1, -5]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_plain_step_is_one_native_call(dtype):
+    caches, (k, v), q = randn(2, 3, 16, 2, 8), randn(2, 2, 2, 2, 8), randn(2, 2, 4, 8)
+    starts, twins = torch.tensor([3, 0, 9, 0], dtype=dtype)[::2], caches.clone()
+    step = partial(flash.flash_attn_with_kvcache, q, k=k, v=v, cache_seqlens=starts, causal=True)
+    expected = step(*twins, cache_batch_idx=torch.arange(2))
+    with mock.patch.object(cpu, "flash_step", wraps=cpu.flash_step) as native:
+        for _ in range(2):
+            assert_close(step(*caches), expected)
+        starts += 6
+        with pytest.raises(ValueError, match=r"cache_seqlens\[1\] is 15"):
+            step(*caches)
+    assert native.call_count == 3
+    assert torch.equal(caches, twins)
 
 
 def test_chosen_rows_are_read_in_place():

@@ -68,9 +68,49 @@ def test_its_keys_are_read_assigned_and_copied():
         assert torch.equal(twin.values[:, :, :5], rounded(values))
     assert torch.equal(layer.keys, rounded(keys))
     layer.keys = 2 * keys
+    layer.crop(0)  # any step rounds them in
     assert torch.equal(layer.keys, rounded(2 * keys))
+    layer.keys.data[1] = 0
+    layer.values = layer.values[:, :, :4]
+    layer.keys = layer.keys[:, :, :4]
+    cache.reorder_cache(torch.tensor([1, 0, 0]))
+    assert type(layer.keys) is torch.Tensor
+    assert [bool(row.any()) for row in layer.keys] == [False, True, True]
     cache.reset()
     assert cache.get_seq_length() == 0
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@torch.no_grad()
+def test_reading_it_or_holding_its_views_changes_nothing(window):
+    config = MistralConfig(num_hidden_layers=1, sliding_window=window)
+    watched, alone = hf.Cache(config, "int8"), hf.Cache(config, "int8")
+    compiled = torch.compile(lambda *new: watched.update(*new, 0), backend="eager", fullgraph=True)
+    for step in range(90):
+        new = [x.bfloat16() + 20 for x in states(1 if step else 6)]
+        found = compiled(*new) if step == 85 else watched.update(*new, 0)
+        assert all(map(torch.equal, found, alone.update(*new, 0)))
+        found = getattr(found[0], "codes", None), list(watched) if step % 9 == 0 else None
+        for cache in (watched, alone):
+            cache.reorder_cache(torch.tensor([1, 0, 0]))
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gpt_oss"])
+@torch.no_grad()
+def test_a_large_key_bias_is_taken_out_and_padding_has_no_say(kind):
+    model, inputs = tiny(kind, num_hidden_layers=1, num_key_value_heads=2)[1], batch("left", 7)
+    model.model.layers[0].self_attn.k_proj.bias[-1] += 300
+    settings = inputs | DETAILS | {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 2}
+
+    def last_logits(cache):
+        return model.generate(**settings, past_key_values=cache).logits[-1]
+
+    cache = hf.Cache(model.config, "int8")
+    found, expected = last_logits(cache), last_logits(hf.Cache(model.config))
+    assert cache.layers[0].offsets.max() > 250
+    assert (found - expected).norm() < 0.01 * expected.norm()
+    settings["input_ids"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, 9)
+    assert torch.equal(last_logits(hf.Cache(model.config, "int8")), found)
 
 
 def test_what_it_cannot_do_is_refused():
