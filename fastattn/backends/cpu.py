@@ -177,7 +177,7 @@ def flash_step(problem: Problem, k: Tensor, v: Tensor, starts: Tensor) -> Tensor
     It gives None, with nothing written, if a sequence has no room.
     """
     out = buffers.new_output(problem)
-    call = _for_kernels(problem), out, None, None, False, get_num_threads()
+    call = for_kernels(problem), out, None, None, False, get_num_threads()
     had_room = _extension().flash_step(_best_up_to(_limit), *call, *problem[1:3], k, v, starts)
     return out if had_room else None
 

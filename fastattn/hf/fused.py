@@ -167,7 +167,8 @@ def _keys_of_memory(heads: Heads, memory: Tensor, cache: Any, keywords: Keywords
         was_filled, cache.is_updated[index] = cache.is_updated.get(index), True
         cache = cache.cross_attention_cache
         if was_filled and cache:
-            return cache.layers[index].keys, cache.layers[index].values
+            layer = cache.layers[index]  # a read would make beam search copy it at every step
+            return layer.peek() if type(layer) is GrowingLayer else (layer.keys, layer.values)
     k, v = split_heads(cpu.linear(memory, heads.memory), heads.counts[1:], heads.dim)
     return (k, v) if cache is None else update_cache(cache, k, v, index, keywords)
 
