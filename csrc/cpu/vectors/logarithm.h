@@ -48,9 +48,9 @@ inline Real power(Real x, Real y) {
   return kIsFloat ? ::powf(float(x), float(y)) : Real(::pow(x, y));
 }
 
-// Its error grows with the result's logarithm, as does that from the rounding of y.
+// The error of e^(y log x) grows with its exponent, so the library takes the large ones.
 inline void power_of_lanes(Real* result, const Real* x, const Real* y) {
-  const Vec exponent = load(y) * log(load(x)), limit = splat(80);
+  const Vec exponent = load(y) * log(load(x)), limit = splat(16);
   store(result, signed_exp(exponent));
   if (!kIsFloat || sum_of_lanes(where_less(abs(exponent), limit, zero(), limit)) > 0) {
     for (int i = 0; i < kLanes; ++i) result[i] = power(x[i], y[i]);
