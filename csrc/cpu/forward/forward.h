@@ -94,11 +94,8 @@ class ForwardJobs {
     // Integers take less room, and each block has to round the keys again.
     const bool rounds = has_integer_sequences(batch);
     const int most = rounds ? kMostTilesInBlock : kMostTilesInBlock / 2;
-    tiles_in_block_ = clamp(128 * most / (p_.head_dim + p_.value_dim), 2, most);
-    const auto enough_jobs = [&] {
-      return int64_t(rounds ? 6 : 3 * tiles_in_block_) * batch.threads;
-    };
-    while (count_jobs() < enough_jobs() && batch.threads > 1 && tiles_in_block_ > 1) {
+    tiles_in_block_ = clamp(128 * most / (p_.head_dim + p_.value_dim), 4, most);
+    while (count_jobs() < 6 * int64_t(batch.threads) && batch.threads > 1 && tiles_in_block_ > 1) {
       tiles_in_block_ /= 2;
     }
     double total = 0;

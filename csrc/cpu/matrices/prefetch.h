@@ -17,8 +17,9 @@ class Lookahead {
     if (count_ < kCapacity && rows.lines > 0 && rows.has_dense_lines()) queue_[count_++] = rows;
   }
 
-  // Asks for about as many bytes as can arrive during this many multiply-adds.
-  void fetch_during(int multiply_adds) { fetch(multiply_adds / 4); }
+  // Asks for about as many bytes as can arrive during this many multiply-adds, but for no more
+  // lines than a core can wait for at once.
+  void fetch_during(int multiply_adds) { fetch(lesser(multiply_adds / 4, 24 * kCacheLine)); }
 
   // Asks for whole lines, until they come to this many bytes.
   FASTATTN_NOINLINE void fetch(int bytes) {

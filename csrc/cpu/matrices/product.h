@@ -22,7 +22,7 @@ struct Lines {
 };
 
 // An operand whose lines are further apart than this would crowd a few sets of the cache.
-constexpr int kWidestLeft = 1024, kWidestRight = 256;  // in bytes
+constexpr int kWidestLeft = 2048, kWidestRight = 256;  // in bytes
 
 // Whether a product can read the lines where they lie, which saves a copy.
 inline bool is_fit_for_product(const Matrix& lines, int widest) {
