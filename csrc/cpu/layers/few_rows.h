@@ -131,23 +131,32 @@ inline void join_streams(Real* sums, int features, Real* __restrict room) {
 template <class T>
 FASTATTN_NOINLINE void add_multiples(const Matrix block, Lines<const Real> rows, int count,
                                      Lines<Real> sums) {
-  constexpr int kTogether = 8;  // lines: more could crowd one set of the cache
-  for (int line = 0; line < block.lines; line += kTogether) {
-    const int lines = lesser(kTogether, block.lines - line);
+  constexpr int kMostRows = 5;
+  // More lines at once save loads and stores of the sums, but memory serves more than eight worse.
+  const int together = count > 2 ? 16 : 8;
+  for (int line = 0; line < block.lines; line += together) {
+    const int lines = lesser(together, block.lines - line);
     for (int lane = 0; lane < block.lanes; lane += 2 * kLanes) {
-      for (int i = 0; i < kTogether; ++i) prefetch(block.at(line + kTogether + i, lane));
+      const int later = lane + kPrefetchDistance / sizeof(Real);
+      const char* ahead = later < block.lanes ? block.at(line, later)
+                                              : block.at(line + together, later - block.lanes);
+      for (int i = 0; i < together; ++i) prefetch(ahead + i * block.line_step);
       const Lines<const T> weights{reinterpret_cast<const T*>(block.at(line, lane)),
                                    block.line_step / int64_t(sizeof(T))};
-      in_pieces<4>(count, [&](auto height, int row) FASTATTN_INLINE_LAMBDA {
-        constexpr int kRows = decltype(height)::value;
-        Vec added[kRows][2];
-        sum_block<Word::kFloat>({rows.from(row).data + line, rows.pitch, 1}, weights, lines, added);
-        FASTATTN_UNROLL
-        for (int i = 0; i < 2 * kRows; ++i) {
-          Real* to = sums.from(row + i / 2).data + lane + i % 2 * kLanes;
-          store(to, load(to) + added[i / 2][i % 2]);
-        }
-      });
+      for (int row = 0, size; row < count; row += size) {
+        size = next_block(count - row, kMostRows);
+        with_count<kMostRows>(size, [&](auto height) FASTATTN_INLINE_LAMBDA {
+          constexpr int kRows = decltype(height)::value;
+          Vec added[kRows][2];
+          sum_block<Word::kFloat>({rows.from(row).data + line, rows.pitch, 1}, weights, lines,
+                                  added);
+          FASTATTN_UNROLL
+          for (int i = 0; i < 2 * kRows; ++i) {
+            Real* to = sums.from(row + i / 2).data + lane + i % 2 * kLanes;
+            store(to, load(to) + added[i / 2][i % 2]);
+          }
+        });
+      }
     }
   }
 }
