@@ -26,6 +26,8 @@ class Walk {
                  96);  // its `__dict__` may lie before it
     if (!visit_(type)) return false;
     if (depth > kDeepest || !visit_(owned(PyObject_GetAttr(type, name(0))).ptr())) return false;
+    // Python gives a class a new version when anything is set on it or on a base.
+    if (!visit_(int64_t(Py_TYPE(object)->tp_version_tag))) return false;
     const py::object state = owned(PyObject_GenericGetDict(object, nullptr));
     const auto entry = [&](int index) { return PyDict_GetItem(state.ptr(), name(index)); };
     const auto any = [](PyObject*) { return true; };

@@ -110,10 +110,8 @@ def _run(
         like = stand_in((batch, own.counts[1], length, own.dim), x.dtype)
         if claimed := growing.claim(like, like):
             buffers, row, first = claimed
-            stored, destination = (
-                (buffers.keys, buffers.values, first),
-                Destination(buffers.keys, buffers.values, row),
-            )
+            stored = buffers.keys, buffers.values, first
+            destination = Destination(buffers.keys, buffers.values, row)
             own_cache, seen = None, row + length - first
     if own_cache is None:
         problem = plan_attention(own, (batch, length, seen), x.dtype, mask, keywords)
@@ -131,11 +129,11 @@ def _run(
     if problem:
         return cpu.run_layer(x, layer, attentions)
     calls: Any = zip((own, cross), attentions, (mask, memory_mask), (own_cache, None), strict=False)
-    return run(layer, x, *[partial(_attend, *each, keywords) for each in calls])
+    return run(layer, x, *[partial(_attend, keywords, *each) for each in calls])
 
 
 def _attend(
-    heads: Heads, steps: Attention, mask: Any, cache: Any, keywords: Keywords, projected: Tensor
+    keywords: Keywords, heads: Heads, steps: Attention, mask: Any, cache: Any, projected: Tensor
 ) -> Tensor:
     """The same steps in Python, for what only `attention_forward` or the cache itself can do."""
     q, *new = split_heads(projected, heads.counts[: 1 if heads.memory else 3], heads.dim)

@@ -27,10 +27,22 @@ def main():
         "ASAN_OPTIONS": "detect_leaks=0",  # Python leaves its own memory to the operating system
         "UBSAN_OPTIONS": "print_stacktrace=1",
     }
-    wanted = [*(f"cpu-{name}" for name in sets), "test_precision"]
+    wanted = [
+        *(f"cpu-{name}" for name in sets),
+        "test_precision",
+        "test_linear",
+        "test_heads",
+        "test_fused",
+    ]
     chosen = f"({' or '.join(wanted)}) and not simulated and not qemu"
     # A report ends the process, so pytest must not hold back what goes to standard error.
-    folders = ["tests/conformance", "tests/cpu", "tests/flex"]
+    folders = [
+        "tests/conformance",
+        "tests/cpu",
+        "tests/flex",
+        "tests/layers",
+        "tests/hf/test_fused.py",
+    ]
     pytest = ["-m", "pytest", "--capture=sys", *folders, "-k", chosen]
     command = [sys.executable, *pytest, *sys.argv[1:]]
     return subprocess.run(command, env=environment, cwd=builds.ROOT, check=False).returncode

@@ -12,6 +12,8 @@ import torch
 import fastattn.hf
 from fastattn.hf import attention as hook
 from fastattn.hf.switching import switch
+from fastattn.host.families import FAMILIES
+from fastattn.layers import product
 from tests.hf import shrinking
 from tests.hf.common import assert_agree, assert_same_results
 from tests.hf.shrinking import LENGTH, CannotShrink
@@ -23,6 +25,8 @@ ARCHITECTURES = shrinking.architectures() | {"videoprism_text": "VideoPrismTextM
 ALWAYS = ["falcon", "granite_swa", "gpt_neo", "llava", "sam_vision_model", "wav2vec2"]
 ALWAYS += ["videoprism_text"]
 AMPLIFY_ROUNDING = ["mask2former"]  # so they are compared in fp64
+# Why a layer of the table may run its own code inside another architecture.
+NOT_FUSED = ["its inputs are not those of its kind"]
 
 
 def results(output):
@@ -72,6 +76,24 @@ def generated(model, inputs):
 @torch.no_grad()
 def image_features(model, _):
     return results(model.get_image_features(**shrinking.image_inputs(model))), None
+
+
+@torch.no_grad()
+def inference(model, inputs):
+    return [out[~(out.abs() > 1e9)] for out in results(model(**inputs))], None
+
+
+def compare_fused(kind, eager, patched, inputs):
+    """With every linear layer on our kernel, however small. The table's layers must run fused."""
+    torch.manual_seed(1)
+    expected = inference(eager, inputs)
+    with mock.patch.object(product, "_FEWEST_WEIGHTS", 0), fastattn.report() as report:
+        torch.manual_seed(1)
+        assert_same(inference(fastattn.patch(patched), inputs), expected)
+    found = {(type(x.module).__name__, x.why_not) for x in report.layers}
+    known = {x.layer for x in FAMILIES if x.source == type(eager).__module__}
+    assert {(name, None) for name in known} <= found, f"{kind}: {found}"
+    assert {why for _, why in found} <= {None, *NOT_FUSED}, f"{kind}: {found}"
 
 
 def assert_same(found, expected):
@@ -130,6 +152,8 @@ def compare(kind):
             ran.append(name)
     if not ran:
         raise CannotShrink("eager passes no check")
+    if "no mask" in ran and kind not in AMPLIFY_ROUNDING:
+        compare_fused(kind, eager, patched, inputs)
     assert every_call.called or not is_switched, f"{kind} never called fastattn"
     return ran
 

@@ -213,7 +213,9 @@ def test_an_edit_after_the_first_call_gives_the_stock_result(name):
     assert_close(found[0], stock(ids)[0], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("owner", [modeling_llama, modeling_llama.LlamaRMSNorm])
+@pytest.mark.parametrize(
+    "owner", [modeling_llama, modeling_llama.LlamaRMSNorm, modeling_llama.LlamaDecoderLayer]
+)
 @torch.no_grad()
 def test_what_another_library_replaces_is_not_skipped(monkeypatch, owner):
     (stock, patched), ids = twins("llama"), torch.arange(3, 9)[None]
@@ -221,9 +223,9 @@ def test_what_another_library_replaces_is_not_skipped(monkeypatch, owner):
     if owner is modeling_llama:
         monkeypatch.setattr(owner, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
     else:
-        monkeypatch.setattr(owner, "forward", lambda self, x: x.tanh())
+        monkeypatch.setattr(owner, "forward", lambda self, x, **_: x.tanh())
     assert_close(patched(ids)[0], stock(ids)[0], rtol=1e-4, atol=1e-4)
-    assert all("replaced" in reason for reason in reasons(patched, input_ids=ids)[1])
+    assert [bool(reason) for reason in reasons(patched, input_ids=ids)[1]] == [True, True]
 
 
 def test_a_release_that_changes_a_layer_costs_only_speed(monkeypatch):
