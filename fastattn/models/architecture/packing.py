@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from fastattn.core import checks
+from fastattn.core.arguments import Packing
 from fastattn.models.config import TransformerConfig
 
 
 class Packed(NamedTuple):
     ids: Tensor  # (T,)
     positions: Tensor  # (T,), counted within each sequence
-    cu_seqlens: Tensor  # (B+1,): where the sequences start and end
-    max_seqlen: int
+    packing: Packing  # of the sequences attending to themselves
 
 
 def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) -> Packed:
@@ -37,8 +37,10 @@ def pack_padded(name: str, ids: Tensor, mask: Tensor | None, config: Transformer
         if mask.is_floating_point():
             raise TypeError(f"{name}'s mask must be bool or integer (nonzero = token)")
         packed = _with_lengths(ids[mask.bool()], mask.count_nonzero(1).cpu().numpy())
-    extremes = torch.stack(packed.ids.aminmax()).tolist() if packed.max_seqlen else []
-    check_tokens(name, extremes, packed.max_seqlen, config)
+    longest = packed.packing.max_seqlen_q or 0
+    check_tokens(
+        name, torch.stack(packed.ids.aminmax()).tolist() if longest else [], longest, config
+    )
     return packed
 
 
@@ -59,5 +61,6 @@ def check_tokens(name: str, ids: Sequence[int], length: int, config: Transformer
 def _with_lengths(ids: Tensor, lengths: np.ndarray) -> Packed:
     edges = np.concatenate([[0], lengths.cumsum()], dtype=np.int64)
     positions = np.arange(edges[-1]) - edges[:-1].repeat(lengths)
-    on_device = [torch.from_numpy(array).to(ids.device) for array in (positions, edges)]
-    return Packed(ids, on_device[0], on_device[1], int(lengths.max(initial=0)))
+    places, offsets = (torch.from_numpy(array).to(ids.device) for array in (positions, edges))
+    longest = int(lengths.max(initial=0))
+    return Packed(ids, places, Packing(offsets, offsets, longest, longest))

@@ -116,11 +116,7 @@ class Decoder(Stack):
 
 
 def _between(queries: Packed, keys: Packed, kernel: Kernel, options: dict[str, Any]) -> Kernel:
-    return functools.partial(
-        kernel,
-        cu_seqlens_q=queries.cu_seqlens,
-        cu_seqlens_k=keys.cu_seqlens,
-        max_seqlen_q=queries.max_seqlen,
-        max_seqlen_k=keys.max_seqlen,
-        **options,
+    sides = queries.packing._replace(
+        cu_seqlens_k=keys.packing.cu_seqlens_k, max_seqlen_k=keys.packing.max_seqlen_k
     )
+    return functools.partial(kernel, **sides._asdict(), **options)
