@@ -1,6 +1,6 @@
 """Times generation with t5-small beside CTranslate2 and transformers, on the CPU.
 
-    python benchmarks/translation.py test_2016.en test_2016.de --work batches single summaries
+    python -m benchmarks.translation test_2016.en test_2016.de --work batches single summaries
 
 Each contender takes text and gives text. They take turns on the same work, and a ratio is the
 median over the turns of a peer's time over ours in the same precision. Each has a process of its
@@ -10,13 +10,10 @@ own, since OpenMP's threads stop spinning once a process has more of them than t
 import argparse
 import contextlib
 import importlib.util
-import multiprocessing
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from benchmarks.processes import in_own_process
 from fastattn.cli.options import positive
 from fastattn.models import GenerationConfig, TextModel, scoring
 from fastattn.models.config import TRANSFORMERS_NAMES
@@ -100,27 +98,6 @@ def with_ctranslate2(name: str, batch_size: int, precision: str) -> Generate:
     return generate
 
 
-_worker: dict[str, Any] = {}  # of a contender's process
-
-
-def _start_worker(make: Callable[[], Generate]) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", "the limit on new tokens")
-    _worker["generate"] = make()
-
-
-def _generate_in_worker(lines: list[str], settings: GenerationConfig) -> list[str]:
-    return _worker["generate"](lines, settings)
-
-
-@contextlib.contextmanager
-def in_own_process(make: Callable[[], Generate]) -> Iterator[Generate]:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, _start_worker, (make,)) as pool:
-        yield lambda lines, settings: pool.submit(_generate_in_worker, lines, settings).result()
-
-
 def workloads(args: argparse.Namespace, text: ParallelText) -> Iterator[Work]:
     lines, references = [args.prefix + line for line in text.sources], text.targets
     for beams in args.beams:
@@ -172,9 +149,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--precision", nargs="+", choices=["float32", "int8"], default=["float32", "int8"])
     add("--peers", nargs="*", choices=peers, default=peers, help="transformers has no int8")
     add("--lines", type=positive, default=200)
-    add("--turns", type=positive, default=3)
+    add("--turns", type=positive, default=7)
     add("--beams", type=positive, nargs="+", default=[1, 4])
-    add("--batch-size", type=positive, default=25)
+    add("--batch-size", type=positive, default=32)
     return parser.parse_args()
 
 

@@ -1,6 +1,6 @@
 """Times pretrained models before and after `fastattn.patch`, through the calls that users make.
 
-    python -m benchmarks.whole_models [rerank] [embed] [finetune] [decode] [small]
+    python -m benchmarks.whole_models [rerank] [embed] [finetune] [decode] [small] [modules] ...
 
 The stock side is transformers' `sdpa` with its default cache. Results are compared before timing.
 """
@@ -33,10 +33,14 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"
 VISION = "facebook/dinov2-small"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+WHISPER = "openai/whisper-tiny"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 QUERY = "what is it?"
 SENTENCE = "A dog runs after a red ball."
-TOLERANCE, INT8_TOLERANCE = 1e-3, 5e-2  # by relative norm
+TOLERANCE, INT8_TOLERANCE, BF16_TOLERANCE = 1e-3, 5e-2, 0.15  # by relative norm
 
 Run = Callable[[Any], Tensor]
 
@@ -185,7 +189,88 @@ def small(text: str) -> Iterator[Contest]:
     yield contest(title, *models, lambda m: m(x, src_key_padding_mask=padding))
 
 
-CONTESTS = {each.__name__: each for each in (rerank, embed, finetune, decode, small)}
+@torch.no_grad()
+def modules(text: str) -> Iterator[Contest]:
+    """torch's own modules in eval, where they take their fast path."""
+    attention = torch.nn.MultiheadAttention(512, 8, batch_first=True)
+    encoder = torch.nn.TransformerEncoder(
+        torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), 6
+    )
+    for tokens in (8, 16, 512):
+        x = torch.randn(1, tokens, 512)
+        title, models = f"nn.MultiheadAttention, {tokens} tokens", twins(attention.eval(), False)
+        yield contest(title, *models, lambda m, x=x: m(x, x, x, need_weights=False)[0])
+        title, models = f"nn.TransformerEncoder, {tokens} tokens", twins(encoder.eval(), False)
+        yield contest(title, *models, lambda m, x=x: m(x))
+
+
+def bf16(text: str) -> Iterator[Contest]:
+    """A checkpoint as it loads, against the stock model in fp32."""
+    ours = fastattn.patch(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, :256]
+    prompt = torch.no_grad()(lambda m: m(ids, logits_to_keep=1).logits.float())
+    yield contest("SmolLM2-135M in bf16, a prompt of 256", stock, ours, prompt, BF16_TOLERANCE)
+
+    def gradient(model: Any) -> Tensor:
+        model.zero_grad()
+        model(ids, labels=ids).loss.backward()
+        return model.model.layers[0].mlp.up_proj.weight.grad.float()
+
+    title = "SmolLM2-135M in bf16, gradients of 256 tokens"
+    yield contest(title, stock, ours, gradient, BF16_TOLERANCE)._replace(with_gradients=True)
+
+
+@torch.no_grad()
+def families(text: str) -> Iterator[Contest]:
+    """Other kinds of model, through the calls that their users make."""
+    for name in (MPNET, EMBEDDER):
+        title = f"{name.partition('/')[2]}, encode one query"
+        models = twins(SentenceTransformer(name, device="cpu"), unpad=False)
+        yield contest(title, *models, lambda m: m.encode(SENTENCE, convert_to_tensor=True))
+    models = twins(CrossEncoder(RERANKER, device="cpu"))
+    title = "ms-marco-MiniLM-L6-v2, predict one pair"
+    yield contest(title, *models, lambda m: m.predict([(QUERY, SENTENCE)], convert_to_tensor=True))
+    models = twins(transformers.pipeline("text-classification", CLASSIFIER), unpad=False)
+    title = "DistilBERT, a pipeline on one sentence"
+    yield contest(title, *models, lambda m: torch.tensor(m(SENTENCE)[0]["score"]))
+    models = twins(transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER), unpad=False)
+    sound, sizes = torch.randn(1, 80, 3000), {"min_new_tokens": 64, "max_new_tokens": 64}
+    title = "Whisper tiny, 64 tokens for 30 seconds"
+    yield contest(title, *models, lambda m: m.generate(sound, language="en", **sizes).float())
+    image = torch.randn(1, 3, 224, 224)
+    models = twins(transformers.AutoModel.from_pretrained(VISION), unpad=False)
+    yield contest("DINOv2-small, one image", *models, lambda m: m(image).pooler_output)
+    ids = torch.arange(100, 116)[None]
+    for name, auto in ((LARGER, "CausalLM"), (GPT2, "CausalLM"), (T5, "Seq2SeqLM")):
+        stock = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(name).float()
+        title = f"{name.partition('/')[2]}, 16 tokens after 16"
+        yield contest(title, *twins(stock, unpad=False), lambda m: generate(m, ids, 16))
+
+
+@torch.no_grad()
+def prompts(text: str) -> Iterator[Contest]:
+    """The stock model's best is a loop over the prompts, since a batch pays for its padding."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
+    stock, ours = twins(transformers.AutoModelForCausalLM.from_pretrained(SMOLLM).float())
+    ids = tokenizer(text, verbose=False).input_ids
+    rows = [ids[length:][:length] for length in (512, 40, 30, 22, 16, 14, 12, 9)]
+    batch = tokenizer.pad({"input_ids": rows}, return_tensors="pt")
+    sizes = {"min_new_tokens": 8, "max_new_tokens": 8, "do_sample": False}
+
+    def one_by_one() -> Tensor:
+        return torch.cat([stock.generate(torch.tensor([row]), **sizes)[:, -8:] for row in rows])
+
+    title = f"8 tokens after 8 prompts, {padding_share(batch)}, unpad"
+    check(title, ours.generate(**batch, **sizes)[:, -8:].float(), one_by_one().float(), 0)
+    yield Contest(title, one_by_one, lambda: ours.generate(**batch, **sizes))
+
+
+CONTESTS = {
+    each.__name__: each
+    for each in (rerank, embed, finetune, decode, small, modules, bf16, families, prompts)
+}
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Patched models beside the engines that users would otherwise export them to."""
