@@ -59,6 +59,7 @@ nav:
       - Attention functions: attention.md
       - Mask and score functions: flex.md
       - Converting models: drop-in.md
+      - Fused layers: fused.md
       - transformers: transformers.md
       - Unpadding: unpadding.md
       - Caches: caches.md
