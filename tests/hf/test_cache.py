@@ -158,6 +158,15 @@ def test_beams_do_not_copy_the_tokens_that_they_share():
 
 
 @torch.no_grad()
+def test_beams_carry_an_edit_to_what_update_returned():
+    cache = filled(9)
+    cache.reorder_cache(torch.tensor([0, 0, 0]))
+    cache.update(*states(1), 0)[0][1] = 7
+    cache.reorder_cache(torch.tensor([1, 0, 0]))
+    assert [bool((row == 7).all()) for row in cache.layers[0].keys] == [True, False, False]
+
+
+@torch.no_grad()
 def test_a_layer_that_is_read_at_every_step_copies_nothing_for_the_read():
     cache = filled(4, 1)
     assert cache.layers[0].keys is cache.layers[0].keys
