@@ -5,6 +5,7 @@ import torch
 import transformers
 from transformers import AutoTokenizer
 
+import fastattn
 from tests.hf.common import assert_same_results, is_linear, logits_and_gradients
 
 pytestmark = pytest.mark.hub
@@ -61,3 +62,25 @@ def test_t5(side, problems):
     assert torch.equal(
         *on_both(model, lambda: model.generate(**inputs, max_new_tokens=8, num_beams=2))
     )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distilbert/distilgpt2",
+        pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.full),
+    ],
+)
+@torch.no_grad()
+def test_fused_layers_give_the_stock_tokens_and_8_bits_nearly_its_loss(name):
+    model, tokenizer, inputs = load(name, "AutoModelForCausalLM", "left")
+    model.float().set_attn_implementation("eager")
+    settings = {"max_new_tokens": 16, "pad_token_id": tokenizer.pad_token_id}
+    expected = model.generate(**inputs, **settings)
+    loss = model(expected[:1], labels=expected[:1]).loss
+    with fastattn.report() as report:
+        fastattn.patch(model)(**inputs)
+    assert {layer.why_not for layer in report.layers} == {None}
+    assert torch.equal(model.generate(**inputs, **settings), expected)
+    fastattn.patch(model, weights="int8")
+    assert 0 < abs(model(expected[:1], labels=expected[:1]).loss / loss - 1) < 0.02
