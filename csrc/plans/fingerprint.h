@@ -22,10 +22,10 @@ class Walk {
   bool module(PyObject* object, int depth = 0) {
     PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     if (object == Py_None) return true;
-    visit_.reads(reinterpret_cast<const char*>(object) - 32,
-                 96);  // its `__dict__` may lie before it
+    // Its `__dict__` may lie before it.
+    visit_.reads(reinterpret_cast<const char*>(object) - 32, 96);
     if (!visit_(type)) return false;
-    if (depth > kDeepest || !visit_(owned(PyObject_GetAttr(type, name(0))).ptr())) return false;
+    if (depth > kDeepest || !visit_(or_none(PyObject_GetAttr(type, name(0))).ptr())) return false;
     // Python gives a class a new version when anything is set on it or on a base.
     if (!visit_(int64_t(Py_TYPE(object)->tp_version_tag))) return false;
     const py::object state = owned(PyObject_GenericGetDict(object, nullptr));
@@ -36,8 +36,8 @@ class Walk {
       if (!each_value(entry(i), any)) return false;
     }
     if (PyObject* config = entry(1); config && config != config_ && config != Py_None) {
-      if (!each_value(owned(PyObject_GenericGetDict(config_ = config, nullptr)).ptr(), any))
-        return false;
+      const py::object settings = or_none(PyObject_GenericGetDict(config_ = config, nullptr));
+      if (!each_value(settings.ptr(), any)) return false;
     }
     return each_value(entry(2), [&](PyObject* parameter) { return layout(parameter); }) &&
            each_value(entry(3), [&](PyObject* child) { return module(child, depth + 1); });
@@ -46,11 +46,17 @@ class Walk {
  private:
   static constexpr int kDeepest = 16;  // a module may be its own descendant
 
+  // A scripted module's class has no `forward`, and a config need not have a `__dict__`.
+  static py::object or_none(PyObject* found) {
+    if (!found) PyErr_Clear();
+    return found ? owned(found) : py::none();
+  }
+
   PyObject* name(int index) const { return PyTuple_GET_ITEM(names_, index); }
 
   template <class F>
   bool each_value(PyObject* table, F look_into, PyObject* left_out = nullptr) {
-    if (!table || !PyDict_Check(table)) return false;
+    if (!table || !PyDict_Check(table)) return visit_(int64_t(-1));
     const auto* dict = reinterpret_cast<const PyDictObject*>(table);
     visit_.reads(dict, 1);
     visit_.reads(dict->ma_keys, PyDict_GET_SIZE(table) ? 96 + 24 * PyDict_GET_SIZE(table) : 0);

@@ -128,51 +128,46 @@ def _description(layer: Any) -> Layer:
         norm = parts.norm(f"norm{number}")
         blocks.append(block([inputs], output, norm, layer.norm_first))
     parts.without_dropout("dropout", *(f"dropout{n + 1}" for n in range(len(blocks) + 1)))
-    up, down, norm = (
-        parts.linear("linear1"),
-        parts.linear("linear2"),
-        parts.norm(f"norm{number + 1}"),
-    )
-    activation = parts.activation("activation")
+    up, down = parts.linear("linear1"), parts.linear("linear2")
+    norm, activation = parts.norm(f"norm{len(blocks) + 1}"), parts.activation("activation")
     return *blocks, block([up], down, norm, layer.norm_first, activation=activation)
 
 
 def _by_torchs_operator(layer: Any, x: Tensor) -> Tensor | None:
     """On a GPU, attention with no mask is torch's anyway, and its operator saves launches."""
-    module = layer.self_attn
-    if marks.weights_of(layer) == "int8":
+    if marks.weights_of(layer) == "int8" or not eager.are_ordinary((x,)):
         return None
-    try:
-        attention, feed_forward = _description(layer)
-    except NotFused:
-        return None
-    weights = [projection.weights[0] for projection in (*attention, *feed_forward)]
-    norms = [inner.norm_before or outer.norm_of_sum for inner, outer in (attention, feed_forward)]
-    tensors: Any = tuple(
-        t for part in (*weights[:2], *norms, *weights[2:]) if part for t in part[:2]
-    )
-    activation, eps = feed_forward.inner.activation, layer.norm1.eps
+    found = fusing.remembered(layer, x, _operator_arguments)
     is_served = (
-        not (layer.training or module.training or _torch.is_any_autocast_enabled())
-        and (module.batch_first and x.dim() == 3 and x.size(2) == module.embed_dim and x.numel())
+        found is not None
+        and (x.dim() == 3 and x.size(2) == found[0] and x.numel() > 0)
+        and not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())))
+        and not (_torch.is_any_autocast_enabled() or stock.has_global_hooks())
+        and torch.backends.mha.get_fastpath_enabled()
+    )
+    if found is None or not is_served:
+        return None
+    q = x.unflatten(2, (found[1], -1)).transpose(1, 2)
+    why = "torch's fused layer is faster here; the time is the whole layer's"
+    run_operator = partial(_torch.fused_encoder_layer, x, *found)
+    return route.reported("encoder layer", why, (q, q, q), run_operator)
+
+
+def _operator_arguments(layer: Any, _: Tensor) -> tuple[Any, ...]:
+    """All but the input."""
+    module, blocks = layer.self_attn, _description(layer)
+    weights = [projection.weights[0] for each in blocks for projection in each]
+    norms: Any = [inner.norm_before or outer.norm_of_sum for inner, outer in blocks]
+    tensors = [t for part in (*weights[:2], *norms, *weights[2:]) for t in part[:2]]
+    activation, eps = blocks[1].inner.activation, norms[0].eps
+    if not (
+        module.batch_first
+        and not module.training
         and (module.num_kv_heads == module.num_heads and module.num_heads % 2 == 0)
         and activation in (Activation.RELU, Activation.GELU)
-        and all(norm and norm.centres and norm.eps == eps for norm in norms)
+        and all(norm.centres and norm.eps == eps for norm in norms)
         and all(t is not None for t in tensors)
-        and eager.are_ordinary((x, *tensors))
-        and not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *tensors)))
-        and torch.backends.mha.get_fastpath_enabled()
-        and not stock.has_global_hooks()
-    )
-    if not is_served:
-        return None
-    sizes, settings = (
-        (module.embed_dim, module.num_heads),
-        (activation is Activation.GELU, layer.norm_first, eps),
-    )
-    arguments = x, *sizes, *tensors[:4], *settings, *tensors[4:], None, None
-    q = x.unflatten(2, (module.num_heads, -1)).transpose(1, 2)
-    why = "torch's fused layer is faster here; the time is the whole layer's"
-    return route.reported(
-        "encoder layer", why, (q, q, q), lambda: _torch.fused_encoder_layer(*arguments)
-    )
+    ):
+        raise NotFused("torch's operator does not compute this layer")
+    settings = activation is Activation.GELU, layer.norm_first, eps
+    return module.embed_dim, module.num_heads, *tensors[:4], *settings, *tensors[4:], None, None

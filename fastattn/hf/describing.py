@@ -64,9 +64,9 @@ def describe(layer: nn.Module, family: Family) -> Description:
     blocks.append(parts.block(layout.feed_forward, **options))
     parts.nothing_else()
 
-    rotates = (
-        vars(own.module)[layout.rotates] if isinstance(layout.rotates, str) else layout.rotates
-    )
+    rotates = layout.rotates
+    if isinstance(rotates, str):
+        rotates = parts.attribute(layout.attention_module, rotates)
     rotation = vars(sys.modules[family.source]).get(ROTATION) if rotates else None
     if rotates and not is_from_a_host(rotation):
         raise NotFused(f"its {ROTATION} has been replaced")
@@ -122,20 +122,24 @@ class _FamilyParts(Parts):
 
     def heads(self, path: str, weights: tuple[Weight, ...]) -> Heads:
         family, layout = self._family, self._family.layout
-        module = self.stock(path, family.class_named(family.attention))
+        module = self.at(path)
+        if type(module).__name__ != family.attention or not self._is_the_familys(module):
+            raise NotFused(f"its {path} is not a plain {family.attention}")
         state = vars(module)
-        name = implementation(module.config) if layout.has_interface else None
+        name = implementation(self.attribute(path, "config")) if layout.has_interface else None
         if layout.has_interface and name not in backend_of:
             raise NotFused(f"its attention implementation is {name!r}")
         if any("forward" in vars(swapped) for swapped in hub_kernels(module)):
             raise NotFused("its attention has kernels from the hub")
-        dim = state.get("head_dim") or state["attention_head_size"]
+        dim = self.attribute(path, "head_dim", "attention_head_size")
         if dim > MAX_HEAD_DIM:
             raise NotFused(f"its head dim is over {MAX_HEAD_DIM}")
         total = sum(len(weight.matrix) for weight in weights) // dim
         kv_heads = len(weights[1].matrix) // dim if len(weights) == 3 else None
         kv_heads = kv_heads or state.get("num_key_value_heads") or total // 3
-        scaling, softcap = (state[key] if key else None for key in (layout.scale, layout.softcap))
+        scaling, softcap = (
+            self.attribute(path, key) if key else None for key in (layout.scale, layout.softcap)
+        )
         counts = total - 2 * kv_heads, kv_heads, kv_heads
         backend = backend_of.get(name or "")
         return Heads(module, counts, dim, scaling, softcap, backend, state.get("layer_idx"))
@@ -149,7 +153,7 @@ class _FamilyParts(Parts):
         module = self.at(path)
         if not (type(module).__name__.endswith("RMSNorm") and self._is_the_familys(module)):
             return super().norm(path)
-        eps = vars(module).get("variance_epsilon", vars(module).get("eps"))
+        eps = self.attribute(path, "variance_epsilon", "eps")
         offset = self._family.layout.norm_weight_offset
         return Norm(self.parameter(path, "weight"), None, eps, False, offset)
 
@@ -166,4 +170,6 @@ class _FamilyParts(Parts):
         owner, _, name = path.rpartition(".")
         if owner and not self._is_the_familys(self.at(owner)):
             raise NotFused(f"its {owner} is not the family's own")
-        return self.parameter(owner, name) if owner else self.at(path)
+        if (gain := self.parameter(owner, name) if owner else self.at(path)) is None:
+            raise NotFused(f"it has no {path}")
+        return gain

@@ -16,7 +16,6 @@ from torch.nn import Module
 from fastattn import _torch
 from fastattn.backends import events
 from fastattn.core import eager
-from fastattn.core.errors import Refusal
 from fastattn.host import marks, route, scope, stock
 from fastattn.layers import int8, product
 from fastattn.layers.int8 import Transient
@@ -37,11 +36,12 @@ class _Kept(Transient, Generic[T]):
     why_not: str | None = None
 
     def __init__(self, layer: Module, x: Tensor, describe: Callable[[Any, Tensor], T]) -> None:
-        self.parameters, self.dtype, is_final = tuple(layer.parameters()), x.dtype, True
+        self.parameters, is_final = tuple(layer.parameters()), True
+        self.input_kind = x.dtype, x.is_cpu
         try:
             if not eager.are_ordinary(self.parameters):
                 raise NotFused("its parameters are not plain tensors")
-            if not all(p.is_cpu and p.dtype is x.dtype for p in self.parameters):
+            if not all(p.device == x.device and p.dtype is x.dtype for p in self.parameters):
                 raise NotFused("its parameters and its input differ in dtype or device")
             self.description = describe(layer, x)
         except NotFused as reason:
@@ -69,30 +69,43 @@ def description_of(
     """
     if is_compiling():
         return None
-    state, trains = layer.__dict__, is_grad_enabled()
-    why_not = product.why_torch(x, others)
-    kept = state.get(_KEPT)
-    if kept and not (
-        eager.extension.has_fingerprint(layer, _NAMES, kept.fingerprint)
-        and (not kept.rounded or eager.extension.stamp(kept.rounded) == kept.stamp)
-    ):
-        kept = state[_KEPT] = None  # it may hold parameters that the layer has let go of
+    why_not, kept = product.why_torch(x, others), _unchanged(layer)
     if why_not is None and stock.has_global_hooks():
         why_not = "a hook is set for all modules"
-    if why_not is None and trains:
+    if why_not is None and is_grad_enabled():
         tensors = itertools.chain((x,), others, kept.parameters if kept else layer.parameters())
         if any(t is not None and t.requires_grad for t in tensors):
             why_not = "it needs gradients"
     if why_not is None:
-        if not kept or kept.dtype is not x.dtype:
-            state.pop(_KEPT, None)
-            kept = state[_KEPT] = _Kept(layer, x, describe)
+        kept = _for_input(kept, layer, x, describe)
         why_not = kept.why_not
         if kept.rounded and scope.in_autograd_function():
             why_not = "a checkpoint will repeat it with gradients, and so with exact weights"
     if events.listeners:
         route.note(layer, "fused", why_not)
     return None if why_not else kept.description  # type: ignore[union-attr]
+
+
+def remembered(layer: Module, x: Tensor, describe: Callable[[Any, Tensor], T]) -> T | None:
+    """`description_of` without its checks of the call, and on any device."""
+    return _for_input(_unchanged(layer), layer, x, describe).description
+
+
+def _unchanged(layer: Module) -> _Kept[Any] | None:
+    kept = layer.__dict__.get(_KEPT)
+    if kept and not (
+        eager.extension.has_fingerprint(layer, _NAMES, kept.fingerprint)
+        and (not kept.rounded or eager.extension.stamp(kept.rounded) == kept.stamp)
+    ):
+        kept = layer.__dict__[_KEPT] = None  # it may hold parameters that the layer has let go of
+    return kept
+
+
+def _for_input(kept: _Kept[T] | None, layer: Module, x: Tensor, describe: Any) -> _Kept[T]:
+    if not kept or kept.input_kind != (x.dtype, x.is_cpu):
+        layer.__dict__.pop(_KEPT, None)
+        kept = layer.__dict__[_KEPT] = _Kept(layer, x, describe)
+    return kept
 
 
 def forget(module: Module) -> None:
@@ -122,8 +135,8 @@ def compare(
         with torch.no_grad(), events.muted():
             try:
                 found, expected = fused().float(), own()
-            except Refusal as refusal:
-                raise Undecided(str(refusal)) from refusal
+            except Exception as error:  # the real call will raise it too, if it is the caller's
+                raise NotFused(f"the comparison with its own code raised {error!r}") from error
         if not isinstance(expected, Tensor):
             raise NotFused("its own code gives something other than a tensor")
         expected = expected.float()

@@ -40,8 +40,10 @@ def rounded(weight: Weight) -> Weight:
 
 
 def copy_of(module: Module, name: str, matrix: Tensor, bias: Tensor | None) -> Weight:
-    """`matrix` is the module's parameter of this name, or its transpose. It is rounded anew when
-    it has changed."""
+    """The 8-bit copy of the module's parameter of this name, made anew if that has changed.
+
+    `matrix` is that parameter, or its transpose.
+    """
     copies = module.__dict__.get(_COPIES)
     if copies is None:
         copies = module.__dict__[_COPIES] = _Copies()

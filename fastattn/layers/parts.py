@@ -52,6 +52,14 @@ class Parts:
             raise NotFused(f"a method of its {path} has been replaced")
         return module
 
+    def attribute(self, path: str, *names: str) -> Any:
+        """The first of these that the module has."""
+        state = vars(self.at(path))
+        for name in names:
+            if name in state:
+                return state[name]
+        raise NotFused(f"its {path} has no {names[0]}")
+
     def parameter(self, path: str, name: str) -> Any:
         """None if the module has none. Pruning leaves a computed tensor in a parameter's place."""
         module = self.at(path)
@@ -87,9 +95,10 @@ class Parts:
         if isinstance(found, partial) and found.func is nn.functional.gelu and not found.args:
             return _GELUS[found.keywords.get("approximate", "none")]
         if not isinstance(found, nn.Module):
-            if found not in _FUNCTIONS:
-                raise NotFused(f"its {path} is not a function that we know")
-            return _FUNCTIONS[found]
+            for function, activation in _FUNCTIONS.items():
+                if found is function:
+                    return activation
+            raise NotFused(f"its {path} is not a function that we know")
         module = self.stock(path, nn.ReLU, nn.GELU, nn.SiLU)
         if isinstance(module, nn.GELU):
             return _GELUS[module.approximate]

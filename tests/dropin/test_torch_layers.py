@@ -89,6 +89,11 @@ CHANGES = {
     "zero key": (lambda x: setattr(x.self_attn, "add_zero_attn", True), "keys of its own"),
     "pruned": (lambda x: prune.l1_unstructured(x.linear1, "weight", 0.5), "hook"),
     "parametrized": (lambda x: parametrizations.weight_norm(x.linear2), "parametrized"),
+    "scripted": (
+        lambda x: setattr(x, "norm1", torch.jit.script(nn.LayerNorm(16))),
+        "plain LayerNorm",
+    ),
+    "odd config": (lambda x: vars(x.norm1).update(config=(1, 2), eps=0.5), None),
     "other norm": (lambda x: setattr(x, "norm2", nn.RMSNorm(16)), None),
     "other epsilon": (lambda x: setattr(x.norm2, "eps", 0.5), None),
     "norm first": (lambda x: setattr(x, "norm_first", True), None),

@@ -180,6 +180,10 @@ def quantise(model):
     torch.ao.quantization.quantize_dynamic(model.layers[0].mlp, {nn.Linear}, inplace=True).eval()
 
 
+class Renamed(modeling_llama.LlamaAttention):
+    pass
+
+
 def replace_state(model):
     model.load_state_dict({name: x.flip(0) for name, x in model.state_dict().items()}, assign=True)
 
@@ -192,6 +196,7 @@ EDITS = {
     "quantiser": (quantise, "gate_proj"),
     "activation": (lambda m: setattr(m.layers[0].mlp, "act_fn", nn.Tanh().eval()), "act_fn"),
     "training mode": (lambda m: m.layers[0].train(), "training"),
+    "renamed": (lambda m: setattr(m.layers[0].self_attn, "__class__", Renamed), "do not know"),
     "scale": (lambda m: setattr(m.layers[0].self_attn, "scaling", 0.9), None),
     "state": (replace_state, None),
     "through data": (lambda m: m.layers[0].self_attn.o_proj.weight.data[0].zero_(), None),
