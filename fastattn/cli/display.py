@@ -39,14 +39,17 @@ def show(table: Table) -> None:
         drawn.add_column(name, justify="right" if index else "left", width=width + bool(index))
     for line in table.lines:
         drawn.add_row(*line)
-    print(f"\n{wrapped(table.title)}")
+    print(f"\n{textwrap.fill(table.title, _COLUMNS, subsequent_indent='    ')}")
     Console(file=sys.stdout, width=1000, markup=False, emoji=False, highlight=False).print(drawn)
     for note in table.notes:
         print(wrapped(f"  {note}"))
 
 
 def wrapped(text: str) -> str:
-    return textwrap.fill(text, _COLUMNS, subsequent_indent="    ", break_on_hyphens=False)
+    """Breaks lines at spaces alone, so that a path can be copied whole."""
+    return textwrap.fill(
+        text, _COLUMNS, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
+    )
 
 
 @contextlib.contextmanager
