@@ -46,6 +46,7 @@ FORMS = {
         "float32": lambda: torch.randn(H, 1),
     },
     "sinks": {"trained": partial(randn, H, grad=True), "float32": lambda: torch.randn(H)},
+    "score_mod": {"smooth": lambda: lambda s, b, h, i, j: (s - (i - j) / (h + 2)).tanh()},
     "dropout_p": {"half": lambda: 0.5},
     "backend": {"cpu": lambda: "cpu", "reference": lambda: "reference"},
     "deterministic": {"on": lambda: True},
