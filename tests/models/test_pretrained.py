@@ -130,6 +130,18 @@ def test_every_stored_setting_is_applied_or_named(tmp_path):
         Transformer.from_pretrained(tmp_path)
 
 
+def test_every_download_matches_a_file_of_a_model_without_a_tokenizer_config(tmp_path, monkeypatch):
+    """The hub prints a line about `allow_patterns` for one that does not."""
+
+    def download(name, allow_patterns):
+        assert any(any(tmp_path.glob(pattern)) for pattern in allow_patterns)
+        return tmp_path
+
+    saved(tmp_path, "t5")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert Transformer.from_pretrained("some/model").config.encoder_layers == 2
+
+
 def test_a_mistyped_folder_gets_one_line(tmp_path, monkeypatch):
     def offline(*args, **options):
         raise huggingface_hub.errors.LocalEntryNotFoundError("a page\n" * 20)

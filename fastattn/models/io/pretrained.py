@@ -76,10 +76,12 @@ def _download(name: str) -> Path:
         raise NotADirectoryError(f"{name} is a file: name the folder that holds the model")
 
     def fetch(*patterns: str) -> Path:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        # Every model has one of the first two. The hub logs a warning when no file matches.
+        wanted = ["config.json", checkpoint.MANIFEST, *patterns]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
 
     try:
-        folder = fetch("config.json", checkpoint.MANIFEST)
+        folder = fetch()
     except (OSError, huggingface_hub.errors.HFValidationError) as error:
         raise FileNotFoundError(_not_found(name, error)) from error
     if (folder / checkpoint.MANIFEST).exists():
