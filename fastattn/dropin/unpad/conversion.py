@@ -127,5 +127,5 @@ def _supported() -> str:
 def _refuse(module: nn.Module, reason: str) -> NoReturn:
     raise ValueError(
         f"fastattn cannot unpad {type(module).__name__}: {reason}. "
-        "Nothing was changed, and patch(model) still converts its attention"
+        "Nothing was changed. To convert what can be, call patch without unpad=True"
     )
