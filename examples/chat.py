@@ -6,7 +6,7 @@ The document's keys and values stay in a cache. Each answer is cropped off it ag
 """
 
 import argparse
-import warnings
+import inspect
 from pathlib import Path
 
 import torch
@@ -21,11 +21,12 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--int8", action="store_true", help="keep the cache in 8 bits")
 parser.add_argument("--max-new-tokens", type=int, default=60)
 args = parser.parse_args()
-warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # 5.17 has no other name
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = fastattn.patch(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32))
 cache = fastattn.hf.Cache(model.config, quantize="int8" if args.int8 else None)
+# Older releases of transformers, such as 5.17, know only the second name.
+keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 document = args.document.read_text("utf-8-sig")
 
 cached = []
@@ -45,8 +46,8 @@ for question in args.questions:
     cached = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        past_key_values=cache,
         max_new_tokens=args.max_new_tokens,
+        **{keyword: cache},
     )[0].tolist()
     print(f"> {question} ({shared} of {len(prompt)} tokens were cached)")
     print(tokenizer.decode(cached[len(prompt) :], skip_special_tokens=True))
