@@ -26,6 +26,7 @@ _EXAMPLES = {
     "generate": [
         'google-t5/t5-small "Two dogs play in the snow." --task translation_en_to_de',
         "google-t5/t5-small --task summarization --document --input article.txt",
+        "facebook/bart-large-cnn --document --split --input report.txt",
         "en-de --input test.en --output guess.de",
     ],
     "score": ["guess.de test.de", "summaries.txt references.txt --metric rouge"],

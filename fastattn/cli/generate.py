@@ -18,7 +18,7 @@ from fastattn.cli import display, model_options, options
 from fastattn.models import GenerationConfig, TextModel
 from fastattn.models.generation.scheduler import BATCH_SIZE
 from fastattn.models.text_model import max_characters
-from fastattn.text import arriving_lines
+from fastattn.text import MAX_LINE, arriving_lines
 
 
 class _Input(NamedTuple):
@@ -37,6 +37,14 @@ def add_parser(subparsers: Any) -> None:
     add("--input", type=Path, metavar="FILE", help="default: standard input")
     add("--output", type=Path, metavar="FILE", help="default: standard output")
     add("--document", action="store_true", help="the whole input is one text, not one a line")
+    add(
+        "--split",
+        type=options.positive,
+        nargs="?",
+        default=False,
+        metavar="TOKENS",
+        help="cut the document between sentences, and write a line for each part",
+    )
     form = parser.add_mutually_exclusive_group().add_argument
     form("--stream", action="store_true", help="write each token as it comes; no beam search")
     form("--n-best", type=options.positive, metavar="N", help="write N rows: line, score, text")
@@ -58,10 +66,17 @@ def run(args: argparse.Namespace) -> None:
         file = None if args.text is not None else _open_input(args, stack)
         model = _load(args)
         settings = _settings(args, model)
-        if file is None:
-            found = _Input("the text", [[args.text]], 1)
+        name = "the text" if file is None else str(args.input or "standard input")
+        if args.split is not False:  # None stands for the default size
+            text = args.text if file is None else _joined(file, name, MAX_LINE, "divide the file")
+            parts = model.split(text, args.split, **model_options.generation(args))
+            found = _Input(f"{name} (split into parts)", [parts], len(parts))
+        elif file is None:
+            found = _Input(name, [[args.text]], 1)
+        elif args.document:
+            found = _Input(name, [[_document(file, name, model, settings.prefix)]], 1)
         else:
-            found = _read(file, str(args.input or "standard input"), args.document, model, settings)
+            found = _lines(file, name, model, settings)
         write = _open_output(args.output, stack)
         # A bar would garble the answers if they went to the terminal too.
         bar = display.progress(
@@ -117,12 +132,10 @@ def _answers(
         first += len(lines)
 
 
-def _read(
-    file: io.BufferedIOBase, name: str, document: bool, model: TextModel, settings: GenerationConfig
+def _lines(
+    file: io.BufferedIOBase, name: str, model: TextModel, settings: GenerationConfig
 ) -> _Input:
     batches = functools.partial(arriving_lines, file, name, max_characters(model.model.config))
-    if document:
-        return _Input(name, [[_document(batches(), name, model, settings.prefix)]], 1)
     if not file.seekable() or file.isatty():
         return _Input(name, batches(), None)
     # A file can be read twice, so its bad lines are found before any work is done.
@@ -134,16 +147,23 @@ def _read(
     return _Input(name, batches(), count)
 
 
-def _document(batches: Iterable[list[str]], name: str, model: TextModel, prefix: str) -> str:
-    config, text = model.model.config, ""
-    limit = f"but the model takes {config.max_length} tokens: split it, since nothing is cut off"
-    for lines in batches:
-        text = " ".join(filter(None, [text, *map(str.strip, lines)]))
-        if len(text) > max_characters(config):
-            raise ValueError(f"{name} has over {max_characters(config)} characters, {limit}")
+def _document(file: io.BufferedIOBase, name: str, model: TextModel, prefix: str) -> str:
+    config = model.model.config
+    advice = f"the model takes {config.max_length} tokens, so add --split"
+    text = _joined(file, name, max_characters(config), advice)
     (ids,) = model.vocabulary.encode([prefix + text])
     if len(ids) > config.max_length:
-        raise ValueError(f"{name} has {len(ids)} tokens, {limit}")
+        raise ValueError(f"{name} has {len(ids)} tokens: {advice}")
+    return text
+
+
+def _joined(file: io.BufferedIOBase, name: str, most_characters: int, advice: str) -> str:
+    """The file's lines, joined by spaces. A longer text is refused with `advice`."""
+    text = ""
+    for lines in arriving_lines(file, name):
+        text = " ".join(filter(None, [text, *map(str.strip, lines)]))
+        if len(text) > most_characters:
+            raise ValueError(f"{name} has over {most_characters} characters: {advice}")
     return text
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fastattn.core import checks
 from fastattn.models.architecture.packing import check_tokens
 from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.generation import scheduler
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from fastattn.models.vocabulary import Vocabulary
 
 _CHARACTERS_A_TOKEN = 64  # far more than any real text averages
+_PART_TOKENS = 512  # the longest input that T5 was trained on
 _MOST_LISTED = 10  # in a message
 # What a later token may still change: a character's first bytes, or the start of a contraction
 # that T5's decoder closes up, such as " n't".
@@ -131,6 +133,37 @@ class TextModel:
             _warn_of_cuts([first_line] * self._was_cut(source, ids, settings), name)
 
         return pieces()
+
+    def split(self, text: str, max_tokens: int | None = None, **options: Any) -> list[str]:
+        """Cut a long text into parts of similar length, each of which `generate` takes.
+
+        Parts end where sentences do. Only a sentence that is too long by itself is cut, between
+        words if possible. Each run of white space becomes one space, and nothing else is lost.
+
+        Args:
+            text: the document.
+            max_tokens: the most tokens in a part, with the prefix and the end token. By default
+                512, or the model's `max_length` if that is less or its positions are learned.
+            options: those that `generate` will get, since `task` and `prefix` add tokens.
+        """
+        from fastattn.models import splitting
+
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a string, not {type(text).__name__}")
+        if not is_unicode(text):
+            raise ValueError("the text holds bytes that are not UTF-8")
+        config, prefix = self.model.config, self.model.generation_settings(**options).prefix
+        if max_tokens is None:
+            is_learned = "learned" in config.positions
+            max_tokens = config.max_length if is_learned else min(config.max_length, _PART_TOKENS)
+        limit = checks.integer("the tokens of a part", max_tokens, 1, config.max_length)
+
+        def count_tokens(part: str) -> int:
+            if len(part) > limit * _CHARACTERS_A_TOKEN:
+                return limit + 1
+            return len(next(self.vocabulary.encode([prefix + part])))
+
+        return splitting.split(text, count_tokens, limit)
 
     def encode(
         self, lines: Sequence[str], name: str, prefix: str = "", first_line: int = 1

@@ -179,7 +179,28 @@ def test_a_file_is_worked_in_parts_that_change_no_answer_or_line_number(run, mon
 def test_a_document_is_one_text_and_is_never_cut(run):
     assert run(*GENERATE, "--document", stdin=b"red\r\ncat\n\nsees\n").out == "okul miko rölo\n"
     for count, message in ((5000, "has 5001 tokens"), (10**5, "has over 262144 characters")):
-        assert message in run(*GENERATE, "--document", stdin=b"dog\n" * count, status=1).err
+        for end in b"\n", b" ":
+            shown = run(*GENERATE, "--document", stdin=(b"dog" + end) * count, status=1)
+            assert f"{message}: the model takes 4096 tokens, so add --split" in shown.err
+
+
+def test_a_split_document_gives_a_line_for_each_part(run):
+    parts = TextModel.from_pretrained(VERSION_1).split("red cat sees " * 3, 5, prefix="dog ")
+    assert parts == ["red cat sees"] * 3
+    expected = run(*GENERATE, "dog red cat sees").out * 3
+    split = [*GENERATE, "--prefix", "dog ", "--split", 5]
+    assert (
+        run(*split, "--document", stdin=b"red\r\ncat sees red\n\ncat sees red cat sees").out
+        == expected
+    )
+    assert run(*split, "red cat sees " * 3).out == expected
+    assert run(*split, stdin=b" \n").out == ""
+    assert "from 1 to 4096" in run(*GENERATE, "cat", "--split", 4097, status=1).err
+
+
+def test_a_document_past_the_models_limit_can_be_split(run):
+    options = ["--document", "--split", "--max-new-tokens", 1, "--beams", 1]
+    assert len(run(*GENERATE, *options, stdin=b"dog " * 5000).out.splitlines()) == 10
 
 
 def test_the_best_outputs_are_rows_of_line_score_and_text(run):
