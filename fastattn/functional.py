@@ -10,7 +10,7 @@ from fastattn import _torch
 from fastattn.autograd import function
 from fastattn.core import checks, eager, indices
 from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Indices, Options, Packing, from_options
-from fastattn.core.plans import Call, Interface
+from fastattn.core.plans import BoundCall, PlanCache
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -199,11 +199,11 @@ def without_casting_keys(q: Tensor, k: Tensor, attend: Any) -> Any:
     return result.to(dtype) if isinstance(result, Tensor) else (result[0].to(dtype), result[1])
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, /, **options: Any) -> Call:
+def _dense(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, /, **options: Any) -> BoundCall:
     return function.call(from_options(q, k, v, options), return_lse)
 
 
-def _packed(q: Tensor, k: Tensor, v: Tensor, /, *rest: Any, **options: Any) -> Call:
+def _packed(q: Tensor, k: Tensor, v: Tensor, /, *rest: Any, **options: Any) -> BoundCall:
     *packing, return_lse = rest
     return function.call(from_options(q, k, v, options, Packing(*packing)), return_lse)
 
@@ -214,7 +214,7 @@ def _paged(
     if page_table is None:
         raise TypeError("page_table must be a tensor or a list, not None")
 
-    def attend(q: Tensor) -> Call:
+    def attend(q: Tensor) -> BoundCall:
         problem = from_options(q, k, v, options, page_table=page_table, cast=False)
         return function.call(problem, return_lse)
 
@@ -222,6 +222,6 @@ def _paged(
 
 
 _QKV = ("q", "k", "v")
-_DENSE = Interface(_dense, (*_QKV, "return_lse"), OPTIONS, OPTION_FIELDS)
-_PACKED = Interface(_packed, (*_QKV, *Packing._fields, "return_lse"), OPTIONS, OPTION_FIELDS, "")
-_PAGED = Interface(_paged, (*_QKV, "page_table", "return_lse"), OPTIONS, OPTION_FIELDS, "L")
+_DENSE = PlanCache(_dense, (*_QKV, "return_lse"), OPTIONS, OPTION_FIELDS)
+_PACKED = PlanCache(_packed, (*_QKV, *Packing._fields, "return_lse"), OPTIONS, OPTION_FIELDS, "")
+_PAGED = PlanCache(_paged, (*_QKV, "page_table", "return_lse"), OPTIONS, OPTION_FIELDS, "L")

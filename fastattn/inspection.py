@@ -11,7 +11,7 @@ from fastattn.autograd import weights
 from fastattn.backends import choice
 from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Options, build_problem, from_options
 from fastattn.core.mods import score_functions
-from fastattn.core.plans import Call, Interface
+from fastattn.core.plans import BoundCall, PlanCache
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -95,8 +95,8 @@ def attention_with_weights(
 
 def _weights(
     q: Tensor, k: Tensor, v: Tensor, with_output: bool, averaged: bool, /, **options: Any
-) -> Call:
+) -> BoundCall:
     return weights.call(from_options(q, k, v, options), with_output, averaged)
 
 
-_WEIGHTS = Interface(_weights, ("q", "k", "v", "with_output", "averaged"), OPTIONS, OPTION_FIELDS)
+_WEIGHTS = PlanCache(_weights, ("q", "k", "v", "with_output", "averaged"), OPTIONS, OPTION_FIELDS)

@@ -15,7 +15,7 @@ from fastattn.backends import cpu, torch_kernels
 from fastattn.core import checks, eager
 from fastattn.core.arguments import convert, from_options
 from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
-from fastattn.core.plans import Call, CallOnViews, Interface
+from fastattn.core.plans import BoundCall, CallOnViews, PlanCache
 from fastattn.core.problem import Problem, replaced
 from fastattn.functional import varlen_attention
 
@@ -43,7 +43,7 @@ def scaled_dot_product_attention(
     `is_causal`, query i sees keys 0 to i. Jagged nested tensors run as a packed batch.
     """
     arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, backend
-    return _INTERFACE.call((*arguments, precision), {})
+    return _PLANS.call((*arguments, precision), {})
 
 
 def _validate(
@@ -57,7 +57,7 @@ def _validate(
     enable_gqa: bool,
     backend: str | None,
     precision: str | None,
-) -> Call | CallOnViews | Tensor:
+) -> BoundCall | CallOnViews | Tensor:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
             raise ArgumentTypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -96,7 +96,7 @@ def _validate(
             # A view costs a tenth of a small call, and the CPU kernels need none.
             is_like_q = is_fused or (query.is_contiguous() and query.size(-1) == value.size(-1))
             run = partial(_without_views, len(leading) + 2, None if is_like_q else value.size(-1))
-            return CallOnViews(Call(problem, run), dict.fromkeys("qkv"))
+            return CallOnViews(BoundCall(problem, run), dict.fromkeys("qkv"))
     if is_fused and query.is_cuda:
         mask_rank = 0 if attn_mask is None else attn_mask.dim()
         run = partial(_as_torch_on_a_gpu, run, mask_rank)
@@ -109,13 +109,13 @@ def _validate(
     if isinstance(scale, Tensor):
         return run(problem)  # its value is in no signature
     if is_as_given:
-        return Call(problem, run)
+        return BoundCall(problem, run)
     given = {"q": (query, problem.q), "k": (key, problem.k), "v": (value, problem.v)}
     views = {name: _viewer(name, *pair) for name, pair in given.items()}
-    return CallOnViews(Call(problem, run), views) if all(views.values()) else run(problem)
+    return CallOnViews(BoundCall(problem, run), views) if all(views.values()) else run(problem)
 
 
-_INTERFACE = Interface(
+_PLANS = PlanCache(
     _validate,
     (
         "q",

@@ -11,7 +11,7 @@ from .compiling import CSRC, Unit, compile_units, host_command, include_flags
 SOURCES = CSRC / "cpu"
 
 
-class Variant(NamedTuple):
+class CpuVariant(NamedTuple):
     """One compilation of the kernels."""
 
     name: str
@@ -33,14 +33,14 @@ _X86 = """
 """
 _INTRINSICS = _X86 + "#include <immintrin.h>\n"
 VARIANTS = (
-    Variant(
+    CpuVariant(
         "avx512_bf16",
         ("FASTATTN_AVX512", "FASTATTN_PAIRS"),
         (*_AVX512, "-mavx512bf16"),
         ("/arch:AVX512",),
         _INTRINSICS + "__m512 f(__m512 x, __m512bh y) { return _mm512_dpbf16_ps(x, y, y); }",
     ),
-    Variant(
+    CpuVariant(
         "avx512",
         ("FASTATTN_AVX512",),
         _AVX512,
@@ -48,16 +48,16 @@ VARIANTS = (
         _INTRINSICS + "__m512 f(__m512 x) { return _mm512_scalef_ps(x, x); }",
         integers=True,
     ),
-    Variant("avx2", ("FASTATTN_AVX2",), _AVX2, ("/arch:AVX2",), _X86, integers=True),
-    Variant("avx2_fp64", ("FASTATTN_AVX2", "FASTATTN_FP64"), _AVX2, ("/arch:AVX2",), _X86),
-    Variant(
+    CpuVariant("avx2", ("FASTATTN_AVX2",), _AVX2, ("/arch:AVX2",), _X86, integers=True),
+    CpuVariant("avx2_fp64", ("FASTATTN_AVX2", "FASTATTN_FP64"), _AVX2, ("/arch:AVX2",), _X86),
+    CpuVariant(
         "neon",
         ("FASTATTN_NEON",),
         probe="#include <arm_neon.h>\nfloat32x4_t f(float32x4_t x) { return vzip1q_f32(x, x); }",
         integers=True,
     ),
-    Variant("portable"),
-    Variant("portable_fp64", ("FASTATTN_FP64",)),
+    CpuVariant("portable"),
+    CpuVariant("portable_fp64", ("FASTATTN_FP64",)),
 )
 _DOT_PROBE = """
 #include "cpu/vectors/integers.h"
@@ -85,7 +85,7 @@ def prepare(extension: Extension, compiler: Any, directory: Path, package: Path)
     return True
 
 
-def with_dot_products(variant: Variant, command: list[str], directory: Path) -> Variant:
+def with_dot_products(variant: CpuVariant, command: list[str], directory: Path) -> CpuVariant:
     """The variant with its integer dot products, if the compiler and its assembler know them."""
     if not variant.integers:
         return variant
@@ -97,14 +97,14 @@ def with_dot_products(variant: Variant, command: list[str], directory: Path) -> 
     return wider if builds else variant
 
 
-def kernel_unit(variant: Variant, command: list[str]) -> Unit:
+def kernel_unit(variant: CpuVariant, command: list[str]) -> Unit:
     defines = [f"-D{name}" for name in (f"FASTATTN_UNIT={variant.name}", *variant.defines)]
     defines += ["-DFASTATTN_INTEGERS"] * variant.integers
     flags = [*_flags(variant, command), *defines, f"-I{CSRC}"]
     return Unit(variant.name, SOURCES / "kernels.cpp", [*command, *flags])
 
 
-def kernel_units(variants: list[Variant], command: list[str]) -> list[Unit]:
+def kernel_units(variants: list[CpuVariant], command: list[str]) -> list[Unit]:
     """Attention for each variant, and fused layers for each that is not for one dtype alone."""
     units = []
     for variant in variants:
@@ -114,7 +114,7 @@ def kernel_units(variants: list[Variant], command: list[str]) -> list[Unit]:
     return units
 
 
-def module_unit(variants: list[Variant], command: list[str]) -> Unit:
+def module_unit(variants: list[CpuVariant], command: list[str]) -> Unit:
     defines = [f"-DFASTATTN_HAS_{variant.name.upper()}" for variant in variants]
     return Unit("module", SOURCES / "module.cpp", [*command, *defines, *include_flags()])
 
@@ -123,7 +123,7 @@ def runtime_unit(name: str, command: list[str]) -> Unit:
     return Unit(name, SOURCES / "runtime" / f"{name}.cpp", [*command, f"-I{CSRC}"])
 
 
-def _flags(variant: Variant, command: list[str]) -> tuple[str, ...]:
+def _flags(variant: CpuVariant, command: list[str]) -> tuple[str, ...]:
     return variant.msvc_flags if Path(command[0]).stem == "cl" else variant.gnu_flags
 
 

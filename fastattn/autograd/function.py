@@ -1,7 +1,7 @@
 """Decides how a validated problem runs. There are three ways.
 
 - An ordinary eager call that needs no gradient goes straight to its back end.
-- One that needs gradients goes through `Attention`.
+- One that needs gradients goes through `FusedAttention`.
 - Under a tracer, mode or transform, and for tensor subclasses, the call is an operator.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor, is_grad_enabled
 from fastattn.autograd import dtensor, operators, rules
 from fastattn.backends import choice, cpu
 from fastattn.core import checks, eager, indices
-from fastattn.core.plans import Call
+from fastattn.core.plans import BoundCall
 from fastattn.core.problem import (
     Problem,
     Result,
@@ -35,15 +35,17 @@ def run(problem: Problem, with_lse: bool = False) -> Any:
     return runner(problem, with_lse)(problem)
 
 
-def call(problem: Problem, with_lse: bool = False) -> Call:
+def call(problem: Problem, with_lse: bool = False) -> BoundCall:
     """How to run a problem from `from_options`, and every other one with its signature."""
     run = runner(problem, checks.flag("return_lse", with_lse))
-    return Call(problem, partial(_after_checking, run) if indices.are_present(problem) else run)
+    return BoundCall(
+        problem, partial(_after_checking, run) if indices.are_present(problem) else run
+    )
 
 
 def runner(problem: Problem, with_lse: bool) -> Runner:
     dtensor.refuse_context_parallel()
-    if torch.compiler.is_compiling() or not eager.are_ordinary(tensors_of(problem)):
+    if torch.compiler.is_compiling() or not eager.is_plain_eager(tensors_of(problem)):
         return partial(_through_operator, with_lse)
     if needs_gradient(problem):
         return partial(_record, with_lse)
@@ -84,7 +86,7 @@ def _record(with_lse: bool, problem: Problem) -> Any:
     return _apply_attention((problem, with_lse), *differentiable_of(problem))
 
 
-class Attention(torch.autograd.Function):
+class FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Problem, bool], *_: Tensor | None) -> Any:
         """The problem's differentiable tensors come again, for autograd to see."""
@@ -109,7 +111,7 @@ class Attention(torch.autograd.Function):
         problem, out, stats = joined(scalars, saved), saved[-2], saved[-1]
         if d_out is None:
             d_out = torch.zeros_like(out)
-        if is_grad_enabled() or not eager.are_ordinary((*saved, d_out, d_lse)):
+        if is_grad_enabled() or not eager.is_plain_eager((*saved, d_out, d_lse)):
             upstream = operators.Upstream(out, stats, d_out, d_lse, list(wanted))
             return None, *rules.traceable_gradients(problem, upstream)
         result = Result(out, stats, tiles)
@@ -117,4 +119,4 @@ class Attention(torch.autograd.Function):
 
 
 # `Function.apply` itself only looks for transforms, which ordinary tensors have ruled out.
-_apply_attention = cast(Any, super(torch.autograd.Function, Attention)).apply
+_apply_attention = cast(Any, super(torch.autograd.Function, FusedAttention)).apply

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastattn.backends import choice
 from fastattn.core import arguments, buffers, checks, indices
-from fastattn.core.plans import Call, Interface
+from fastattn.core.plans import BoundCall, PlanCache
 from fastattn.core.problem import DIFFERENTIABLE, FIELDS, TENSORS, TYPES, Problem, Result, Wanted
 from fastattn.reference import derivatives
 
@@ -48,12 +48,12 @@ def split(args: tuple[Any, ...]) -> tuple[Upstream, Problem]:
     return Upstream(*args[:count]), Problem(*args[count:])
 
 
-def _rechecked(*fields: Any) -> Call:
+def _rechecked(*fields: Any) -> BoundCall:
     problem = arguments.recheck(Problem(*fields))
     # Under a transform the validator does not look at memory, but down here it is real.
     for name in TENSORS:
         checks.storage(name, getattr(problem, name))
-    return Call(problem, partial(_run_forward, indices.are_present(problem)))
+    return BoundCall(problem, partial(_run_forward, indices.are_present(problem)))
 
 
 def _run_forward(has_indices: bool, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,7 +65,7 @@ def _run_forward(has_indices: bool, problem: Problem) -> tuple[Tensor, Tensor, T
 
 
 # The lengths are arguments here, so each has its own plan.
-_FORWARD = Interface(_rechecked, Problem._fields, free="")
+_FORWARD = PlanCache(_rechecked, Problem._fields, free="")
 
 
 def compute_forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:

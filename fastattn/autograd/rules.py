@@ -157,7 +157,7 @@ def _record(node: Any, op: Any, keys: Any, *args: Any) -> tuple[Tensor, ...]:
 
 def _differentiable_forward(keys: Any, *fields: Any) -> tuple[Tensor, ...]:
     problem = Problem(*fields)  # the dispatcher leaves out trailing arguments at their defaults
-    if not torch.is_grad_enabled() and eager.are_ordinary(tensors_of(problem)):
+    if not torch.is_grad_enabled() and eager.is_plain_eager(tensors_of(problem)):
         return operators.compute_forward(*fields)  # as compiled code calls it: nothing to record
     return _record(_Forward, operators.forward, keys, *problem)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastattn.autograd import operators
+from fastattn.core.mods.block_masks import for_each_sample
 from fastattn.core.problem import DIFFERENTIABLE, FIELDS, TENSORS, Problem
 
 _WITHOUT_BATCH_AXIS = [name for name in TENSORS if FIELDS[name].axis("B") is None]
@@ -68,10 +69,6 @@ def _fold(sizes: tuple[int, int], group: Any, mapped: dict[str, int | None]) -> 
 
 
 def _one_by_one(op: Any, samples: int, axes: tuple[Any, ...], args: tuple[Any, ...]) -> Mapped:
-    def sample(index: int) -> list[Any]:
-        pairs = zip(args, axes, strict=True)
-        return [x.select(axis, index) if isinstance(axis, int) else x for x, axis in pairs]
-
-    results = [op(*sample(index)) for index in range(samples)]
+    results = for_each_sample(op, samples, axes, args)
     stacked = tuple(torch.stack(parts) for parts in zip(*results, strict=True))
     return stacked, (0,) * len(stacked)

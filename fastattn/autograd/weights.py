@@ -12,7 +12,7 @@ from fastattn import _torch
 from fastattn.autograd import dtensor, function
 from fastattn.backends import cpu, events
 from fastattn.core import eager, indices
-from fastattn.core.plans import Call
+from fastattn.core.plans import BoundCall
 from fastattn.core.problem import (
     DIFFERENTIABLE,
     FIELDS,
@@ -25,7 +25,7 @@ from fastattn.core.problem import (
 from fastattn.reference import chunked, densify, derivatives, formula
 
 
-def call(problem: Problem, with_output: bool, averaged: bool) -> Call:
+def call(problem: Problem, with_output: bool, averaged: bool) -> BoundCall:
     """As `function.call`, for a dense problem. The result is the output or None, and the weights.
 
     `averaged` takes their mean over the heads, as (B,1,L,S).
@@ -37,8 +37,10 @@ def call(problem: Problem, with_output: bool, averaged: bool) -> Call:
     elif function.needs_gradient(problem):
         run = _with_gradients
     if indices.are_present(problem):
-        return Call(problem, lambda p: run(indices.with_checked_values(p), with_output, averaged))
-    return Call(problem, lambda p: run(p, with_output, averaged))
+        return BoundCall(
+            problem, lambda p: run(indices.with_checked_values(p), with_output, averaged)
+        )
+    return BoundCall(problem, lambda p: run(p, with_output, averaged))
 
 
 def _has_kernel(problem: Problem) -> bool:
@@ -46,7 +48,7 @@ def _has_kernel(problem: Problem) -> bool:
         not torch.compiler.is_compiling()
         and problem.q.is_cpu
         and problem.backend in (None, "cpu")
-        and eager.are_ordinary(tensors_of(problem))
+        and eager.is_plain_eager(tensors_of(problem))
         and not (problem.is_empty or cpu.unavailable())
     )
 

@@ -12,6 +12,7 @@ from fastattn._torch import is_profiler_enabled, record_function
 from fastattn.backends import cards, events, tuning, verdicts
 from fastattn.backends.cards import Card
 from fastattn.backends.events import listeners
+from fastattn.core import eager
 from fastattn.core.problem import Gradients, Problem, Result, Wanted
 from fastattn.core.variants import Variant, variant_of
 
@@ -126,7 +127,7 @@ def _observed(
     name, why = choose(problem, with_stats, wanted, with_d_lse)
     step, qkv = "backward" if wanted else "forward", (problem.q, problem.k, problem.v)
     with record_function(f"fastattn::{name}_{step}", list(qkv)):
-        if not listeners or problem.is_empty or not events.can_time(problem.q):
+        if not listeners or problem.is_empty or eager.is_capturing(problem.q.device):
             return run()
         result, seconds = events.timed(run, problem.q)
     kernel, skipped, _, precision = backends.load(name).describe(problem)

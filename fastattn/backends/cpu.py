@@ -16,8 +16,8 @@ from fastattn.core import buffers
 from fastattn.core.mods import program
 from fastattn.core.problem import (
     PRECISIONS,
-    Description,
     Gradients,
+    KernelDescription,
     Problem,
     Result,
     Wanted,
@@ -77,14 +77,14 @@ def unsupported(problem: Problem) -> str | None:
     return unavailable()
 
 
-def describe(problem: Problem) -> Description:
+def describe(problem: Problem) -> KernelDescription:
     # Whether a finite bias hides a tile depends on the rows' largest scores.
     stats = None if problem.bias is None else forward(problem, with_stats=True).stats
     call = for_kernels(problem), None, stats, None, False, get_num_threads()
     kernel, skipped, decodes, precision = _extension().describe(instruction_set(), *call)
     queries, keys = _extension().TILE
     detail = f"few queries, {keys} keys at a time" if decodes else f"{queries}x{keys} tiles"
-    return Description(kernel, skipped, detail, PRECISIONS[precision])
+    return KernelDescription(kernel, skipped, detail, PRECISIONS[precision])
 
 
 def forward(problem: Problem, with_stats: bool) -> Result:

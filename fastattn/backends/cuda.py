@@ -12,7 +12,7 @@ from torch import Tensor
 from fastattn import _torch
 from fastattn.core import buffers
 from fastattn.core.mods import cells
-from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted, ceil_div
+from fastattn.core.problem import Gradients, KernelDescription, Problem, Result, Wanted, ceil_div
 from fastattn.core.variants import FEW_QUERIES
 
 DEVICE_TYPE = "cuda"
@@ -67,7 +67,7 @@ def unsupported(problem: Problem) -> str | None:
     return _refusal(q.get_device(), q.dtype)
 
 
-def describe(problem: Problem) -> Description:
+def describe(problem: Problem) -> KernelDescription:
     p, queue, kernels = _readable_inputs(problem), _queue(problem), extension()
     if p.max_q <= FEW_QUERIES:
         kernel, rows, keys = "decode", FEW_QUERIES, kernels.DECODE_TILE
@@ -78,7 +78,7 @@ def describe(problem: Problem) -> Description:
     counts = p.q.new_empty((p.batch * p.heads * ceil_div(p.max_q, rows), 2), dtype=torch.int32)
     kernels.count_tiles(queue, p, block_mask, rows, keys, counts)
     computed, total = counts.sum(0).tolist()
-    return Description(
+    return KernelDescription(
         kernel, 1 - computed / total if total else 0.0, f"{detail}, built for sm_{queue[1]}"
     )
 

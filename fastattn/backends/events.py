@@ -42,11 +42,6 @@ listeners: list[Callable[[CallRecord | LayerRecord], None]] = []
 _is_muted = ContextVar("is_muted", default=False)
 
 
-def can_time(q: Tensor) -> bool:
-    """Waiting for the device would end a graph capture."""
-    return not (q.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
 def timed(function: Callable[[], T], q: Tensor) -> tuple[T, float]:
     """The result, and the seconds from the call until q's device has finished it."""
     if q.is_cuda:

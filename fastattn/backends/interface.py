@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
+from fastattn.core.problem import Gradients, KernelDescription, Problem, Result, Wanted
 
 
 class Backend(Protocol):
@@ -14,7 +14,7 @@ class Backend(Protocol):
     def unsupported(self, problem: Problem) -> str | None:
         """Why this back end cannot run `problem` (being unavailable too), or None."""
 
-    def describe(self, problem: Problem) -> Description: ...
+    def describe(self, problem: Problem) -> KernelDescription: ...
 
     def forward(self, problem: Problem, with_stats: bool) -> Result:
         """Without `with_stats`, nobody will read the result's `stats` or `tiles`."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastattn.core import buffers
-from fastattn.core.problem import Description, Gradients, Problem, Result, Wanted
+from fastattn.core.problem import Gradients, KernelDescription, Problem, Result, Wanted
 from fastattn.reference import blocks, formula
 from fastattn.reference.closed_forms import Forward
 
@@ -19,13 +19,15 @@ def unsupported(problem: Problem) -> str | None:
     return None
 
 
-def describe(problem: Problem) -> Description:
-    return Description("formula", 0.0, f"tensor operations over {blocks.count(problem)} blocks")
+def describe(problem: Problem) -> KernelDescription:
+    return KernelDescription(
+        "formula", 0.0, f"tensor operations over {blocks.count(problem)} blocks"
+    )
 
 
 @torch.no_grad()
 def forward(problem: Problem, with_stats: bool) -> Result:
-    def compute(block: blocks.Block) -> blocks.Tensors:
+    def compute(block: blocks.ScoreBlock) -> blocks.Tensors:
         forward = Forward(block)
         logits = formula.with_sink_column(block.problem, forward.logits())
         row_max, weights = logits.amax(-1), torch.softmax(logits, -1)
@@ -48,7 +50,7 @@ def backward(
     stats = result.stats.movedim(0, -1)
     names = [name for name in Wanted._fields if getattr(wanted, name)]
 
-    def compute(block: blocks.Block) -> blocks.Tensors:
+    def compute(block: blocks.ScoreBlock) -> blocks.Tensors:
         forward = Forward(block, names)
         row_max, log_sum = block.take("stats", stats).split(1, -1)
         row_max = torch.where(row_max == -math.inf, 0, row_max)

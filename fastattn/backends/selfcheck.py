@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastattn import backends
 from fastattn.backends import reference, samples, score_samples
+from fastattn.core.buffers import unexpanded
 from fastattn.core.problem import Problem, Result, Wanted
 from fastattn.core.variants import Variant
 
@@ -189,7 +190,6 @@ def _map_tensors(problem: Problem, function: Callable[[Tensor], Tensor]) -> Prob
     """A tensor keeps its strides of 0, which select code."""
 
     def mapped(x: Tensor) -> Tensor:
-        distinct = x[tuple(slice(None if stride else 1) for stride in x.stride())]
-        return function(distinct).expand(x.shape)
+        return function(unexpanded(x)).expand(x.shape)
 
     return Problem._make(mapped(x) if isinstance(x, Tensor) else x for x in problem)

@@ -23,7 +23,7 @@ def chosen_for(p: Problem, mask_rank: int) -> SDPBackend:
     # torch does not treat a causal bias that aligns the last query and key as `is_causal`.
     # The branch turns a symbolic answer into a constant.
     is_causal = True if p.right == 0 and p.q_offset == 0 else False  # noqa: SIM210
-    if eager.are_ordinary((p.q, p.k, p.v, mask)):
+    if eager.is_plain_eager((p.q, p.k, p.v, mask)):
         if mask is not None and mask_rank < 4:
             mask = mask[(0,) * (4 - mask_rank)]
         return _KERNELS[_choice(p.q, p.k, p.v, mask, p.dropout_p, is_causal)]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastattn.core.problem import (
     MAX_GPU_HEAD_DIM,
-    Description,
     Gradients,
+    KernelDescription,
     Problem,
     Result,
     Wanted,
@@ -54,7 +54,7 @@ def unsupported(problem: Problem) -> str | None:
     return refusal
 
 
-def describe(problem: Problem) -> Description:
+def describe(problem: Problem) -> KernelDescription:
     return _on_device(_kernels("description").describe, problem)
 
 

@@ -50,7 +50,7 @@ _TIMED_OPTIONS: dict[Work, tuple[str, ...]] = {
 _WORK_OF = {name: work for work, names in _TIMED_OPTIONS.items() for name in names}
 
 
-class Kind(NamedTuple):
+class CallKind(NamedTuple):
     """The calls that one set of timings stands for."""
 
     work: Work
@@ -60,12 +60,16 @@ class Kind(NamedTuple):
     training: bool
 
 
-def kind_of(work: Work, dtype: torch.dtype, head_dim: int, decoding: bool, training: bool) -> Kind:
+def kind_of(
+    work: Work, dtype: torch.dtype, head_dim: int, decoding: bool, training: bool
+) -> CallKind:
     work = "dense" if decoding and work == "causal" else work
-    return Kind(work, dtype.itemsize, max(64, 1 << (head_dim - 1).bit_length()), decoding, training)
+    return CallKind(
+        work, dtype.itemsize, max(64, 1 << (head_dim - 1).bit_length()), decoding, training
+    )
 
 
-def kind_of_variant(variant: Variant) -> Kind:
+def kind_of_variant(variant: Variant) -> CallKind:
     works: list[Work] = [_WORK_OF.get(name, "unfused") for name in variant.options]
     if variant.mask or variant.bias:
         # An additive mask is shared by the heads.
@@ -76,7 +80,7 @@ def kind_of_variant(variant: Variant) -> Kind:
 
 
 class Timing(NamedTuple):
-    kind: Kind
+    kind: CallKind
     scores: int  # batch x heads x queries x keys
     seconds: dict[str, float]  # for "torch", and each of our back ends that ran and was right
     wrong: Sequence[str] = ()  # the back ends whose results were not torch's
@@ -107,16 +111,16 @@ class Tuning:
     tiles: list[MeasuredTiles]
     timings: list[Timing]
 
-    def ranking(self, kind: Kind) -> list[str]:
+    def ranking(self, kind: CallKind) -> list[str]:
         """Our back ends that ran every size of this kind, fastest first."""
         rows = [timing.seconds for timing in self.timings if timing.kind == kind]
         names = [name for name in GPU_BACKENDS if rows and all(name in row for row in rows)]
         return sorted(names, key=lambda name: statistics.geometric_mean(row[name] for row in rows))
 
-    def found_wrong(self, backend: str, kind: Kind) -> bool:
+    def found_wrong(self, backend: str, kind: CallKind) -> bool:
         return any(backend in timing.wrong for timing in self.timings if timing.kind == kind)
 
-    def least_scores(self, kind: Kind) -> float | None:
+    def least_scores(self, kind: CallKind) -> float | None:
         """The size from which we beat torch at every size measured. None if none was."""
         rows = sorted((t for t in self.timings if t.kind == kind), key=lambda t: -t.scores)
         if not rows:
@@ -148,7 +152,9 @@ class Tuning:
             if content["format"] != FORMAT:
                 raise ValueError(f"it has format {content['format']!r}, and we read {FORMAT}")
             tiles = [MeasuredTiles(**entry) for entry in content["tiles"]]
-            timings = [Timing(**row | {"kind": Kind(**row["kind"])}) for row in content["timings"]]
+            timings = [
+                Timing(**row | {"kind": CallKind(**row["kind"])}) for row in content["timings"]
+            ]
             if not all(map(_is_sound, timings)):
                 raise ValueError("it holds a timing that is not a positive time of a known work")
             hash(tuple(tiles))  # a list or an object in place of a number

@@ -10,6 +10,7 @@ from fastattn import backends
 from fastattn.backends import cards, isolation, selfcheck, tuning
 from fastattn.backends.cards import Card
 from fastattn.backends.verdict_files import VerdictFile
+from fastattn.core.eager import is_capturing
 from fastattn.core.variants import Variant
 
 _Key = tuple[str, Variant, tuning.Tuning | None]
@@ -29,7 +30,7 @@ def refusal(backend: str, card: Card, variant: Variant) -> str | None:
     with _lock:
         if key in _refusals:
             return _refusals[key]
-        if key in _postponed and _is_capturing(variant.device):
+        if key in _postponed and is_capturing(variant.device):
             return _postponed[key]
         try:
             fault = _stored_or_new_fault(backend, card, variant)
@@ -60,10 +61,6 @@ def may_have_changed() -> bool:
     return bool(_postponed)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | None:
     if reason := backends.load(backend).unavailable():
         raise selfcheck.Declined(reason)
@@ -74,12 +71,12 @@ def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | No
     with contextlib.suppress(LookupError):
         return file.read()
     # A check allocates and waits for the device. In any thread, that could end a capture.
-    is_capturing = _is_capturing(variant.device)
-    if not is_capturing:
+    in_capture = is_capturing(variant.device)
+    if not in_capture:
         isolation.in_new_thread(_wait_for, variant.device, limited=False)  # for the caller's work
     with file.attempt() as was_abandoned:
         fault: str | None
-        if is_capturing:
+        if in_capture:
             fault, is_lasting = _check_elsewhere(backend, card, variant)
         elif was_abandoned:
             try:

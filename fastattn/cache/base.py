@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastattn.cache import calls, windows
 from fastattn.cache.rounded import RoundedStore
-from fastattn.cache.store import held, updated, write_indices
+from fastattn.cache.store import updated, valid_length, write_indices
 from fastattn.cache.writing import CacheFullError
 from fastattn.core import checks, eager, indices
 from fastattn.core.arguments import Indices
@@ -18,21 +18,21 @@ _OPTIONS_THAT_NEED_A_WIDTH = frozenset(("mask", "bias", "backend"))
 _NAME_POSITIONS = frozenset(("mask", "bias", "q_offset", "score_mod"))
 
 
-class Cache(RoundedStore):
+class BaseCache(RoundedStore):
     def append(self, k: Tensor, v: Tensor | None = None, lengths: Indices | None = None) -> None:
         """Add k (B,Hk,n,D) and v (B,Hk,n,Dv), or the first lengths[b] tokens of each row.
 
         A latent cache takes no v.
         """
-        is_ordinary = eager.are_ordinary((k, v))
-        new = self._checked(k, v, is_ordinary)
+        is_plain = eager.is_plain_eager((k, v))
+        new = self._checked(k, v, is_plain)
         counts = None
         if lengths is not None:
             counts = indices.as_tensor("lengths", lengths, k, k.shape[:1]).clone()
         if self.quantize:
-            counts = self._append_int8(new, counts, is_ordinary)
+            counts = self._append_int8(new, counts, is_plain)
         elif self._is_on_cpu:
-            self._append_on_cpu(new, counts, is_ordinary)
+            self._append_on_cpu(new, counts, is_plain)
         else:
             counts = self._append_on_gpu(new, counts)
         self._last_padded_append = None if counts is None else (k.shape[2], counts)
@@ -62,13 +62,13 @@ class Cache(RoundedStore):
             return self._attend_int8(q, width, lengths, options | {"return_lse": return_lse})
         table, storage = self._covered(width)
         k, v = self._with_values(storage) if self.latent else storage
-        interface = calls.CONTIGUOUS if table is None else calls.PAGED
-        return interface.call((q, k, v, table, lengths, return_lse), options)
+        plans = calls.CONTIGUOUS if table is None else calls.PAGED
+        return plans.call((q, k, v, table, lengths, return_lse), options)
 
     def read(self, b: int) -> tuple[Tensor, Tensor]:
         """Copies of sequence b's keys (Hk,n,D) and values (Hk,n,Dv): with a window, of its last."""
         b = checks.integer("b", b, 0, self.batch - 1)
-        end = held(self._host_lengths()[b])
+        end = valid_length(self._host_lengths()[b])
         start = 0 if self.window is None else max(end - self.window, 0)
         k, v = self._as_floats(self._width(end), slice(b, b + 1))
         return k[0, :, start:end].clone(), v[0, :, start:end].clone()
@@ -84,7 +84,7 @@ class Cache(RoundedStore):
         with torch.inference_mode(False):
             rows = self._on_device(sources)
             moved = {name: getattr(self, name)[rows] for name in names}
-        self._rearrange(sources, [held(length) for length in new])
+        self._rearrange(sources, [valid_length(length) for length in new])
         for name, values in moved.items():
             setattr(self, name, updated(getattr(self, name), values))
         self._lengths, self._last_padded_append, self._prompt = new, None, None
@@ -96,7 +96,7 @@ class Cache(RoundedStore):
             new = self._truncated_in_window(lengths)
         elif isinstance(lengths, int):
             most = checks.integer("lengths", lengths, 0)
-            new = [most if most <= held(length) else length for length in old]
+            new = [most if most <= valid_length(length) else length for length in old]
         else:
             new = self._checked_lengths(lengths)
         self._shorten(new)
@@ -108,15 +108,15 @@ class Cache(RoundedStore):
                 if state is not None:
                     state[self._device_lengths == 0] = 0
 
-    def _checked(self, k: Tensor, v: Any, is_ordinary: bool) -> tuple[Tensor, ...]:
+    def _checked(self, k: Tensor, v: Any, is_plain: bool) -> tuple[Tensor, ...]:
         """The tensors to store."""
         if self.latent:
             if v is not None:
                 raise TypeError("a latent cache takes no v: its values are a part of k")
-            new: tuple[Tensor, ...] = (self._checked_one("k", k, None, is_ordinary),)
+            new: tuple[Tensor, ...] = (self._checked_one("k", k, None, is_plain),)
         else:
-            k = self._checked_one("k", k, None, is_ordinary)
-            new = k, self._checked_one("v", v, k.shape[2], is_ordinary)
+            k = self._checked_one("k", k, None, is_plain)
+            new = k, self._checked_one("v", v, k.shape[2], is_plain)
         if self.window is not None and k.shape[2] > self.capacity:
             raise CacheFullError(
                 f"one append takes at most the capacity of {self.capacity} tokens, "
@@ -124,8 +124,8 @@ class Cache(RoundedStore):
             )
         return new
 
-    def _checked_one(self, name: str, x: Tensor, tokens: int | None, is_ordinary: bool) -> Tensor:
-        if not is_ordinary or x is None:
+    def _checked_one(self, name: str, x: Tensor, tokens: int | None, is_plain: bool) -> Tensor:
+        if not is_plain or x is None:
             checks.dense_tensor(name, x, x)
         shape, width = x.shape, self.head_dim if tokens is None else self.value_dim
         batch, heads = len(self._lengths), self.kv_heads
@@ -170,7 +170,9 @@ class Cache(RoundedStore):
                     f"sequence {b} cannot go back to {most} tokens, since the cache has forgotten "
                     f"its first {forgotten}: keep at least {least}, or none"
                 )
-            new.append(max(most - forgotten, 0) if most - forgotten <= held(length) else length)
+            new.append(
+                max(most - forgotten, 0) if most - forgotten <= valid_length(length) else length
+            )
         return new
 
     def _in_window(self, q: Tensor, options: dict[str, Any]) -> tuple[int | None, Tensor | None]:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.cache.base import Cache
+from fastattn.cache.base import BaseCache
 from fastattn.cache.paged import RingCache
 
 
-class KVCache(Cache):
+class KVCache(BaseCache):
     """Keys and values of `batch` sequences, each with room for `capacity` tokens.
 
     An append never moves the past. A reorder copies the sequences that change place.

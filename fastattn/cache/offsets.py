@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastattn.core import checks
+from fastattn.core.problem import MASKING_BIAS
 
 # With a row's largest element below this, rounding moves a typical weight by less than 2%.
 _LARGE = 8.0
-_HIDING_BIAS = -5000.0
 
 
 def of_keys(k: Tensor, seen: Tensor | None = None) -> Tensor:
@@ -43,7 +43,7 @@ def seen_keys(mask: Any, bias: Any, like: Tensor) -> Tensor:
     """(B,n): which of the keys `like` (B,Hk,n,D) a rank-4 mask and bias show to any query."""
     batch, _, count, _ = like.shape
     seen = torch.ones(batch, count, dtype=torch.bool, device=like.device)
-    for table in (mask, None if bias is None else bias > _HIDING_BIAS):
+    for table in (mask, None if bias is None else bias > MASKING_BIAS):
         if isinstance(table, Tensor):
             shown = table.bool().any(2).any(1)
             seen &= shown if shown.shape[1] == 1 else F.pad(shown, (0, count - shown.shape[1]))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastattn.cache import windows
-from fastattn.cache.base import Cache
-from fastattn.cache.store import held, updated, write_indices
+from fastattn.cache.base import BaseCache
+from fastattn.cache.store import updated, valid_length, write_indices
 from fastattn.cache.writing import CacheFullError
 from fastattn.core import checks
 from fastattn.core.problem import MAX_LENGTH, ceil_div
@@ -17,7 +17,7 @@ _NO_PAGE = -1
 _ANY_NUMBER = 2**62
 
 
-class PagedKVCache(Cache):
+class PagedKVCache(BaseCache):
     """Keys and values of `batch` sequences of up to `capacity` tokens, in pages read in place.
 
     Sequences share the full pages of a common past, so a reorder copies at most one page for
@@ -140,7 +140,7 @@ class PagedKVCache(Cache):
 
     def _shorten(self, lengths: list[int]) -> None:
         if self._may_share or self.window is not None:
-            self._rearrange(list(range(len(lengths))), [held(length) for length in lengths])
+            self._rearrange(list(range(len(lengths))), [valid_length(length) for length in lengths])
         elif self._pool_is_fixed:
             self._release(lengths)
         else:  # nobody else can need the pages, and the next append often takes them again
@@ -164,7 +164,7 @@ class PagedKVCache(Cache):
         return [
             (b, count)
             for b, owned in enumerate(self._owned)
-            if (count := sign * (len(owned) + -held(lengths[b]) // size)) > 0
+            if (count := sign * (len(owned) + -valid_length(lengths[b]) // size)) > 0
         ]
 
     def _write_at(self, start: int, new: tuple[Tensor, ...]) -> bool:

@@ -26,17 +26,17 @@ class RoundedStore(Store):
     _may_be_empty = True  # whether any sequence may hold no token
 
     def _append_int8(
-        self, new: tuple[Tensor, ...], counts: Tensor | None, is_ordinary: bool
+        self, new: tuple[Tensor, ...], counts: Tensor | None, is_plain: bool
     ) -> Tensor | None:
         """Gives `counts` on the device."""
         k, taken_out, is_first = new[0], self._offsets, None
-        if is_ordinary and self._may_be_empty and not self._is_recording():
+        if is_plain and self._may_be_empty and not self._is_recording():
             is_first = self._first_tokens(k, counts)
         if is_first is not None:
             taken_out = self._offsets_with(k, is_first, is_first)
         new = (k if taken_out is None else k.float() - taken_out), *new[1:]
         if self._is_on_cpu:
-            self._append_on_cpu(tuple(map(quantization.as_dense_fp32, new)), counts, is_ordinary)
+            self._append_on_cpu(tuple(map(quantization.as_dense_fp32, new)), counts, is_plain)
         else:
             codes, scales = zip(*map(quantization.quantize, new), strict=True)
             counts = self._append_on_gpu(codes + scales, counts)
@@ -81,9 +81,9 @@ class RoundedStore(Store):
         scales = {"k_scales": k_scales, "v_scales": v_scales}
 
         def run(options: dict[str, Any], k: Tensor, v: Tensor, table: Tensor | None) -> Any:
-            interface = calls.CONTIGUOUS if table is None else calls.PAGED
+            plans = calls.CONTIGUOUS if table is None else calls.PAGED
             arguments = q, k, v, table, lengths, options.pop("return_lse")
-            return interface.call(arguments, options)
+            return plans.call(arguments, options)
 
         exact = None
         if not is_compiling() and self._prompt is not None and not self._is_recording():

@@ -90,7 +90,7 @@ class Store(ABC):
     def lengths(self) -> list[int]:
         """How many tokens each sequence has been given, with those that a window has forgotten."""
         pairs = zip(self._host_lengths(), self._host_forgotten(), strict=True)
-        return [held(length) + forgotten for length, forgotten in pairs]
+        return [valid_length(length) + forgotten for length, forgotten in pairs]
 
     @property
     def positions(self) -> Tensor:
@@ -99,16 +99,16 @@ class Store(ABC):
         return lengths if self.window is None else lengths + self._forgotten
 
     def _append_on_cpu(
-        self, new: tuple[Tensor, ...], counts: Tensor | None, is_ordinary: bool
+        self, new: tuple[Tensor, ...], counts: Tensor | None, is_plain: bool
     ) -> None:
         call = self._storage(), new, self._device_lengths, counts, self._table, None, self._limit
-        if is_ordinary and writing.append(*call, False) is None:
+        if is_plain and writing.append(*call, False) is None:
             return
         if not is_compiling():
             self._make_room(self._lengths_after(new[0].shape[2], counts))
         elif self.window is not None:
             self._slide_on_device()
-        (writing.append if is_ordinary else writing.traced_append)(*call, False)
+        (writing.append if is_plain else writing.traced_append)(*call, False)
 
     def _append_on_gpu(self, new: tuple[Tensor, ...], counts: Tensor | None) -> Tensor | None:
         """Gives `counts` on the device."""
@@ -242,7 +242,7 @@ class Store(ABC):
         """Give sequence b the first lengths[b] tokens of sources[b], or raise and do nothing."""
 
 
-def held(length: int) -> int:
+def valid_length(length: int) -> int:
     """The tokens that are good in a sequence of this length, which may be marked."""
     return length if length >= 0 else ~length
 

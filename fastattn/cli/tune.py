@@ -15,7 +15,7 @@ import torch
 from fastattn import backends
 from fastattn.backends import cards, tuning
 from fastattn.backends.cards import Card
-from fastattn.backends.tuning import Kind, Tuning
+from fastattn.backends.tuning import CallKind, Tuning
 from fastattn.bench import tune
 from fastattn.bench.results import Row, is_ours
 from fastattn.bench.tables import Table
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     earlier = tuning.for_card(card) or Tuning(card, {}, [], [])
     tuned = replace(earlier, versions=tuning.versions())
     faults: list[str] = []
-    kinds: list[Kind] = []
+    kinds: list[CallKind] = []
     with display.progress() as progress:
 
         def saved(result: Tuning) -> Tuning:
@@ -143,7 +143,7 @@ def _describe_tiles(t: tuning.MeasuredTiles) -> str:
     )
 
 
-def _line(tuned: Tuning, kind: Kind) -> list[str]:
+def _line(tuned: Tuning, kind: CallKind) -> list[str]:
     best = next(iter(tuned.ranking(kind)), None)
     rows = [timing.seconds for timing in tuned.timings if timing.kind == kind]
     ratios = [f"{row['torch'] / row[best]:.2f}" if best and "torch" in row else "-" for row in rows]

@@ -14,11 +14,11 @@ from fastattn.cache import writing
 from fastattn.compat import flash_conventions as conventions
 from fastattn.core import checks, eager, indices
 from fastattn.core.arguments import convert, from_options
-from fastattn.core.plans import Call, Interface
+from fastattn.core.plans import BoundCall, PlanCache
 from fastattn.core.problem import UNBOUNDED, Problem, replaced, score_dtype
 
 
-class _Step(NamedTuple):
+class _StepTensors(NamedTuple):
     """The arguments that may be tensors, in flash-attn's layouts."""
 
     q: Tensor
@@ -74,13 +74,13 @@ def flash_attn_with_kvcache(
     """
     step = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx)
     options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, return_softmax_lse)
-    return _INTERFACE.call((*step, cache_leftpad, block_table, alibi_slopes, *options), {})
+    return _PLANS.call((*step, cache_leftpad, block_table, alibi_slopes, *options), {})
 
 
-def _validate(*arguments: Any) -> Call:
+def _validate(*arguments: Any) -> BoundCall:
     """Every check that needs no values. They come first, so a refused call writes nothing."""
-    step = _Step(*arguments[: len(_Step._fields)])
-    scale, causal, window, softcap, interleaved, with_lse = arguments[len(_Step._fields) :]
+    step = _StepTensors(*arguments[: len(_StepTensors._fields)])
+    scale, causal, window, softcap, interleaved, with_lse = arguments[len(_StepTensors._fields) :]
     q, k, v = conventions.heads_first(4, q=step.q, k_cache=step.k_cache, v_cache=step.v_cache)
     batch, table = q.shape[0], step.block_table
     if table is not None:
@@ -107,23 +107,23 @@ def _validate(*arguments: Any) -> Call:
         run = function.runner(problem, bool(with_lse))
     constants: Any = Problem(*[None if isinstance(x, Tensor) else x for x in problem])  # type: ignore[arg-type]
     tensors = tuple([x for x in step if isinstance(x, Tensor)])
-    is_traced = not eager.are_ordinary(tensors)
+    is_traced = not eager.is_plain_eager(tensors)
     if is_traced:
         run = partial(function.run, with_lse=bool(with_lse))
     settings = _Settings(constants, run, capacity, tokens, is_traced, bool(interleaved))
     has_gradient = any([tensor.requires_grad for tensor in tensors])  # noqa: C419
     if has_gradient:
-        return Call(step, partial(_run_without_gradients, settings))
+        return BoundCall(step, partial(_run_without_gradients, settings))
     if run is function.output_on_cpu and _is_plain(step):
-        return Call(step, partial(_run_natively, settings, constants[3:]))
-    return Call(step, partial(_run, settings))
+        return BoundCall(step, partial(_run_natively, settings, constants[3:]))
+    return BoundCall(step, partial(_run, settings))
 
 
 _OPTIONS = ("scale", "causal", "window", "softcap", "interleaved", "return_lse")
-_INTERFACE = Interface(_validate, _Step._fields + _OPTIONS, free="")
+_PLANS = PlanCache(_validate, _StepTensors._fields + _OPTIONS, free="")
 
 
-def _count_new(step: _Step) -> int:
+def _count_new(step: _StepTensors) -> int:
     if step.k is None and step.v is None:
         return 0
     if step.k is None or step.v is None:
@@ -139,7 +139,7 @@ def _count_new(step: _Step) -> int:
     return step.k.shape[1]
 
 
-def _check_rotary(step: _Step) -> None:
+def _check_rotary(step: _StepTensors) -> None:
     cos, sin, q = step.rotary_cos, step.rotary_sin, step.q
     if cos is None and sin is None:
         return
@@ -154,7 +154,7 @@ def _check_rotary(step: _Step) -> None:
         )
 
 
-def _is_plain(step: _Step) -> bool:
+def _is_plain(step: _StepTensors) -> bool:
     """Whether it appends each sequence to its own row, with nothing else to prepare."""
     others = step.rotary_cos, step.cache_batch_idx, step.cache_leftpad, step.block_table
     return (
@@ -164,7 +164,7 @@ def _is_plain(step: _Step) -> bool:
     )
 
 
-def _run_natively(settings: _Settings, other_fields: tuple[Any, ...], step: _Step) -> Any:
+def _run_natively(settings: _Settings, other_fields: tuple[Any, ...], step: _StepTensors) -> Any:
     """`_run` in one native call, since a short step would spend half its time on views."""
     problem = tuple.__new__(Problem, step[:3] + other_fields)
     out = cpu.flash_step(problem, step.k, step.v, step.cache_seqlens)
@@ -174,12 +174,12 @@ def _run_natively(settings: _Settings, other_fields: tuple[Any, ...], step: _Ste
     return out
 
 
-def _run_without_gradients(settings: _Settings, step: _Step) -> Any:
+def _run_without_gradients(settings: _Settings, step: _StepTensors) -> Any:
     with torch.no_grad():
         return _run(settings, step)
 
 
-def _run(settings: _Settings, step: _Step) -> Any:
+def _run(settings: _Settings, step: _StepTensors) -> Any:
     q, k_cache, v_cache, k, v, cos, sin, starts, rows, first, table, slopes = step
     problem, run, capacity, tokens, is_traced, interleaved = settings
     name, room = "cache_seqlens", capacity

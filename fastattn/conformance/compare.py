@@ -23,7 +23,7 @@ Kernels = Callable[[Problem], tuple[Tensor, Tensor]]
 
 
 @dataclass
-class Call:
+class CaseInputs:
     """The arguments of a call. The tensors that require a gradient get theirs checked."""
 
     q: Tensor
@@ -55,7 +55,7 @@ class Call:
         return result
 
 
-def verify(call: Call, backend: str | None, compiled: bool = False) -> None:
+def verify(call: CaseInputs, backend: str | None, compiled: bool = False) -> None:
     """Raise `Mismatch` unless the output, log-sum-exp and gradients pass the tolerance rule."""
     generators: Any = torch.cuda if call.q.is_cuda else torch
     device = (call.q.device,) if call.q.is_cuda else ()

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fastattn.conformance.cases import Case
-from fastattn.conformance.compare import Call
+from fastattn.conformance.compare import CaseInputs
 from fastattn.core.arguments import Packing
 from fastattn.core.problem import ceil_div
 
 
-def make_call(case: Case, device: torch.device | str = "cpu") -> Call:
+def make_call(case: Case, device: torch.device | str = "cpu") -> CaseInputs:
     """The same values on every device."""
     return _Maker(case, torch.device(device)).call()
 
@@ -36,7 +36,7 @@ class _Maker:
             self.q_extents = self.up_to(self.q_extents)
             self.k_extents = self.up_to(self.k_extents)
 
-    def call(self) -> Call:
+    def call(self) -> CaseInputs:
         c, layout = self.case, self.kind("layout")
         options = self.options()
         q = self.normal(c.batch, c.heads, c.queries, c.head_dim)
@@ -65,7 +65,9 @@ class _Maker:
             for name in ("bias", "relative_bias", "sinks"):
                 if name in options and (name != "bias" or self.bias_trains()):
                     options[name].requires_grad_()
-        return Call(q, k, v, options, packing, page_table, self.kind("lse") is not None, d_out)
+        return CaseInputs(
+            q, k, v, options, packing, page_table, self.kind("lse") is not None, d_out
+        )
 
     def options(self) -> dict[str, Any]:
         c, rng = self.case, self.rng

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 from fastattn import _torch
 from fastattn.core import checks, dropout, eager, indices
+from fastattn.core.buffers import unexpanded
 from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
 from fastattn.core.mods import block_masks, score_functions, validation
 from fastattn.core.mods.cells import Cells
@@ -161,8 +162,8 @@ def convert(name: str, value: Any, q: Tensor) -> Tensor:
         value = value[(None,) * missing_axes]
     if field.kind == "table":
         return _in_score_dtype(value, q).contiguous()
-    if not (value.requires_grad and torch.is_grad_enabled()):
-        value = _unexpanded(value)
+    if not (value.requires_grad and torch.is_grad_enabled()) and not eager.is_traced():
+        value = unexpanded(value)  # so that nothing is converted or scanned twice
     if field.kind == "mask":
         return value.bool()
     is_readable = value.dtype in (q.dtype, torch.float32, torch.float16, torch.bfloat16)
@@ -300,13 +301,3 @@ def _in_score_dtype(values: Tensor, q: Tensor) -> Tensor:
         fixed, largest = values.detach(), torch.finfo(dtype).max
         values = torch.where(fixed.isinf(), values, values - fixed + fixed.clamp(-largest, largest))
     return values.to(dtype)
-
-
-def _unexpanded(tensor: Tensor) -> Tensor:
-    """Undo `expand`, so that nothing is converted or scanned twice."""
-    if eager.is_traced():
-        return tensor
-    for axis, stride in enumerate(tensor.stride()):
-        if stride == 0 and tensor.shape[axis] > 1:
-            tensor = tensor.narrow(axis, 0, 1)
-    return tensor

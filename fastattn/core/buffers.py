@@ -44,6 +44,14 @@ def with_listed_pages(p: Problem) -> Problem:
     return p._replace(k=k, v=v, page_table=torch.where(pages == table, places, -1))
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view with size 1 along each axis of stride 0, which undoes `expand`."""
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[axis] > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
 def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
     """`delta` is each row's sum(d_out * out) - d_lse, and finite on rows past `q_lengths`."""
     row_max, log_sum = stats

@@ -41,9 +41,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def are_ordinary(tensors: tuple[torch.Tensor | None, ...]) -> bool:
+def is_plain_eager(tensors: tuple[torch.Tensor | None, ...]) -> bool:
     """Whether their memory holds their values, and no tracer or mode must see the call."""
     return not is_compiling() and extension.are_ordinary(tensors)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, which waiting for the device would end."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def is_dtensor(value: Any) -> bool:

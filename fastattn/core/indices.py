@@ -79,7 +79,7 @@ def with_checked_values(problem: Problem) -> Problem:
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """A copy of CPU values, made without waiting for the device."""
-    if device.type == "cuda" and not eager.is_traced() and torch.cuda.is_current_stream_capturing():
+    if not eager.is_traced() and eager.is_capturing(device):
         return _filled(values, device)
     # A pinned source would be read after we return, when the caller may have changed it.
     return values.clone().to(device, non_blocking=True)

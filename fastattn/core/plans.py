@@ -25,7 +25,7 @@ _MOST_PLANS = 512  # for each interface
 _caches: list[dict[bytes, "Plan"]] = []
 
 
-class Call(NamedTuple):
+class BoundCall(NamedTuple):
     """A validated call: a `Problem` or another named tuple, and the function that runs it."""
 
     record: Any
@@ -35,7 +35,7 @@ class Call(NamedTuple):
 class CallOnViews(NamedTuple):
     """A call in which some fields hold views of their arguments, as in another rank."""
 
-    call: Call
+    call: BoundCall
     # By field, as `Source.convert`. With None, the plan's calls take the argument as it is.
     views: Mapping[str, Callable[[Any, Tensor], Tensor] | None]
 
@@ -84,13 +84,13 @@ def forget() -> None:
         cache.clear()
 
 
-class Interface:
-    """One public way in, with its plans.
+class PlanCache:
+    """The cached plans of one public function.
 
     Args:
-        validate: takes the arguments, raises if one is wrong, and gives a `Call`. Each tensor of
-            its record must be an argument, or `arguments.convert` of one. Where that is not so, it
-            gives a `CallOnViews`, or runs the call itself and gives the result.
+        validate: takes the arguments, raises if one is wrong, and gives a `BoundCall`. Each tensor
+            of its record must be an argument, or `arguments.convert` of one. Where that is not so,
+            it gives a `CallOnViews`, or runs the call itself and gives the result.
         positional: the names of the arguments that come by position.
         keywords: the names of the others.
         fields: the fields that an argument may fill, where that is not the field of its name.
@@ -123,7 +123,7 @@ class Interface:
                 return result
         call = self._validate(*arguments, **options)
         call, views = call if isinstance(call, CallOnViews) else (call, {})
-        if not isinstance(call, Call):
+        if not isinstance(call, BoundCall):
             return call
         if not is_dynamo_compiling():
             self._remember(arguments, options, call, views)
@@ -138,7 +138,7 @@ class Interface:
         return Role(number, query_axis, key_axis, _ALSO_TAKES.index(takes))
 
     def _remember(
-        self, arguments: tuple[Any, ...], options: Mapping[str, Any], call: Call, views: Any
+        self, arguments: tuple[Any, ...], options: Mapping[str, Any], call: BoundCall, views: Any
     ) -> None:
         record, names = call.record, call.record._fields
         # A signature holds the autocast state of these two kinds of device only.

@@ -14,6 +14,8 @@ MAX_GPU_HEAD_DIM = 512  # of the fused kernels
 MAX_LENGTH = 2**28
 UNBOUNDED = 2**30
 LARGEST_FLOAT = torch.finfo(torch.float32).max
+# A bias at or below this is taken for an additive mask. csrc/common/problem.h has the same value.
+MASKING_BIAS = -5000.0
 BACKENDS = ("cpu", "triton", "cuda", "reference")
 PRECISIONS = ("exact", "high", "int8")
 
@@ -248,7 +250,7 @@ class Gradients(NamedTuple):
     score_floats: Tensor | None = None
 
 
-class Description(NamedTuple):
+class KernelDescription(NamedTuple):
     """How a back end runs a problem's forward pass."""
 
     kernel: str  # as "avx2"

@@ -13,7 +13,7 @@ from fastattn.core.problem import Problem, Result
 from fastattn.distributed.zigzag import Chunk, chunks
 
 
-class Block(NamedTuple):
+class RingBlock(NamedTuple):
     queries: Chunk
     keys: Chunk
     problem: Problem
@@ -31,13 +31,13 @@ class Whole:
     rank: int
     ranks: int
 
-    def blocks(self, local: Problem, k: Tensor, v: Tensor, owner: int) -> Iterator[Block]:
+    def blocks(self, local: Problem, k: Tensor, v: Tensor, owner: int) -> Iterator[RingBlock]:
         """This rank's queries against the keys of `owner`, less the blocks that it cannot see."""
         for queries in chunks(self.queries, self.rank, self.ranks):
             for keys in chunks(self.keys, owner, self.ranks):
                 problem = self._block(local, queries, keys, k, v)
                 if problem is not None:
-                    yield Block(queries, keys, problem)
+                    yield RingBlock(queries, keys, problem)
 
     def valid_rows(self, device: torch.device) -> Tensor:
         """(B,1,rows): which of this rank's queries are within `q_lengths`."""

@@ -44,7 +44,7 @@ class _Ring(NamedTuple):
     def owner_at(self, step: int) -> int:
         return (self.whole.rank - step) % self.whole.ranks
 
-    def steps(self, local: Problem) -> Iterator[Iterator[blocks.Block]]:
+    def steps(self, local: Problem) -> Iterator[Iterator[blocks.RingBlock]]:
         """The blocks of each step. While they are computed, the next step's keys are arriving."""
         k, v = local.k, local.v
         for step in range(self.whole.ranks - 1):
@@ -195,7 +195,7 @@ def _gradients(
     travelling = [name for name in names if name in ("k", "v")]
     home = {name: torch.zeros_like(getattr(local, name), dtype=local.score_dtype) for name in names}
 
-    def add_block(totals: dict[str, Tensor], block: blocks.Block) -> None:
+    def add_block(totals: dict[str, Tensor], block: blocks.RingBlock) -> None:
         queries, keys, problem = block
         out, stats, _ = blocks.rows_of(result, queries)
         assert stats is not None

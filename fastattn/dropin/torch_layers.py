@@ -135,7 +135,7 @@ def _description(layer: Any) -> Layer:
 
 def _by_torchs_operator(layer: Any, x: Tensor) -> Tensor | None:
     """On a GPU, attention with no mask is torch's anyway, and its operator saves launches."""
-    if marks.weights_of(layer) == "int8" or not eager.are_ordinary((x,)):
+    if marks.weights_of(layer) == "int8" or not eager.is_plain_eager((x,)):
         return None
     found = fusing.remembered(layer, x, _operator_arguments)
     is_served = (

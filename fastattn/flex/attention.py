@@ -9,7 +9,7 @@ from fastattn.core import arguments, checks, indices
 from fastattn.core.errors import ArgumentTypeError, ArgumentValueError
 from fastattn.core.mods import block_masks, score_functions
 from fastattn.core.mods.score_functions import ScoreMod
-from fastattn.core.plans import Call, CallOnViews, Interface
+from fastattn.core.plans import BoundCall, CallOnViews, PlanCache
 from fastattn.core.problem import Problem
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def with_score_mod(p: Problem, score_mod: ScoreMod) -> tuple[Problem, str | None
     return indices.with_checked_values(added), score_functions.obstacle_of(added)
 
 
-def _validate(q: Tensor, k: Tensor, v: Tensor, /, *rest: Any) -> Call | CallOnViews:
+def _validate(q: Tensor, k: Tensor, v: Tensor, /, *rest: Any) -> BoundCall | CallOnViews:
     score_mod, mask, scale, enable_gqa, backend, precision, with_lse, with_max = rest
     checks.operands(q, k, v)
     if not checks.flag("enable_gqa", enable_gqa) and q.shape[1] != k.shape[1]:
@@ -83,7 +83,7 @@ def _validate(q: Tensor, k: Tensor, v: Tensor, /, *rest: Any) -> Call | CallOnVi
     problem = arguments.from_options(
         q, k, v, options | {"backend": backend, "precision": precision}
     )
-    call = Call(problem, _with_row_maxima) if with_max else function.call(problem, with_lse)
+    call = BoundCall(problem, _with_row_maxima) if with_max else function.call(problem, with_lse)
     return CallOnViews(call, dict.fromkeys("kv", _for_each_sequence)) if is_shared else call
 
 
@@ -104,4 +104,4 @@ def _aux_output() -> Any:
 
 
 _OPTIONS = ("score_mod", "mask", "scale", "enable_gqa", "backend", "precision")
-_FLEX = Interface(_validate, ("q", "k", "v", *_OPTIONS, "return_lse", "return_max"))
+_FLEX = PlanCache(_validate, ("q", "k", "v", *_OPTIONS, "return_lse", "return_max"))

@@ -82,8 +82,8 @@ def create_block_mask(
 def _lists_of(is_seen: Tensor, is_full: Tensor | None) -> BlockLists:
     def make() -> BlockLists:
         if is_full is None:
-            return BlockLists(*_ordered(is_seen), None, None)
-        return BlockLists(*_ordered(is_seen & ~is_full), *_ordered(is_full))
+            return BlockLists(*cells.as_list(is_seen), None, None)
+        return BlockLists(*cells.as_list(is_seen & ~is_full), *cells.as_list(is_full))
 
     if eager.is_traced():
         return make()
@@ -96,12 +96,6 @@ def _lists_of(is_seen: Tensor, is_full: Tensor | None) -> BlockLists:
 @_torch.constant_when_compiled
 def _default_device() -> str:
     return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-
-
-def _ordered(is_listed: Tensor) -> tuple[Tensor, Tensor]:
-    flags = is_listed.to(torch.int32)
-    order = torch.argsort(flags, dim=-1, descending=True, stable=True)
-    return flags.sum(-1, dtype=torch.int32), order.to(torch.int32)
 
 
 def _new_counts(shape: list[int], block_size: Any, device: torch.device, *_: Any) -> Tensor:

@@ -41,7 +41,7 @@ _, prepare_cache, _ = (_find("transformers:{}.{}".format(*x), "generate") for x 
 
 def is_tracing(tensor: Any) -> bool:
     """transformers' own test asks the CUDA driver, which is slow to say that it is absent."""
-    return not (tensor.is_cpu and eager.are_ordinary((tensor,))) and _is_tracing(tensor)
+    return not (tensor.is_cpu and eager.is_plain_eager((tensor,))) and _is_tracing(tensor)
 
 
 def implementation(config: Any) -> str | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from fastattn import _torch
 from fastattn.core import eager
 from fastattn.core.mods import block_masks, tracing
-from fastattn.core.mods.cells import EMPTY, FULL, SIDE, BlockLists, Cells, from_blocks
+from fastattn.core.mods.cells import EMPTY, FULL, SIDE, BlockLists, Cells, as_list, from_blocks
 from fastattn.core.problem import Problem, ceil_div
 from fastattn.host.dense_cells import bit_values, words_of
 
@@ -103,13 +103,9 @@ def _packed(flags: Tensor) -> Tensor:
 def _cells_of_program(shape: Any, device: torch.device, text: str, *captured: Any) -> Any:
     counts = torch.ops.fastattn.count_visible(shape, (SIDE, SIDE), device, text, *captured)
     is_full = counts == SIDE * SIDE
-    lists = BlockLists(*_listed((counts > 0) & ~is_full), *_listed(is_full))
+    lists = BlockLists(*as_list((counts > 0) & ~is_full), *as_list(is_full))
     function = block_masks.function_of(text, device, *captured)
     return tuple(from_blocks(lists, (SIDE, SIDE), shape, function))
-
-
-def _listed(flags: Tensor) -> tuple[Tensor, Tensor]:
-    return flags.sum(3), flags.to(torch.uint8).argsort(dim=3, descending=True)
 
 
 def _fake_cells(shape: list[int], device: torch.device, *_: Any) -> tuple[Tensor, Tensor]:

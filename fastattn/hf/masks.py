@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, masking_utils
 
 from fastattn import _torch
+from fastattn.core import eager
 from fastattn.core.arguments import Window
 from fastattn.core.mods.block_masks import is_block_mask
 from fastattn.core.mods.cells import Cells
@@ -39,7 +40,7 @@ def build_mask(
     is_causal = "allow_is_bidirectional_skip" not in hints if window is None else window[1] == 0
     is_static_step = q_length == 1 and is_causal and not hints.get("allow_is_causal_skip", True)
     is_compiling = torch.compiler.is_compiling()
-    is_exported = (is_compiling and _is_exporting()) or torch.jit.is_tracing()
+    is_exported = (is_compiling and eager.is_exporting()) or torch.jit.is_tracing()
     shape, offset = (batch_size, 1, q_length, kv_length), q_offset - kv_offset
     blocks = None
     if window is None and not is_exported:
@@ -74,12 +75,6 @@ def build_mask(
     is_given = attention_mask is not None or bool(hints.get("use_vmap"))
     pattern = varies_by, *window, first_query_at, is_causal, is_given
     return LazyMask((shape, dtype, device), visible, offset, *(blocks or (None, None)), *pattern)
-
-
-@_torch.constant_when_compiled
-def _is_exporting() -> bool:
-    """Asked outside the trace, since the compiler of torch 2.11 answers yes for any compilation."""
-    return torch.compiler.is_exporting()
 
 
 def _block_mask(

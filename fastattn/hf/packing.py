@@ -17,7 +17,7 @@ from fastattn.hf import block_masks
 from fastattn.hf._transformers import is_tracing
 from fastattn.hf.lazy_mask import LazyMask, once, tensors_of, unexpanded_visible
 from fastattn.hf.masks import hide
-from fastattn.hf.sequences import Sequences
+from fastattn.hf.sequences import SequenceIds
 from fastattn.host import route
 from fastattn.host.on_torch import Options
 
@@ -32,7 +32,7 @@ _BAD_OFFSETS = (
 
 def find_sequences(
     module: Any, mask: Tensor | None, options: Options, q: Tensor, k: Tensor, kwargs: dict[str, Any]
-) -> Sequences | None:
+) -> SequenceIds | None:
     """None if the call is not packed. A traced call, which cannot branch, always may be."""
     if (unpadded := kwargs.get("fastattn_unpadded")) is not None:
         unpadded.reached.add(module)
@@ -78,7 +78,7 @@ def _reads_the_text(module: Any) -> bool:
     return hasattr(config, "vocab_size") and not is_cross
 
 
-def _from_offsets(mask: Tensor | None, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> Sequences:
+def _from_offsets(mask: Tensor | None, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> SequenceIds:
     packing: Any = given_offsets(kwargs)
     cu_q, cu_k = (offsets.to(q.device, torch.int64) for offsets in packing[:2])
     if cu_q.dim() != 1 or cu_q.shape != cu_k.shape or cu_q.shape[0] < 2:
@@ -93,13 +93,15 @@ def _from_offsets(mask: Tensor | None, q: Tensor, k: Tensor, kwargs: dict[str, A
         keys_fit = keys_fit | (cu_q == cu_k).all()
     if is_tracing(fits):
         _torch.assert_async(fits & keys_fit, _BAD_OFFSETS)
-        return Sequences(of_queries, of_keys, None)
+        return SequenceIds(of_queries, of_keys, None)
     if not (fits & keys_fit):
         raise ValueError(
             f"{_BAD_OFFSETS}. They end at {int(cu_q[-1])} and {int(cu_k[-1])}, and the layer has "
             f"{q.shape[0]} rows of {q.shape[2]} queries and {k.shape[2]} keys"
         )
-    return Sequences(of_queries, of_keys, packing if counts_padding & keys_count_padding else None)
+    return SequenceIds(
+        of_queries, of_keys, packing if counts_padding & keys_count_padding else None
+    )
 
 
 def _numbers(offsets: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,7 +136,7 @@ def _own_keys(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
 
 def _from_positions(
     positions: Tensor, mask: Tensor | None, q: Tensor, k: Tensor
-) -> Sequences | None:
+) -> SequenceIds | None:
     """transformers' boundaries, at every step other than 1, in the rows whose positions fall.
 
     Positions that only skip or repeat, as those of image tokens do, are one sequence.
@@ -149,11 +151,11 @@ def _from_positions(
         return None
     numbers = starts.cumsum(1)
     if traced or q.shape[2] != k.shape[2]:
-        return Sequences(numbers, _numbers_of_cached_keys(numbers, mask, k), None)
+        return SequenceIds(numbers, _numbers_of_cached_keys(numbers, mask, k), None)
     starts[:, 0] = True
     offsets = F.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
     longest = int(offsets.diff().max())
-    return Sequences(numbers, numbers, Packing(offsets, offsets, longest, longest))
+    return SequenceIds(numbers, numbers, Packing(offsets, offsets, longest, longest))
 
 
 def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) -> Tensor:
@@ -165,7 +167,7 @@ def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) 
 
 
 def hide_other_sequences(
-    options: Options, mask: Tensor | None, sequences: Sequences, q: Tensor, k: Tensor
+    options: Options, mask: Tensor | None, sequences: SequenceIds, q: Tensor, k: Tensor
 ) -> None:
     """For calls whose other masks and biases span whole rows. The layers share `mask`'s result."""
 

@@ -174,7 +174,7 @@ class QuantizedLayer(DynamicLayer):
     def _append(self, k: Tensor, v: Tensor) -> tuple[Any, Any]:
         """Gives the codes and the scales that attention reads, each for keys and for values."""
         reserved = None
-        if k.is_cpu and eager.are_ordinary((k, v)) and k.shape[:-1] == v.shape[:-1]:
+        if k.is_cpu and eager.is_plain_eager((k, v)) and k.shape[:-1] == v.shape[:-1]:
             _, k_codes, v_codes, scale, row = self._stand_ins_for(k, v)
             reserved = self.codes.reserve(k_codes, v_codes)
         if reserved is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastattn.core.arguments import Packing
 
 
-class Sequences(NamedTuple):
+class SequenceIds(NamedTuple):
     """A query sees only the keys that have its number."""
 
     of_queries: Tensor  # (B,L)
@@ -20,5 +20,5 @@ class Sequences(NamedTuple):
 class Unpadded:
     """What `unpad=True` passes down to attention as `fastattn_unpadded`."""
 
-    sequences: Sequences
+    sequences: SequenceIds
     reached: set[Any] = field(default_factory=set)  # the modules that kept these sequences apart

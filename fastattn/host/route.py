@@ -71,7 +71,7 @@ def attend_with_weights(
 ) -> tuple[Tensor, Tensor]:
     """As `attend`, with the probabilities, or their mean over the heads."""
     tensors = q, k, v, options.get("mask"), options.get("bias")
-    is_fused = q.is_cpu and eager.are_ordinary(tensors) and not why_torch(q, k, v, "unfused")
+    is_fused = q.is_cpu and eager.is_plain_eager(tensors) and not why_torch(q, k, v, "unfused")
     if not is_fused and _torch_serves(q, k, v, options):
         why = "the weights were asked for, and no kernel of ours writes them here"
         run = lambda: on_torch.attend_with_weights(q, k, v, options, averaged)  # noqa: E731
@@ -177,7 +177,7 @@ def reported(kernel: str, reason: str, qkv: Any, function: Callable[[], T]) -> T
     """Runs attention that is torch's, and tells `report`."""
     if is_compiling() or not events.listeners:
         return function()
-    if len(qkv) < 3 or type(qkv[0]) is not Tensor or not events.can_time(qkv[0]):
+    if len(qkv) < 3 or type(qkv[0]) is not Tensor or eager.is_capturing(qkv[0].device):
         return function()
     out, seconds = events.timed(function, qkv[0])
     events.publish("torch", kernel, "forward", qkv, seconds, 0.0, reason)

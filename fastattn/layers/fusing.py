@@ -39,7 +39,7 @@ class _Kept(Transient, Generic[T]):
         self.parameters, is_final = tuple(layer.parameters()), True
         self.input_kind = x.dtype, x.is_cpu
         try:
-            if not eager.are_ordinary(self.parameters):
+            if not eager.is_plain_eager(self.parameters):
                 raise NotFused("its parameters are not plain tensors")
             if not all(p.device == x.device and p.dtype is x.dtype for p in self.parameters):
                 raise NotFused("its parameters and its input differ in dtype or device")

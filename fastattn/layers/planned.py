@@ -15,7 +15,7 @@ from torch import Tensor
 from fastattn.backends import cpu
 from fastattn.core import eager, indices
 from fastattn.core.arguments import OPTION_FIELDS, OPTIONS, Packing, from_options
-from fastattn.core.plans import Call, Interface
+from fastattn.core.plans import BoundCall, PlanCache
 from fastattn.core.problem import Problem
 from fastattn.layers.description import Norm
 from fastattn.layers.heads import Destination, Rotary
@@ -55,8 +55,10 @@ def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device="cpu")
 
 
-def _validate(q: Tensor, k: Tensor, v: Tensor, /, *packing: Any, **options: Any) -> Call:
-    return Call(from_options(q, k, v, options, Packing(*packing) if packing else None), _checked)
+def _validate(q: Tensor, k: Tensor, v: Tensor, /, *packing: Any, **options: Any) -> BoundCall:
+    return BoundCall(
+        from_options(q, k, v, options, Packing(*packing) if packing else None), _checked
+    )
 
 
 def _checked(problem: Problem) -> Problem | None:
@@ -65,5 +67,5 @@ def _checked(problem: Problem) -> Problem | None:
     return None if problem.is_empty else cpu.for_kernels(problem)
 
 
-_DENSE = Interface(_validate, ("q", "k", "v"), OPTIONS, OPTION_FIELDS)
-_PACKED = Interface(_validate, ("q", "k", "v", *Packing._fields), OPTIONS, OPTION_FIELDS, "")
+_DENSE = PlanCache(_validate, ("q", "k", "v"), OPTIONS, OPTION_FIELDS)
+_PACKED = PlanCache(_validate, ("q", "k", "v", *Packing._fields), OPTIONS, OPTION_FIELDS, "")

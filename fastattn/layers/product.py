@@ -36,7 +36,7 @@ def why_torch(x: Tensor, tensors: tuple[Tensor | None, ...] = ()) -> str | None:
     """Why the products of x, with these other tensors, are torch's. Gradients are not looked at."""
     if type(x) is Tensor and not x.is_cpu:
         return "it is not on a CPU"
-    if not eager.are_ordinary((x, *tensors)):
+    if not eager.is_plain_eager((x, *tensors)):
         return "the call is traced, or its tensors are not plain ones"
     if _torch.is_any_autocast_enabled():
         return "autocast is on"

@@ -15,7 +15,6 @@ with extra.required():
     from tokenizers.trainers import BpeTrainer
 
 START, END = "<s>", "</s>"  # ids 0 and 1 of a vocabulary that we learn
-SMALLEST = 2 + 256
 _LINES_AT_ONCE = 10_000
 # Everything that some reader takes for the end of a line.
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029\0]+")

@@ -20,7 +20,7 @@ from fastattn.core.mods.evaluation import Points
 from fastattn.core.mods.steps import Trace
 from fastattn.core.problem import FIELDS, TENSORS, UNBOUNDED, Problem, ceil_div, replaced
 from fastattn.reference import chunked, densify, formula
-from fastattn.reference.sequences import Group, Sequences
+from fastattn.reference.sequences import Group, SequenceSizes
 
 # A block's scores, queries and keys. On a CPU they should stay in each thread's cache.
 ELEMENTS_PER_THREAD = 2**18
@@ -44,11 +44,11 @@ Tensors = dict[str, Tensor]
 Keys = range | Tensor  # a tensor lists them in order
 
 
-class Block:
+class ScoreBlock:
     """Some heads, queries and keys of a group of sequences. `problem` is that part alone."""
 
     def __init__(
-        self, sequences: Sequences, group: Group, kv_heads: range, rows: range, keys: Keys
+        self, sequences: SequenceSizes, group: Group, kv_heads: range, rows: range, keys: Keys
     ) -> None:
         p = self._whole = sequences.problem
         self._sequences, members = sequences, group.members
@@ -205,7 +205,7 @@ class Block:
         return self._of_members(values) + shift if needed else None
 
 
-Compute = Callable[[Block], Tensors]
+Compute = Callable[[ScoreBlock], Tensors]
 
 
 def sum_over(problem: Problem, shapes: dict[str, tuple[int, ...]], compute: Compute) -> Tensors:
@@ -213,7 +213,7 @@ def sum_over(problem: Problem, shapes: dict[str, tuple[int, ...]], compute: Comp
 
     Every transform of torch can follow this.
     """
-    sequences = Sequences(problem)
+    sequences = SequenceSizes(problem)
     totals: Tensors = {}
     keys = contextlib.nullcontext() if sequences.trace is None else _torch.with_transforms()
     with keys, chunked.without_autocast(problem.q.device):
@@ -242,14 +242,14 @@ def sum_over(problem: Problem, shapes: dict[str, tuple[int, ...]], compute: Comp
 
 
 def count(problem: Problem) -> int:
-    return sum(1 for _ in _cuts(Sequences(problem)))
+    return sum(1 for _ in _cuts(SequenceSizes(problem)))
 
 
-def _blocks(sequences: Sequences) -> Iterator[Block]:
-    return (Block(sequences, *cut) for cut in _cuts(sequences))
+def _blocks(sequences: SequenceSizes) -> Iterator[ScoreBlock]:
+    return (ScoreBlock(sequences, *cut) for cut in _cuts(sequences))
 
 
-def _cuts(sequences: Sequences) -> Iterator[tuple[Group, range, range, Keys]]:
+def _cuts(sequences: SequenceSizes) -> Iterator[tuple[Group, range, range, Keys]]:
     p = sequences.problem
     if not p.heads:
         return
@@ -282,7 +282,7 @@ def _cuts(sequences: Sequences) -> Iterator[tuple[Group, range, range, Keys]]:
                 yield group, kv_heads, rows, keys
 
 
-def _keys_seen(sequences: Sequences, group: Group, kv_heads: range, rows: range) -> Keys:
+def _keys_seen(sequences: SequenceSizes, group: Group, kv_heads: range, rows: range) -> Keys:
     p, found, side = sequences.problem, sequences.cells, cells.SIDE
     keys = _keys_in_window(p, group, rows)
     if found is None or not keys:

@@ -17,7 +17,7 @@ from fastattn.core import eager
 from fastattn.core.mods import program
 from fastattn.core.problem import UNBOUNDED
 from fastattn.reference import formula
-from fastattn.reference.blocks import Block, Tensors
+from fastattn.reference.blocks import ScoreBlock, Tensors
 
 
 class Tangents(NamedTuple):
@@ -36,7 +36,7 @@ class Backward(NamedTuple):
 
 
 class Forward:
-    def __init__(self, block: Block, names: Collection[str] = ()) -> None:
+    def __init__(self, block: ScoreBlock, names: Collection[str] = ()) -> None:
         """Told the `names` that `gradients` will get, it runs a score function only once."""
         self.block, self._names = block, names
         self._pullback: Callable[[Tensor], tuple[Tensor, ...]] | None = None

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from fastattn.core.problem import Problem, Wanted
 from fastattn.reference import blocks
-from fastattn.reference.blocks import Block, Tensors
+from fastattn.reference.blocks import ScoreBlock, Tensors
 from fastattn.reference.closed_forms import Forward
 
 
 def tangents(problem: Problem, given: Tensors) -> tuple[Tensor, Tensor]:
     """The tangents of the output and the log-sum-exp, given those of some inputs, by name."""
 
-    def compute(block: Block) -> Tensors:
+    def compute(block: ScoreBlock) -> Tensors:
         forward = Forward(block).normalise()
         t = forward.tangents(given)
         return _present({"out": forward.output_tangent(t), "lse": t.lse})
@@ -29,7 +29,7 @@ def first(problem: Problem, upstream: Tensors, names: list[str]) -> Tensors:
     """What a backward pass gives for `names`. `upstream` is as for `Forward.backward`."""
     given = _with_column_axis(upstream)
 
-    def compute(block: Block) -> Tensors:
+    def compute(block: ScoreBlock) -> Tensors:
         forward = Forward(block).normalise()
         return forward.gradients(forward.backward(given), names)
 
@@ -44,7 +44,7 @@ def second(problem: Problem, upstream: Tensors, cotangents: Tensors, names: list
     """
     given, inputs = _with_column_axis(upstream), [name for name in names if name in Wanted._fields]
 
-    def compute(block: Block) -> Tensors:
+    def compute(block: ScoreBlock) -> Tensors:
         forward = Forward(block).normalise()
         t = forward.tangents(cotangents)
         found = forward.gradient_tangents(forward.backward(given), t, inputs) if inputs else {}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastattn import _torch
+from fastattn.core import eager
 from fastattn.core.mods.steps import Trace
 from fastattn.core.problem import Problem, first_positions, is_recipe
 from fastattn.reference import densify, formula
@@ -33,7 +34,7 @@ class _Sizes(NamedTuple):
     is_bad: int
 
 
-class Sequences:
+class SequenceSizes:
     """Each sequence's lengths and offset, as tensors and, where they can be read, as numbers.
 
     A sequence with a bad index is given no tokens, and `poison` turns its results into NaN.
@@ -142,6 +143,6 @@ def _read(table: Tensor) -> Tensor | None:
     values = torch.func.debug_unwrap(table)
     if type(values) is not Tensor or values.dim() != table.dim() or values.is_meta:
         return None
-    if values.is_cuda and torch.cuda.is_current_stream_capturing():
+    if eager.is_capturing(values.device):
         return None
     return values.cpu()

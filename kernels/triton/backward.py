@@ -17,7 +17,7 @@ from fastattn.core.problem import Gradients, Problem, Result, Wanted, ceil_div
 from fastattn.kernels import bias_gradients
 from fastattn.kernels.backward_keys import keys_kernel
 from fastattn.kernels.backward_queries import queries_kernel
-from fastattn.kernels.call import Call, planes_view, rows_view, view
+from fastattn.kernels.call import KernelLaunch, planes_view, rows_view, view
 from fastattn.kernels.query_sums import new_query_sums, round_kernel
 from fastattn.kernels.scan import Scan, bits_by_key, scan
 from fastattn.kernels.softmax_gradient import SAVED_WIDTH, padded_queries, prepare_kernel
@@ -29,10 +29,10 @@ from fastattn.kernels.tile_lists import list_tiles
 _WIDEST_WITH_ATOMICS = 128
 
 
-class _Prepared(NamedTuple):
+class _BackwardInputs(NamedTuple):
     """What the main kernels share."""
 
-    call: Call
+    call: KernelLaunch
     scanned: Scan
     d_out: View
     saved: View
@@ -47,7 +47,7 @@ class _Prepared(NamedTuple):
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    p, call = problem, Call(problem)
+    p, call = problem, KernelLaunch(problem)
     prepared, d_sinks = _prepare(call, result, d_out, d_lse, wanted.sinks and p.sinks is not None)
 
     # A bias that is broadcast along keys or queries takes sums that the two main kernels make.
@@ -103,8 +103,8 @@ def _may_use_atomics(p: Problem) -> bool:
 
 
 def _prepare(
-    call: Call, result: Result, d_out: Tensor, d_lse: Tensor | None, wants_sinks: bool
-) -> tuple[_Prepared, Tensor | None]:
+    call: KernelLaunch, result: Result, d_out: Tensor, d_lse: Tensor | None, wants_sinks: bool
+) -> tuple[_BackwardInputs, Tensor | None]:
     """Also gives the sinks' gradient."""
     assert result.stats is not None
     p, scanned, rows = call.problem, scan(call, result.tiles), call.plan.copy_rows
@@ -129,10 +129,10 @@ def _prepare(
         negligible,
     )
     d_sinks = None if sink_sums is None else sink_sums.sum((0, 2, 3))
-    return _Prepared(call, scanned, d_out_rows, saved, negligible), d_sinks
+    return _BackwardInputs(call, scanned, d_out_rows, saved, negligible), d_sinks
 
 
-def _hold_queries(prepared: _Prepared, row_sums: Tensor | None) -> Tensor:
+def _hold_queries(prepared: _BackwardInputs, row_sums: Tensor | None) -> Tensor:
     call = prepared.call
     p, operands, shape = call.problem, call.operands, call.tiles("queries")
     d_q = buffers.new_like(p, p.q)
@@ -153,7 +153,7 @@ def _hold_queries(prepared: _Prepared, row_sums: Tensor | None) -> Tensor:
 
 
 def _hold_keys(
-    prepared: _Prepared,
+    prepared: _BackwardInputs,
     query_sums: View | None,
     column_sums: Tensor | None,
     wants_table: bool,

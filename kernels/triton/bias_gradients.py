@@ -10,7 +10,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fastattn.core.problem import ceil_div
-from fastattn.kernels.call import Call, planes_view, view
+from fastattn.kernels.call import KernelLaunch, planes_view, view
 from fastattn.kernels.memory import load_keys, real_keys
 from fastattn.kernels.primitives import INF, nan_unless, narrow
 from fastattn.kernels.rows import load_rows, row_products, row_starts
@@ -135,7 +135,7 @@ def relative_bias_kernel(
         tl.store(pointers, sums, (index >= 0) & (index <= 2 * p.radius))
 
 
-def dense_bias(call: Call, bias: Tensor, scanned: Scan, d_out: View, saved: View) -> Tensor:
+def dense_bias(call: KernelLaunch, bias: Tensor, scanned: Scan, d_out: View, saved: View) -> Tensor:
     p, shape = call.problem, call.tiles("bias")
     batches, heads, queries, keys = bias.shape
     programs = batches * heads * ceil_div(queries, shape.held) * ceil_div(keys, shape.held)
@@ -151,7 +151,9 @@ def dense_bias(call: Call, bias: Tensor, scanned: Scan, d_out: View, saved: View
     return d_bias if splits == 1 else d_bias.copy_(parts.unflatten(0, (splits, batches)).sum(0))
 
 
-def relative_bias(call: Call, far_sums: Tensor, scanned: Scan, d_out: View, saved: View) -> Tensor:
+def relative_bias(
+    call: KernelLaunch, far_sums: Tensor, scanned: Scan, d_out: View, saved: View
+) -> Tensor:
     """`far_sums`, (B,H,tiles,2), has the gradient from beyond the radius on either side."""
     p, shape, radius = call.problem, call.tiles("bias"), call.operands.radius
     diagonals = ceil_div(2 * radius, shape.held) + 2

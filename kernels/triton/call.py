@@ -11,7 +11,7 @@ from fastattn.core.problem import Problem, ceil_div
 from fastattn.core.variants import variant_of
 from fastattn.kernels import devices, structs, tiles
 from fastattn.kernels.plan import plan_for
-from fastattn.kernels.structs import Operands, Table, Tiles, View
+from fastattn.kernels.structs import Operands, ScoreTable, Tiles, View
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -19,7 +19,7 @@ _NO_DESCRIPTORS = (None,) * 4
 _new: Any = tuple.__new__  # makes a named tuple in half the time that its constructor takes
 
 
-class Call:
+class KernelLaunch:
     """A problem's operands and plan. `few_queries` is for the decode kernel."""
 
     def __init__(self, problem: Problem, few_queries: bool = False) -> None:
@@ -140,48 +140,51 @@ def _descriptors(source: View, rows: int, pieces: tuple[int, ...]) -> tuple[Any,
 def _operands(p: Problem, mask: View | None, bias: View | None) -> Operands:
     _, heads, q_rows, _ = p.q.shape
     pages, kv_heads, k_rows, _ = p.k.shape
-    fields = (
-        rows_view(p.q),
-        rows_view(p.k),
-        rows_view(p.v),
-        mask,
-        bias,
-        p.relative_bias,
-        p.sinks,
-        p.alibi_slopes,
-        p.seed,
-        p.q_lengths,
-        p.kv_lengths,
-        p.q_offsets,
-        p.cu_seqlens_q,
-        p.cu_seqlens_k,
-        p.page_table,
-        None if p.k_scales is None else view(p.k_scales),
-        None if p.v_scales is None else view(p.v_scales),
-        None if p.mask_cells is None else broadcast_view(p.mask_cells),
-        p.score_constants,
-        None if p.score_floats is None else Table(p.score_floats, len(p.score_floats)),
-        None if p.score_integers is None else Table(p.score_integers, len(p.score_integers)),
-        p.batch,
-        heads,
-        heads // kv_heads,
-        p.max_q,
-        p.max_k,
-        q_rows,
-        k_rows,
-        pages,
-        k_rows.bit_length() - 1,
-        p.q_offset or 0,
-        int(p.q_offset is None),
-        p.left,
-        p.right,
-        0 if p.relative_bias is None else p.relative_bias.shape[1] // 2,
-        0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads,
-        float(p.scale),
-        float(p.softcap),
-        float(dropout.keep_scale(p.dropout_p)) if p.dropout_p else 1.0,
-        dropout.threshold(p.dropout_p) if p.dropout_p else 0,
-        p.dropout_q_origin,
-        p.dropout_k_origin,
+    return Operands(
+        q=rows_view(p.q),
+        k=rows_view(p.k),
+        v=rows_view(p.v),
+        mask=mask,
+        bias=bias,
+        relative_bias=p.relative_bias,
+        sinks=p.sinks,
+        alibi_slopes=p.alibi_slopes,
+        seed=p.seed,
+        q_lengths=p.q_lengths,
+        kv_lengths=p.kv_lengths,
+        q_offsets=p.q_offsets,
+        cu_seqlens_q=p.cu_seqlens_q,
+        cu_seqlens_k=p.cu_seqlens_k,
+        page_table=p.page_table,
+        k_scales=None if p.k_scales is None else view(p.k_scales),
+        v_scales=None if p.v_scales is None else view(p.v_scales),
+        mask_cells=None if p.mask_cells is None else broadcast_view(p.mask_cells),
+        score_constants=p.score_constants,
+        score_floats=None
+        if p.score_floats is None
+        else ScoreTable(p.score_floats, len(p.score_floats)),
+        score_integers=None
+        if p.score_integers is None
+        else ScoreTable(p.score_integers, len(p.score_integers)),
+        batch=p.batch,
+        heads=heads,
+        group=heads // kv_heads,
+        max_q=p.max_q,
+        max_k=p.max_k,
+        q_rows=q_rows,
+        k_rows=k_rows,
+        pages=pages,
+        page_shift=k_rows.bit_length() - 1,
+        q_offset=p.q_offset or 0,
+        align_ends=int(p.q_offset is None),
+        left=p.left,
+        right=p.right,
+        radius=0 if p.relative_bias is None else p.relative_bias.shape[1] // 2,
+        slopes_stride=0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads,
+        scale=float(p.scale),
+        softcap=float(p.softcap),
+        keep_scale=float(dropout.keep_scale(p.dropout_p)) if p.dropout_p else 1.0,
+        dropout_threshold=dropout.threshold(p.dropout_p) if p.dropout_p else 0,
+        dropout_q_origin=p.dropout_q_origin,
+        dropout_k_origin=p.dropout_k_origin,
     )
-    return _new(Operands, fields)

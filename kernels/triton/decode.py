@@ -10,7 +10,7 @@ import triton.language as tl
 from fastattn.core import buffers
 from fastattn.core.problem import Problem, Result, ceil_div
 from fastattn.core.variants import FEW_QUERIES
-from fastattn.kernels.call import Call, planes_view, view
+from fastattn.kernels.call import KernelLaunch, planes_view, view
 from fastattn.kernels.memory import stream_keys
 from fastattn.kernels.primitives import INF
 from fastattn.kernels.rows import load_rows, padded, piece_columns, piece_count, row_products
@@ -123,7 +123,7 @@ def _parts_of(
     return parts.data + (query * splits + split) * (padded(c.value_dim) + PART_TAIL)
 
 
-def count_programs(call: Call, shape: Tiles) -> tuple[int, int]:
+def count_programs(call: KernelLaunch, shape: Tiles) -> tuple[int, int]:
     """The tiles of queries, and the ways in which each splits its keys."""
     p, heads, group = call.problem, call.operands.heads, call.operands.group
     tiles = p.batch * heads // group * ceil_div(p.max_q * group, shape.held)
@@ -136,7 +136,7 @@ _MERGE_TILES = Tiles(1, 16, 4, 1)
 
 
 def decode(problem: Problem) -> Result:
-    p, call = problem, Call(problem, few_queries=True)
+    p, call = problem, KernelLaunch(problem, few_queries=True)
     shape = call.tiles("decode")
     programs, splits = count_programs(call, shape)
     out, stats = buffers.new_output(p), buffers.new_stats(p)

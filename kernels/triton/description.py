@@ -1,18 +1,18 @@
 """Describes a forward pass without running it."""
 
-from fastattn.core.problem import Description, Problem
+from fastattn.core.problem import KernelDescription, Problem
 from fastattn.core.variants import FEW_QUERIES
 from fastattn.kernels import decode
-from fastattn.kernels.call import Call
+from fastattn.kernels.call import KernelLaunch
 from fastattn.kernels.int8 import int8_tiles, runs_in_int8
 from fastattn.kernels.scan import scan
 from fastattn.kernels.schedule import FULL_COUNT, LIST_HEADER, PARTIAL_COUNT
 from fastattn.kernels.tile_lists import list_tiles
 
 
-def describe(problem: Problem) -> Description:
+def describe(problem: Problem) -> KernelDescription:
     few_queries = problem.max_q <= FEW_QUERIES
-    call = Call(problem, few_queries)
+    call = KernelLaunch(problem, few_queries)
     shape = call.tiles("decode" if few_queries else "forward")
     precision = "high" if call.plan.uses_tf32 else "exact"
     if not few_queries and runs_in_int8(call):
@@ -28,4 +28,4 @@ def describe(problem: Problem) -> Description:
     elif call.plan.streams_keys_by_tma:
         detail += ", read through tensor descriptors"
     skipped = 1 - counts.sum().item() / room.numel()
-    return Description(call.device.name, skipped, detail, precision)
+    return KernelDescription(call.device.name, skipped, detail, precision)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import triton
 from fastattn.kernels.primitives import INTERPRETED
-from fastattn.kernels.structs import Bits, Config, Table, TableSums, TileLists, View
+from fastattn.kernels.structs import Bits, Config, ScoreTable, TableSums, TileLists, View
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITFunction, mangle_type
@@ -122,8 +122,8 @@ def _type(arg: Any, path: tuple[int, ...], constants: dict, attributes: dict) ->
         # It counts only where offsets are known multiples too, and those tensors are aligned.
         attributes[(*path, 0)] = [["tt.divisibility", 16]]
         return type(arg)(mangle_type(arg.data), "i64", "i64", "i64", "i64")
-    if isinstance(arg, Table):
-        return Table(mangle_type(arg.data), "i64")
+    if isinstance(arg, ScoreTable):
+        return ScoreTable(mangle_type(arg.data), "i64")
     if isinstance(arg, tuple):
         fields = (_type(x, (*path, n), constants, attributes) for n, x in enumerate(arg))
         return type(arg)(*fields)

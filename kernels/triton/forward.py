@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from fastattn.core import buffers
 from fastattn.core.problem import Problem, Result, ceil_div
-from fastattn.kernels.call import Call, planes_view, view
+from fastattn.kernels.call import KernelLaunch, planes_view, view
 from fastattn.kernels.int8 import (
     RoundedKeys,
     int8_tiles,
@@ -91,7 +91,7 @@ def forward_kernel(
 
 
 def forward(problem: Problem) -> Result:
-    p, call = problem, Call(problem)
+    p, call = problem, KernelLaunch(problem)
     operands, scanned, is_rounded = call.operands, scan(call), runs_in_int8(call)
     shape = int8_tiles(call) if is_rounded else call.tiles("forward")
     out, stats = buffers.new_output(p), buffers.new_stats(p)

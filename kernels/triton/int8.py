@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from fastattn.core.problem import ceil_div
 from fastattn.kernels import tiles
-from fastattn.kernels.call import Call, view
+from fastattn.kernels.call import KernelLaunch, view
 from fastattn.kernels.memory import load_keys, real_keys, stream_keys
 from fastattn.kernels.primitives import INF
 from fastattn.kernels.rows import (
@@ -50,7 +50,7 @@ class RoundedKeys(NamedTuple):
     """What the pre-pass writes for each sequence and key head, in whole streamed tiles."""
 
     integers: View
-    steps: View  # a row for each tile, like `errors`
+    scales: View  # a row for each tile, like `errors`
     errors: View
     largest_errors: View  # one for each tile
     mean: View
@@ -58,7 +58,7 @@ class RoundedKeys(NamedTuple):
 
 class RoundedQueries(NamedTuple):
     integers: Any
-    steps: Any
+    scales: Any
     errors: Any
     largest_error: Any
     mean_products: Any  # with the keys' mean
@@ -78,17 +78,17 @@ def _round_rows(rows: tl.tuple) -> tl.tuple:
         x = rows[n].to(tl.float32)
         squares += tl.sum(x * x, 1)
         top = tl.maximum(top, tl.max(tl.abs(x), 1))
-    norms, steps = tl.sqrt(squares), top * (1 / 127)
+    norms, scales = tl.sqrt(squares), top * (1 / 127)
     fits = (norms < _LARGEST) & (top >= _SMALLEST)
-    errors = tl.where(fits, tl.sqrt(steps * norms), tl.where(norms + top == 0, 0.0, INF))
+    errors = tl.where(fits, tl.sqrt(scales * norms), tl.where(norms + top == 0, 0.0, INF))
     integers = ()  # type: tuple
     for n in tl.static_range(len(rows)):
-        scaled = tl.where(fits[:, None], rows[n].to(tl.float32) * (1 / steps)[:, None], 0.0)
+        scaled = tl.where(fits[:, None], rows[n].to(tl.float32) * (1 / scales)[:, None], 0.0)
         piece = tl.floor(scaled + 0.5)
         if piece.shape[1] < _DEPTH:
             piece = tl.interleave(piece, piece * 0.0)  # zeros, in the same places for q and k
         integers += (piece.to(tl.int8),)
-    return integers, tl.where(fits, steps, 0.0), errors
+    return integers, tl.where(fits, scales, 0.0), errors
 
 
 @triton.jit
@@ -120,12 +120,12 @@ def round_keys_kernel(p: Operands, rounded: RoundedKeys, c: tl.constexpr) -> Non
         centred += (k[n].to(tl.float32) - mean,)
         if tile == 0:
             tl.store(row_starts(rounded.mean, b, h, tile, 1) + piece_columns(c.head_dim, n), mean)
-    integers, steps, errors = _round_rows(keep_rows(centred, real, 0.0))
+    integers, scales, errors = _round_rows(keep_rows(centred, real, 0.0))
     # A query that sees only a part of the first tile must not feel the rest through the mean.
     is_cut = seq.offset + p.right < tl.minimum(seq.k_length, c.streamed) - 1
     errors = tl.where(has_mean & is_cut & (tile == 0), INF, errors)
     store_rows(rounded.integers, b, h, j, j >= 0, _integer_width(c.head_dim), integers)
-    tl.store(row_starts(rounded.steps, b, h, tile, 4) + columns, steps)
+    tl.store(row_starts(rounded.scales, b, h, tile, 4) + columns, scales)
     tl.store(row_starts(rounded.errors, b, h, tile, 4) + columns, errors)
     tl.store(row_starts(rounded.largest_errors, b, h, tile, 1), tl.max(errors))
 
@@ -134,12 +134,12 @@ def round_keys_kernel(p: Operands, rounded: RoundedKeys, c: tl.constexpr) -> Non
 def round_queries(
     q: tl.tuple, keys: RoundedKeys, b: tl.tensor, kv_head: tl.tensor, c: tl.constexpr
 ) -> RoundedQueries:
-    integers, steps, errors = _round_rows(q)
+    integers, scales, errors = _round_rows(q)
     mean_products = tl.full((c.held,), 0, tl.float32)
     for n in tl.static_range(len(q)):
         mean = tl.load(row_starts(keys.mean, b, kv_head, b * 0, 1) + piece_columns(c.head_dim, n))
         mean_products += tl.sum(q[n].to(tl.float32) * mean, 1)
-    return RoundedQueries(integers, steps, errors, tl.max(errors), mean_products)
+    return RoundedQueries(integers, scales, errors, tl.max(errors), mean_products)
 
 
 @triton.jit
@@ -162,9 +162,9 @@ def rounded_products(
     sums = tl.full((c.held, c.streamed), _OFFSET_BITS, tl.int32)
     for n in tl.static_range(len(k)):
         sums = tl.dot(q.integers[n], tl.trans(k[n]), sums, out_dtype=tl.int32)
-    steps = tl.load(row_starts(keys.steps, b, kv_head, tile, 4) + columns)
-    products = (sums.to(tl.float32, bitcast=True) - _OFFSET) * steps[None, :]
-    products = tl.fma(products, q.steps[:, None], q.mean_products[:, None])
+    scales = tl.load(row_starts(keys.scales, b, kv_head, tile, 4) + columns)
+    products = (sums.to(tl.float32, bitcast=True) - _OFFSET) * scales[None, :]
+    products = tl.fma(products, q.scales[:, None], q.mean_products[:, None])
 
     limit = _ERROR_LIMIT / tl.abs(p.scale)
     largest_error = tl.load(row_starts(keys.largest_errors, b, kv_head, tile, 1))
@@ -190,7 +190,7 @@ def _in_two_pieces(rows: tl.tuple, c: tl.constexpr) -> tl.tuple:
     return rows
 
 
-def runs_in_int8(call: Call) -> bool:
+def runs_in_int8(call: KernelLaunch) -> bool:
     """Whether the forward kernel rounds this call. The decode kernel never does."""
     p = call.problem
     return (
@@ -204,12 +204,12 @@ def runs_in_int8(call: Call) -> bool:
     )
 
 
-def int8_tiles(call: Call) -> Tiles:
-    """The steps and the fallback take registers, as options do."""
+def int8_tiles(call: KernelLaunch) -> Tiles:
+    """The scales and the fallback take registers, as options do."""
     return tiles.choose(call.slot("forward")._replace(with_options=True))
 
 
-def round_keys(call: Call, shape: Tiles) -> RoundedKeys:
+def round_keys(call: KernelLaunch, shape: Tiles) -> RoundedKeys:
     p = call.problem
     count, width = ceil_div(p.max_k, shape.streamed), _integer_width(p.q.shape[3])
 
@@ -218,7 +218,7 @@ def round_keys(call: Call, shape: Tiles) -> RoundedKeys:
 
     rounded = RoundedKeys(
         integers=new(count * shape.streamed, width, torch.int8),
-        steps=new(count, shape.streamed),
+        scales=new(count, shape.streamed),
         errors=new(count, shape.streamed),
         largest_errors=new(count, 1),
         mean=new(1, width),

@@ -15,7 +15,7 @@ _TENSORS = Operands._fields[: Operands._fields.index("batch")]
 _config = functools.cache(Config)
 
 
-class Plan:
+class LaunchPlan:
     """`few_queries` is for the decode kernel, which takes masks and biases as they lie."""
 
     def __init__(self, device: Device, variant: Variant, few_queries: bool) -> None:
@@ -87,7 +87,7 @@ class Plan:
         self.config = config
 
 
-plan_for = functools.cache(Plan)
+plan_for = functools.cache(LaunchPlan)
 
 
 def _form(varies: Axes | None, few_queries: bool) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fastattn.core.problem import ceil_div
-from fastattn.kernels.call import Call, broadcast_view
+from fastattn.kernels.call import KernelLaunch, broadcast_view
 from fastattn.kernels.memory import load_per_score
 from fastattn.kernels.primitives import INF
 from fastattn.kernels.rows import row_starts
@@ -22,8 +22,8 @@ from fastattn.kernels.structs import (
     ALIGNED,
     CELL,
     FULL,
+    MASKING_BIAS,
     PARTIAL,
-    SUPPRESSED,
     Bits,
     BlockBits,
     Operands,
@@ -87,7 +87,7 @@ def scan_kernel(
 
     if c.bias_is_scanned:
         bias = load_per_score(p, p.bias, c.bias, b, h, i, j).to(tl.float32)
-        levels = tl.where(bias <= SUPPRESSED, bias, tl.where(bias == 0, FULL, PARTIAL))
+        levels = tl.where(bias <= MASKING_BIAS, bias, tl.where(bias == 0, FULL, PARTIAL))
         levels = tl.where(visible, levels, -INF)
     else:
         levels = tl.where(words == 0, -INF, tl.where(words == -1, FULL, PARTIAL))
@@ -98,7 +98,7 @@ def scan_kernel(
     columns = strip * across + tl.arange(0, across)
     tl.store(row_starts(cells, b, h, cell_row, 1) + columns, level, columns * CELL < p.max_k)
     if c.bias_is_scanned:
-        is_suppressed = (level > -INF) & (level <= SUPPRESSED)
+        is_suppressed = (level > -INF) & (level <= MASKING_BIAS)
         tl.store(bounds, 1.0, tl.max(is_suppressed.to(tl.int32)) != 0)
 
 
@@ -148,7 +148,7 @@ def transpose_kernel(
     tl.store(row_starts(by_key, b, h, j, 1) + index, turned, inside)
 
 
-def scan(call: Call, earlier: Tensor | None = None) -> Scan:
+def scan(call: KernelLaunch, earlier: Tensor | None = None) -> Scan:
     """`earlier`, the storage of the forward pass's scan, saves the work if it fits."""
     plan, p = call.plan, call.problem
     scanned = (
@@ -167,7 +167,7 @@ def _block_bits(cells: Tensor, bits: Tensor) -> BlockBits:
     return BlockBits(broadcast_view(cells), cells.shape[3], bits, len(bits))
 
 
-def _scan_dense(call: Call, earlier: Tensor | None) -> Scan:
+def _scan_dense(call: KernelLaunch, earlier: Tensor | None) -> Scan:
     plan = call.plan
     p, mask, bias = call.problem, call.operands.mask, call.operands.bias
     scanned = [x.data.shape for x in (mask, bias if plan.bias_is_scanned else None) if x]
@@ -199,7 +199,7 @@ def _scan_dense(call: Call, earlier: Tensor | None) -> Scan:
     return Scan(storage, cells, bits, bounds, heads)
 
 
-def bits_by_key(call: Call, by_query: Bits | BlockBits) -> Bits | BlockBits:
+def bits_by_key(call: KernelLaunch, by_query: Bits | BlockBits) -> Bits | BlockBits:
     """The mask's bits with a row for each key, for programs that hold keys."""
     p, side = call.problem, _TRANSPOSED_SQUARE.held
     if isinstance(by_query, BlockBits):

@@ -7,7 +7,7 @@ value that it counts as.
 import triton
 import triton.language as tl
 from fastattn.kernels.primitives import INF
-from fastattn.kernels.structs import Table
+from fastattn.kernels.structs import ScoreTable
 
 _INTEGER_LIMIT = tl.constexpr(2.0**63)
 
@@ -74,7 +74,7 @@ def to_bf16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot(table: Table, rows: tl.tuple, length: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+def dot(table: ScoreTable, rows: tl.tuple, length: tl.constexpr, c: tl.constexpr) -> tl.tensor:
     a, a_stride, b, b_stride = rows
     total = load(table, a, c) * load(table, b, c)
     for n in range(1, length):
@@ -89,12 +89,12 @@ def index(start: tl.tensor, place: tl.tensor, size: tl.tensor, stride: tl.tensor
 
 
 @triton.jit
-def clamped(table: Table, address: tl.tensor) -> tl.tensor:
+def clamped(table: ScoreTable, address: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(address, 0), table.size - 1)
 
 
 @triton.jit
-def load(table: Table, address: tl.tensor, c: tl.constexpr) -> tl.tensor:
+def load(table: ScoreTable, address: tl.tensor, c: tl.constexpr) -> tl.tensor:
     return fetch(table.data + clamped(table, address), c)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from fastattn.core import problem
 from fastattn.core.mods import cells
 
 # How a mask or bias is read. ABSENT is falsy.
@@ -19,7 +20,7 @@ FULL = tl.constexpr(1.0)  # every score is visible and has no bias
 PARTIAL = tl.constexpr(0.0)
 # A cell with no bias above this has its largest bias for a level, so a hidden cell has -inf. Such
 # a bias is probably meant as a mask. Only speed depends on the value.
-SUPPRESSED = tl.constexpr(-5000.0)
+MASKING_BIAS = tl.constexpr(problem.MASKING_BIAS)
 # A block mask has cells of the same side, but they hold integers: this, or a place in its bits.
 VISIBLE_CELL = tl.constexpr(cells.FULL)
 
@@ -53,7 +54,7 @@ class BlockBits(NamedTuple):
     count: Any  # of the cells that have bits
 
 
-class Table(NamedTuple):
+class ScoreTable(NamedTuple):
     """Captured tensors of a score function, end to end. The size is 64-bit in the kernels."""
 
     data: Any

@@ -6,7 +6,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fastattn.core.problem import ceil_div
-from fastattn.kernels.call import Call
+from fastattn.kernels.call import KernelLaunch
 from fastattn.kernels.primitives import INF
 from fastattn.kernels.rows import row_starts
 from fastattn.kernels.scan import Scan
@@ -24,8 +24,8 @@ from fastattn.kernels.sequence import read_sequence
 from fastattn.kernels.structs import (
     CELL,
     FULL,
+    MASKING_BIAS,
     PARTIAL,
-    SUPPRESSED,
     VISIBLE_CELL,
     Operands,
     TileLists,
@@ -67,7 +67,7 @@ def read_levels(
                 level = shown if cells is None else tl.minimum(level, shown)
             if negligible is not None:
                 limit = tl.load(negligible + b * tl.cdiv(p.max_q, CELL) + row, inside, -INF)
-                level = tl.where((level <= SUPPRESSED) & (level < limit), -INF, level)
+                level = tl.where((level <= MASKING_BIAS) & (level < limit), -INF, level)
             lowest = tl.where(inside, tl.minimum(lowest, level), lowest)
             highest = tl.maximum(highest, level)
     return lowest, highest
@@ -131,7 +131,7 @@ def _list_tiles(
             seen &= highest > -INF
             full &= lowest == FULL
             if c.bias_is_scanned and negligible is None:
-                suppressed = seen & (highest <= SUPPRESSED)
+                suppressed = seen & (highest <= MASKING_BIAS)
                 seen &= ~suppressed
                 suppressed_count = _append(
                     entries + lists.middle, 1, suppressed_count, tile, suppressed
@@ -181,7 +181,7 @@ def list_queries_kernel(
 
 
 def list_tiles(
-    call: Call,
+    call: KernelLaunch,
     scanned: Scan,
     shape: Tiles,
     holds_keys: bool = False,

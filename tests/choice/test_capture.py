@@ -25,7 +25,7 @@ def inputs():
 def capturing(interpreted_card, monkeypatch):
     """While it returns True, to allocate for a check or wait for the device fails the test."""
     is_capturing = mock.Mock(return_value=True)
-    monkeypatch.setattr(verdicts, "_is_capturing", is_capturing)
+    monkeypatch.setattr(verdicts, "is_capturing", is_capturing)
     for module, name in ((verdicts, "_wait_for"), (samples, "small_problems")):
         real = getattr(module, name)
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fastattn.conformance import make_call
-from fastattn.kernels.call import Call
+from fastattn.kernels.call import KernelLaunch
 from fastattn.kernels.structs import Operands, Tiles
 from tests.compiled.card import Fault
 from tests.compiled.test_kernels import small
@@ -20,7 +20,9 @@ def fill_kernel(p: Operands, out: tl.tensor, step: tl.tensor, c: tl.constexpr) -
 
 
 def fill(out, step):
-    Call(make_call(small()).problem()).launch(fill_kernel, 2, Tiles(16, 16, 1, 1), out, step)
+    KernelLaunch(make_call(small()).problem()).launch(
+        fill_kernel, 2, Tiles(16, 16, 1, 1), out, step
+    )
     return out
 
 

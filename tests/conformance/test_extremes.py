@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastattn
-from fastattn.conformance import Call, assert_within_tolerance, verify
+from fastattn.conformance import CaseInputs, assert_within_tolerance, verify
 from fastattn.core.arguments import build_problem
 from fastattn.reference import formula
 from tests.conformance.every_target import each_target
@@ -32,7 +32,7 @@ def test_nothing_to_do(target, launches, sizes):
 def test_huge_grid(target, launches, batch, heads):
     shape = (batch, heads, 2, 8)
     q, k, v = (torch.randn(shape, device=target.device).half().requires_grad_() for _ in range(3))
-    verify(Call(q, k, v), target.backend)
+    verify(CaseInputs(q, k, v), target.backend)
     assert launches() > 0
 
 
@@ -66,5 +66,5 @@ def test_offsets_past_32_bits(target, launches, axis):
     spread = torch.empty_strided(shape, strides, dtype=torch.float16, device=target.device)
     spread.copy_(torch.randn(shape))
     q, k, v = (spread.detach().requires_grad_() for _ in range(3))
-    verify(Call(q, k, v, {"causal": True}), target.backend)
+    verify(CaseInputs(q, k, v, {"causal": True}), target.backend)
     assert launches() > 0

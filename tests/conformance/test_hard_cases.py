@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastattn
-from fastattn.conformance import Call, assert_within_tolerance, verify
+from fastattn.conformance import CaseInputs, assert_within_tolerance, verify
 from fastattn.core.arguments import Packing
 from tests.conformance.every_target import each_target
 from tests.conformance.test_fields import WITHOUT_INT8_KEYS
@@ -44,7 +44,7 @@ class Bench:
         return out, *torch.autograd.grad(out.sum(), (q, k, v))
 
     def verify(self, q, k, v, d_out=None, **options):
-        verify(Call(q, k, v, options, d_out=d_out), self.target.backend)
+        verify(CaseInputs(q, k, v, options, d_out=d_out), self.target.backend)
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_causal_aligns_the_last_query_with_the_last_key(bench):
 def test_a_packed_sequence_with_keys_and_no_queries(bench):
     q, k, v = bench.qkv(5, 12)
     packing = Packing(bench.tensor([0, 0, 3, 5]), bench.tensor([0, 4, 12, 12]))
-    verify(Call(q, k, v, packing=packing), bench.target.backend)
+    verify(CaseInputs(q, k, v, packing=packing), bench.target.backend)
 
 
 @pytest.mark.parametrize("keys", [1, 200])

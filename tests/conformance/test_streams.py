@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastattn
-from fastattn.conformance import Call, verify
+from fastattn.conformance import CaseInputs, verify
 from tests.conformance.every_target import each_target
 
 pytestmark = each_target(lambda target: target.device == "cuda")
@@ -34,7 +34,7 @@ def test_a_call_runs_on_the_current_stream(target, launches, queries):
 def test_a_call_runs_on_its_tensors_device(target, launches):
     if torch.cuda.device_count() < 2:
         pytest.skip("there is only one GPU")
-    verify(Call(*inputs(300, "cuda:1")), target.backend)
+    verify(CaseInputs(*inputs(300, "cuda:1")), target.backend)
     assert torch.cuda.current_device() == 0
 
 

@@ -7,7 +7,7 @@ import torch
 
 import fastattn
 from fastattn.backends import cpu
-from fastattn.conformance import Call, verify
+from fastattn.conformance import CaseInputs, verify
 from tests.cpu.helpers import each_fast_set, each_instruction_set, kernel_threads
 
 OPTIONS = {
@@ -43,7 +43,7 @@ def test_shared_pages_give_what_copies_give(target, option, heads, queries, dtyp
     options = OPTIONS[option](batch, heads, queries, 512)
     options["kv_lengths"] = torch.tensor([500, 500, 512, 500, 290, 500, 0][:batch])
     with kernel_threads(3):
-        verify(Call(q, k, v, options, page_table=table), "cpu")
+        verify(CaseInputs(q, k, v, options, page_table=table), "cpu")
     assert launches() > 0
 
 

@@ -12,7 +12,14 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn.backends import cpu
-from fastattn.conformance import Call, make_call, option_cases, random_case, shape_cases, verify
+from fastattn.conformance import (
+    CaseInputs,
+    make_call,
+    option_cases,
+    random_case,
+    shape_cases,
+    verify,
+)
 from fastattn.core.arguments import Packing
 from fastattn.reference import chunked
 from tests.cpu.helpers import kernel_threads
@@ -245,7 +252,7 @@ def test_gradients_repeat_bit_for_bit(kernel, precision, threads):
     edges = torch.tensor([0, 500, 2, 70]).cumsum(0)
     q, k, v = (t.requires_grad_() for t in qkv(0, 572, 572))
     options = {"precision": precision, "causal": True, "relative_bias": torch.randn(2, 9)}
-    call = Call(q, k, v, options, Packing(edges, edges))
+    call = CaseInputs(q, k, v, options, Packing(edges, edges))
     with running(kernel, precision), kernel_threads(threads):
         verify(call, "cpu")
         first, *rest = (torch.autograd.grad(call.run("cpu")[0].sum(), (q, k, v)) for _ in range(3))
@@ -336,4 +343,4 @@ def test_the_widest_heads(precision, queries, dims):
     edges = torch.tensor([0, queries, queries + 1]), torch.tensor([0, 200, 203])
     shapes = (8, queries + 1, dims[0]), (1, 203, dims[0]), (1, 203, dims[1])
     q, k, v = (torch.randn(1, *shape, requires_grad=True) for shape in shapes)
-    verify(Call(q, k, v, {"precision": precision}, Packing(*edges)), "cpu")
+    verify(CaseInputs(q, k, v, {"precision": precision}, Packing(*edges)), "cpu")

@@ -9,7 +9,7 @@ import transformers
 
 import fastattn
 from fastattn.backends import cpu
-from fastattn.conformance import Call, verify
+from fastattn.conformance import CaseInputs, verify
 from tests.cpu.test_precision import assert_int8_is_within_its_bound, running
 
 pytestmark = [pytest.mark.hub, pytest.mark.full]
@@ -23,7 +23,7 @@ def calls_of(name):
     with mock.patch.object(cpu, "forward", wraps=cpu.forward) as forward, torch.no_grad():
         model(tokens.input_ids)
     for (p, _), _ in forward.call_args_list:
-        yield Call(p.q, p.k, p.v, {"scale": p.scale, "causal": p.right == 0})
+        yield CaseInputs(p.q, p.k, p.v, {"scale": p.scale, "causal": p.right == 0})
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_every_layer_is_within_its_bound(name):
     with running("avx2", "high"):
         for call in calls:
             q, k, v = (t.detach().requires_grad_() for t in (call.q, call.k, call.v))
-            verify(Call(q, k, v, call.options | {"precision": "high"}), "cpu")
+            verify(CaseInputs(q, k, v, call.options | {"precision": "high"}), "cpu")
     with running("avx-vnni", "int8"):
         for call in calls:
             assert_int8_is_within_its_bound(call, whole=0.05, row=0.3)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn.backends import cpu
-from fastattn.conformance import Call, verify
+from fastattn.conformance import CaseInputs, verify
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import Wanted
 from tests.cpu.helpers import each_fast_set
@@ -38,7 +38,7 @@ def test_every_way_of_writing_a_mask_skips_its_empty_tiles(hidden):
     options = {"mask": MASK} if hidden is None else {"bias": additive(MASK, hidden)}
     tensors = inputs()
     assert skipped(*tensors, **options) == 0.5
-    verify(Call(*tensors, options), "cpu")
+    verify(CaseInputs(*tensors, options), "cpu")
 
 
 def test_positions_skip_tiles():
@@ -94,7 +94,7 @@ def test_a_band_in_strips_follows_the_formula(hidden, queries, offset, width):
     if hidden not in ways:
         bias.masked_fill_(~mask, hidden)
     options = {**ways.get(hidden, {}), "bias": bias.requires_grad_()}
-    verify(Call(*inputs(queries, 150), options), "cpu")
+    verify(CaseInputs(*inputs(queries, 150), options), "cpu")
 
 
 def test_backward_reuses_the_scan_and_reads_no_full_tile_of_the_mask():
@@ -162,10 +162,12 @@ def test_skipping_changes_nothing(data):
         )
     hidden = data.draw(st.sampled_from([None, -math.inf, HUGE[0]]))
     options = {"mask": mask} if hidden is None else {"bias": additive(mask, hidden)}
-    verify(Call(*inputs(queries, keys), {**options, "causal": data.draw(st.booleans())}), "cpu")
+    verify(
+        CaseInputs(*inputs(queries, keys), {**options, "causal": data.draw(st.booleans())}), "cpu"
+    )
 
 
 def test_a_mask_longer_than_one_run_of_the_scan():
     mask = (torch.arange(10_000) % 4700 > 4500).expand(1, 1, 20, -1).clone()
-    verify(Call(*inputs(20, 10_000), {"mask": mask}), "cpu")
-    verify(Call(*inputs(20, 10_000), {"bias": additive(mask, -1e9)}), "cpu")
+    verify(CaseInputs(*inputs(20, 10_000), {"mask": mask}), "cpu")
+    verify(CaseInputs(*inputs(20, 10_000), {"bias": additive(mask, -1e9)}), "cpu")

@@ -6,7 +6,7 @@ import torch
 import fastattn
 from fastattn.autograd import function
 from fastattn.backends import cpu
-from fastattn.conformance import Call, Case, Limits, make_call, random_case, verify
+from fastattn.conformance import Case, CaseInputs, Limits, make_call, random_case, verify
 from fastattn.core.arguments import Packing
 from tests.cpu.helpers import each_fast_set, kernel_threads
 
@@ -105,4 +105,4 @@ def test_an_uneven_batch_runs_in_passes(dtype, name, shape):
     q, k, v = (torch.randn(1, h, 893, 16, dtype=dtype, requires_grad=True) for h in (2, 1, 1))
     options = {name: torch.randn(shape, requires_grad=True), "causal": True}
     with kernel_threads(64):
-        verify(Call(q, k, v, options, Packing(edges, edges), use_lse=True), "cpu")
+        verify(CaseInputs(q, k, v, options, Packing(edges, edges), use_lse=True), "cpu")

@@ -7,7 +7,7 @@ import torch
 
 import fastattn
 from fastattn.backends import cuda
-from fastattn.conformance import Call, Case, make_call, verify
+from fastattn.conformance import Case, CaseInputs, make_call, verify
 from fastattn.core.arguments import Packing, build_problem
 from fastattn.core.problem import Wanted
 from tests.cuda.common import diagonal_blocks, inputs, on_both
@@ -92,7 +92,7 @@ def test_the_buckets_between_64_and_128(target, launches, dim, value_dim, option
         torch.randn(1, 1, n, width, device=target.device).half().requires_grad_()
         for n, width in ((70, dim), (140, dim), (140, value_dim))
     )
-    verify(Call(q, k, v, options), "cuda")
+    verify(CaseInputs(q, k, v, options), "cuda")
     assert launches() > 0
 
 
@@ -137,7 +137,7 @@ def test_which_kernels_the_backward_pass_takes(request, trained, is_deterministi
         t.requires_grad_(name in trained) for name, t in zip("qkvb", tensors, strict=True)
     )
     with emulate() as emulator:
-        verify(Call(q, k, v, {"bias": bias}), "cuda")
+        verify(CaseInputs(q, k, v, {"bias": bias}), "cuda")
     assert emulator.launched == ["forward", "row_terms", *launched]
 
 
@@ -161,7 +161,7 @@ def table_gradient_call(shape, device):
     options = {
         name: torch.randn(size, device=device, requires_grad=True) for name, size in tables.items()
     }
-    return Call(q, k, v, options)
+    return CaseInputs(q, k, v, options)
 
 
 def table_gradients(call):
@@ -214,7 +214,7 @@ def unbounded_packed_call(device):
     """Its longest sequence is bounded only by the total, as when the offsets live on a GPU."""
     starts = torch.tensor([0, 130, 130, 131, 150, 407, 420, 448, 512, 600], device=device)
     q, k, v = (torch.randn(1, 2, 600, 16, device=device).half().requires_grad_() for _ in "qkv")
-    return Call(q, k, v, {"causal": True}, Packing(starts, starts, 600, 600))
+    return CaseInputs(q, k, v, {"causal": True}, Packing(starts, starts, 600, 600))
 
 
 @on_both

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn.backends import cuda
-from fastattn.conformance import Call, verify
+from fastattn.conformance import CaseInputs, verify
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import Wanted
 from tests.cuda.common import diagonal_blocks, inputs, on_both
@@ -153,7 +153,7 @@ def test_a_walk_goes_on_past_32_tiles(target, launches):
         q, k, v = (t.requires_grad_() for t in inputs(queries, keys, device=target.device))
         mask = torch.zeros(1, 1, 20, 2200, dtype=torch.bool, device=target.device)
         mask[..., 1000:1010] = mask[..., 2040:2190] = True
-        verify(Call(q, k, v, {"mask": mask if queries == 20 else mask.mT}), "cuda")
+        verify(CaseInputs(q, k, v, {"mask": mask if queries == 20 else mask.mT}), "cuda")
     assert launches() > 0
 
 
@@ -170,7 +170,7 @@ def test_an_additive_mask_skips_tiles(target, launches, low, dtype):
     q, k, v = (t.requires_grad_() for t in inputs(256, 256, device=target.device))
     bias = additive(diagonal_blocks(256, 128, target.device), low, dtype)
     assert skipped(q, k, v, bias=bias) == 0.5
-    verify(Call(q, k, v, {"bias": bias}), "cuda")
+    verify(CaseInputs(q, k, v, {"bias": bias}), "cuda")
     assert launches() > 0
 
 

@@ -10,7 +10,7 @@ import torch
 
 import fastattn
 from fastattn.backends import choice
-from fastattn.conformance import Call, verify
+from fastattn.conformance import CaseInputs, verify
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import Wanted
 from tests.conformance.every_target import each_target
@@ -55,7 +55,7 @@ def test_decode_merges_splits_that_saw_nothing(target, launches, keys):
     mask = torch.arange(2100, device=target.device)[None, None, None] >= 260
     options = {"mask": mask, "kv_lengths": [keys], "sinks": randn(target, 4)}
     assert "split 8 ways" in fastattn.explain(q, k, v, backend="triton", **options).why
-    verify(Call(q, k, v, options), "triton")
+    verify(CaseInputs(q, k, v, options), "triton")
 
 
 @on_triton

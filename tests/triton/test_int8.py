@@ -11,7 +11,7 @@ import torch
 
 import fastattn
 from benchmarks.gpu_counts.examples import example
-from fastattn.conformance import Call, make_call, option_cases, random_case
+from fastattn.conformance import CaseInputs, make_call, option_cases, random_case
 from fastattn.core.arguments import Packing
 from tests.conformance.every_target import each_target
 from tests.cpu import test_precision as shared
@@ -105,7 +105,7 @@ def test_outliers_and_wide_ranges_stay_right(holds, kind, size):
     ],
 )
 def test_the_keys_mean_is_taken_out_and_added_back(interpreter, options):
-    """Left in, a mean of 4 would make the keys' steps over twice as large."""
+    """Left in, a mean of 4 would make the keys' scales over twice as large."""
     q, k, v = shared.qkv(0, 300, 400, dim=80)
     errors = []
     for keys in (k, k + 4):
@@ -122,7 +122,7 @@ def test_the_keys_mean_is_taken_out_and_added_back(interpreter, options):
 def test_packed_sequences_and_padding_keep_apart(interpreter):
     q, k, v = shared.qkv(0, 400, 400)
     edges = torch.tensor([0, 135, 135, 400])
-    call = Call(q, k, v, {"causal": True}, Packing(edges, edges))
+    call = CaseInputs(q, k, v, {"causal": True}, Packing(edges, edges))
     with rounding():
         shared.assert_int8_is_within_its_bound(call, *shared.INT8_BOUNDS, "triton")
         options = {"kv_lengths": [100], "q_lengths": [120], "precision": "int8"}

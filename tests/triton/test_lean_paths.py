@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fastattn
 from fastattn.backends import triton as backend
-from fastattn.conformance import Call, verify
+from fastattn.conformance import CaseInputs, verify
 from fastattn.core.arguments import build_problem
 from fastattn.core.problem import Wanted
 from tests.conformance.every_target import each_target
@@ -26,10 +26,10 @@ def operands(target, queries, keys, width=16, value_width=None, dtype=torch.floa
 
 @pytest.fixture
 def kernels_run(launches):
-    from fastattn.kernels.call import Call as KernelCall
+    from fastattn.kernels.call import KernelLaunch
 
     with mock.patch.object(
-        KernelCall, "launch", autospec=True, side_effect=KernelCall.launch
+        KernelLaunch, "launch", autospec=True, side_effect=KernelLaunch.launch
     ) as spy:
         yield lambda: {call.args[1].fn.__name__ for call in spy.call_args_list}
 
@@ -46,7 +46,7 @@ def deterministic(request):
 @pytest.mark.parametrize(("width", "value_width"), [(80, 96), (72, 64)])
 def test_head_dims_in_two_pieces(target, kernels_run, deterministic, width, value_width):
     mask = torch.rand(1, 1, 70, 150, device=target.device) < 0.7
-    verify(Call(*operands(target, 70, 150, width, value_width), {"mask": mask}), "triton")
+    verify(CaseInputs(*operands(target, 70, 150, width, value_width), {"mask": mask}), "triton")
     assert ("queries_kernel" in kernels_run()) == deterministic
     assert ("round_kernel" in kernels_run()) != deterministic
 
@@ -55,7 +55,7 @@ def test_head_dims_in_two_pieces(target, kernels_run, deterministic, width, valu
 def test_decode_merges_two_pieces(target, kernels_run):
     q, k, v = (x.detach() for x in operands(target, 1, 600, 96, 80))
     assert "split 2 ways" in fastattn.explain(q, k, v, backend="triton").why
-    verify(Call(q, k, v), "triton")
+    verify(CaseInputs(q, k, v), "triton")
 
 
 @on_interpreter
@@ -71,7 +71,7 @@ def test_each_order_of_fragments_gives_the_gradient(target, kernels_run, arch):
         mock.patch.object(devices, "device_at", return_value=device),
         mock.patch.object(tiles, "choose", return_value=Tiles(128, 64 if arch == 90 else 32, 8, 2)),
     ):
-        verify(Call(*operands(target, 40, 130, 96)), "triton")
+        verify(CaseInputs(*operands(target, 40, 130, 96)), "triton")
     assert "round_kernel" in kernels_run()
 
 
@@ -80,7 +80,9 @@ def test_keys_past_the_end_of_a_held_tile_add_nothing_to_dq(target, launches):
     """Their scores of 0 would have infinite weights beside these."""
     q, k, v = operands(target, 128, 100)
     bias = torch.full((1, 2, 1, 100), -200.0, device=target.device)
-    verify(Call(q.detach().expand(1, 2, -1, -1).requires_grad_(), k, v, {"bias": bias}), "triton")
+    verify(
+        CaseInputs(q.detach().expand(1, 2, -1, -1).requires_grad_(), k, v, {"bias": bias}), "triton"
+    )
 
 
 @on_triton
@@ -103,7 +105,7 @@ def test_the_fused_exponent_holds_for_scores_of_any_size(target, launches, dtype
 @settings(max_examples=8)
 @given(st.integers(17, 150), st.integers(1, 600), st.sampled_from(["", "queries", "keys"]))
 def test_bits_are_the_mask_by_query_and_by_key(target, launches, queries, keys, shared_by):
-    from fastattn.kernels.call import Call as KernelCall
+    from fastattn.kernels.call import KernelLaunch
     from fastattn.kernels.scan import bits_by_key, scan
 
     def unpacked(bits, rows, columns):
@@ -113,7 +115,7 @@ def test_bits_are_the_mask_by_query_and_by_key(target, launches, queries, keys, 
 
     shape = 1, 2, 1 if shared_by == "queries" else queries, 1 if shared_by == "keys" else keys
     mask = torch.rand(shape, generator=torch.Generator().manual_seed(keys)).to(target.device) < 0.5
-    call = KernelCall(build_problem(*operands(target, queries, keys, heads=2), mask=mask))
+    call = KernelLaunch(build_problem(*operands(target, queries, keys, heads=2), mask=mask))
     by_query, expected = scan(call).bits, mask[0].expand(2, queries, keys)
     assert torch.equal(unpacked(by_query, queries, keys), expected)
     assert torch.equal(unpacked(bits_by_key(call, by_query), keys, queries), expected.mT)
@@ -174,7 +176,7 @@ def test_suppressed_tiles_are_visited_where_they_matter(target, launches, cause)
     hidden = options | {"bias": bias.masked_fill(bias < 0, -math.inf)}
     outputs = (fastattn.attention(q, k, v, **o, backend="reference") for o in (options, hidden))
     assert not torch.allclose(*outputs, atol=0.05)
-    verify(Call(q, k, v, options), "triton")
+    verify(CaseInputs(q, k, v, options), "triton")
 
 
 @on_triton

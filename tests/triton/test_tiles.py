@@ -44,7 +44,7 @@ def visibility(draw):
 @pytest.mark.parametrize("as_bias", [False, True])
 @given(visibility(), st.booleans())
 def test_lists_hold_each_visible_tile_once(target, launches, as_bias, drawn, holds_keys):
-    from fastattn.kernels.call import Call
+    from fastattn.kernels.call import KernelLaunch
     from fastattn.kernels.scan import scan
     from fastattn.kernels.structs import Tiles
     from fastattn.kernels.tile_lists import list_tiles
@@ -54,7 +54,7 @@ def test_lists_hold_each_visible_tile_once(target, launches, as_bias, drawn, hol
     mask = mask.to(target.device)
     dense = {"bias": mask.float().log()} if as_bias else {"mask": mask}
     problem = build_problem(q, k, k, **options, **dense)
-    call = Call(problem)
+    call = KernelLaunch(problem)
     lists = list_tiles(call, scan(call), Tiles(64, 32, 1, 1), holds_keys)
 
     visible = formula.scores(problem, torch.float32)[0, 0].isfinite()
@@ -118,10 +118,10 @@ def test_oblong_tiles(target, launches, case, sides):
 @on_triton
 def test_the_launcher_follows_measured_tiles(target, launches):
     from fastattn.kernels import tiles
-    from fastattn.kernels.call import Call
+    from fastattn.kernels.call import KernelLaunch
 
     q = torch.zeros(1, 1, 40, 24, dtype=torch.float16, device=target.device)
-    slot = Call(build_problem(q, q, q)).slot("forward")
+    slot = KernelLaunch(build_problem(q, q, q)).slot("forward")
     default, *_, other = tiles.candidates(slot)
     with pytest.raises(ValueError, match="not among the candidate tiles"):
         tiles.follow({slot: (96, 64, 4, 2)})

@@ -39,6 +39,13 @@ class BlockLists(NamedTuple):
     full_kv_indices: Tensor | None
 
 
+def as_list(is_listed: Tensor) -> tuple[Tensor, Tensor]:
+    """The counts and indices of `BlockLists`, from a flag for each block."""
+    flags = is_listed.to(torch.int32)
+    order = torch.argsort(flags, dim=-1, descending=True, stable=True)
+    return flags.sum(-1, dtype=torch.int32), order.to(torch.int32)
+
+
 def from_blocks(
     lists: BlockLists,
     block_size: tuple[int, int],
@@ -83,11 +90,6 @@ def most_with_bits(block_size: tuple[int, int], shape: Sequence[int], has_functi
     if not has_function and block_size[0] % SIDE == block_size[1] % SIDE == 0:
         return 0
     return shape[0] * shape[1] * ceil_div(shape[2], SIDE) * ceil_div(shape[3], SIDE)
-
-
-def can_wait_for(device: torch.device) -> bool:
-    """Not while a CUDA graph is captured: it is replayed on other values."""
-    return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
 def look_up(mask: Cells, points: Points) -> Tensor:

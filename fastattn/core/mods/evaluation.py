@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastattn.core import eager
+from fastattn.core.buffers import unexpanded
 from fastattn.core.mods import tables as table_layout
 from fastattn.core.mods.program import Program, Tables
 
@@ -130,7 +131,7 @@ def is_met(fault: Tensor) -> bool:
     """Whether any score has this fault. On another device, looking would wait for it."""
     if not fault.is_cpu or eager.is_traced():
         return False
-    return bool(fault[tuple(slice(None if step else 1) for step in fault.stride())].any())
+    return bool(unexpanded(fault).any())
 
 
 def refuse_faults(name: str, faults: list[Tensor], counted: Callable[[], Tensor | bool]) -> None:

@@ -16,7 +16,7 @@ from fastattn.core.mods import analysis, gradients, operations, program, recipes
 from fastattn.core.mods.builder import Builder, Value
 from fastattn.core.mods.operations import CannotFuse, Fixed, Operand
 from fastattn.core.mods.program import BY_DISTANCE, BY_KEY, BY_QUERY, BY_SCORE
-from fastattn.core.mods.steps import Form, Kind, Recipe, Step, Trace
+from fastattn.core.mods.steps import Form, Recipe, Step, TensorType, Trace
 
 MOST_INSTRUCTIONS, MOST_MASK_INSTRUCTIONS = 1024, 4096
 MOST_TILES = 128  # that the CPU kernels hold at a time
@@ -111,7 +111,9 @@ class _Lowering:
         self.values: list[Any] = [self.build.emit(name) for name in names]
         if has_offset:
             self.values[-2] = self.build.add(self.values[-2], self.build.emit("offset"))
-        self.kinds: list[Kind] = [(0, self.dtype if x == "score" else torch.int64) for x in names]
+        self.kinds: list[TensorType] = [
+            (0, self.dtype if x == "score" else torch.int64) for x in names
+        ]
         self.varies = [self.build.instructions[value].varies for value in self.values]
 
         _refuse_writes_to_views(recipe)

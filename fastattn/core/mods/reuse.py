@@ -62,7 +62,7 @@ def remembered(make: Make, kv_indices: Tensor, description: Any, tensors: list[A
 
 def note_created(lists: BlockLists) -> None:
     """For lists that we have just allocated, which no compiled code or CUDA graph writes to."""
-    if not is_compared(lists) and cells.can_wait_for(lists.kv_indices.device):
+    if not is_compared(lists) and not eager.is_capturing(lists.kv_indices.device):
         others = [x for x in lists if x is not lists.kv_indices]
         _created[lists.kv_indices.untyped_storage()] = _Created(_state_of(lists), others, {})
 
@@ -82,7 +82,7 @@ def without_waiting(
     created = _created.get(lists.kv_indices.untyped_storage()) if most else None
     if created is None or created.state != _state_of(lists):
         return make(most)
-    if key in created.rooms or not cells.can_wait_for(lists.kv_indices.device):
+    if key in created.rooms or eager.is_capturing(lists.kv_indices.device):
         return make(created.rooms.get(key, most))
     made = make(None)
     created.rooms[key] = len(made.bits)

@@ -10,7 +10,7 @@ from torch import Tensor
 # `integers`), ("float", place in `floats`), ("tuple", *forms), ("slice", *forms) or
 # ("fixed", itself).
 Form = tuple[Any, ...]
-Kind = tuple[int, torch.dtype]  # a tensor's rank and dtype
+TensorType = tuple[int, torch.dtype]  # a tensor's rank and dtype
 
 
 class Step(NamedTuple):
@@ -18,7 +18,7 @@ class Step(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Form, ...]
     keywords: tuple[tuple[str, Form], ...]
-    results: tuple[Kind, ...]
+    results: tuple[TensorType, ...]
     widths: tuple[int, ...]  # the length of each argument that is a row, and 0 for any other
     is_in_place: bool
     is_detached: bool  # it ran under `no_grad`
@@ -37,7 +37,7 @@ class Recipe(NamedTuple):
     steps: tuple[Step, ...]
     result: Form
     score_dtype: torch.dtype | None  # None for a mask function, which takes the indices alone
-    tensors: tuple[Kind, ...]
+    tensors: tuple[TensorType, ...]
     integer_count: int
     float_count: int
 

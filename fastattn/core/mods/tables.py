@@ -13,13 +13,14 @@ from torch import Tensor
 
 from fastattn import _torch
 from fastattn.core import eager
+from fastattn.core.buffers import unexpanded
 from fastattn.core.mods.program import Tables
-from fastattn.core.mods.steps import Kind, Recipe, Trace
+from fastattn.core.mods.steps import Recipe, TensorType, Trace
 
 START, SHIFT, FIRST_AXIS = 0, 1, 3  # within a tensor's constants
 
 
-def layouts(first: int, kinds: Sequence[Kind]) -> list[int]:
+def layouts(first: int, kinds: Sequence[TensorType]) -> list[int]:
     """Where the constants of each tensor begin, if those of the first begin at `first`."""
     places = [first]
     for rank, dtype in kinds:
@@ -94,7 +95,7 @@ def _stored(tensor: Tensor) -> tuple[Tensor, list[int]]:
     is_trained = tensor.requires_grad and torch.is_grad_enabled()
     if not (is_trained or tensor.is_contiguous() or eager.is_exporting()):
         span = _span(tensor.shape, tensor.stride())
-        distinct = tensor[tuple([slice(None if step else 1) for step in tensor.stride()])]
+        distinct = unexpanded(tensor)
         if span <= distinct.numel() and not eager.is_traced():
             return tensor.as_strided((span,), (1,)), list(tensor.stride())
     else:

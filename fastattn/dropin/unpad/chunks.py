@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastattn.core import eager
 from fastattn.core.arguments import Packing
 
 _L2_BYTES = int(torch.cpu.get_capabilities().get("l2_cache_size") or 2**20)
@@ -19,7 +20,7 @@ _COST_OF_PACKING = 2**24
 _THREADS_LIKE_A_GPU = 128  # an estimate
 
 
-class Chunk(NamedTuple):
+class PackedChunk(NamedTuple):
     """The real tokens of some consecutive rows, as a packed batch."""
 
     rows: Tensor  # (tokens,): where each token lies in the padded batch
@@ -53,7 +54,7 @@ class PaddedBatch:
         runs = self.real[:, 0] + (self.real[:, 1:] & ~self.real[:, :-1]).sum(1)
         return bool((runs > 1).any())
 
-    def run(self, stack: Callable[[Chunk], Sequence[Tensor]]) -> list[Tensor]:
+    def run(self, stack: Callable[[PackedChunk], Sequence[Tensor]]) -> list[Tensor]:
         """Gives each (tokens,...) result of `stack` as (B,L,...), with zeros at the padding."""
         padded: list[Tensor] = []
         for chunk in self._chunks():
@@ -68,7 +69,7 @@ class PaddedBatch:
         """Makes a (B,L,width) result that was not worth packing look like one that was."""
         return padded.where(self.real.to(padded.device)[..., None], 0)
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def _chunks(self) -> Iterator[PackedChunk]:
         """Whole rows, in chunks of about equal size."""
         rows, columns = self.real.nonzero().T.to(self.device)
         edges = [0, *itertools.accumulate(length for length in self.lengths if length)]
@@ -82,7 +83,7 @@ class PaddedBatch:
             cu_seqlens = torch.tensor([0, *(end - first for _, end in spans)], device=self.device)
             longest = max(end - start for start, end in spans)
             packing = Packing(cu_seqlens, cu_seqlens, longest, longest)
-            yield Chunk(rows[first:last], columns[first:last], packing)
+            yield PackedChunk(rows[first:last], columns[first:last], packing)
 
 
 def _tokens_a_chunk(real: Tensor, bytes_a_token: int) -> int:
@@ -103,4 +104,4 @@ def is_dense_tensor(value: Any) -> bool:
     """Whether `value` is an ordinary tensor with values, on a device that our kernels serve."""
     if type(value) not in (Tensor, torch.nn.Parameter) or value.is_nested:
         return False
-    return value.is_cpu or (value.is_cuda and not torch.cuda.is_current_stream_capturing())
+    return value.is_cpu or (value.is_cuda and not eager.is_capturing(value.device))

@@ -16,15 +16,15 @@ from fastattn.host.families import UNPADDED, family_of
 
 # It takes the module, the call's arguments by name, and the stock forward.
 Runner = Callable[[Any, heads.Arguments, Callable[..., Any]], Any]
-Plan = dict[nn.Module, Runner]
+Runners = dict[nn.Module, Runner]
 
 _STACK_RUNNERS = (hf_stacks.run, torch_stacks.run)
 _reached = ContextVar("reached", default=False)  # whether a wrapped `forward` has led to ours
 
 
-def plan(model: nn.Module) -> Plan:
+def plan(model: nn.Module) -> Runners:
     """The modules to convert. It changes nothing, and raises if a stack cannot be unpadded."""
-    found: Plan = {}
+    found: Runners = {}
     for module in model.modules():
         if stacks := _stacks_of(module):
             if reason := stacks.refusal(module):
@@ -45,7 +45,7 @@ def plan(model: nn.Module) -> Plan:
     return found
 
 
-def convert(modules: Plan) -> None:
+def convert(modules: Runners) -> None:
     for module, runner in modules.items():
         if not _unpadding_of(module):
             subclasses.add(module, Unpadding(runner, was_wrapped="forward" in vars(module)))

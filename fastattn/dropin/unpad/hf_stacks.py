@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 
 from fastattn.dropin.unpad import hf_caches, safeguards
-from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor, is_small_and_full
+from fastattn.dropin.unpad.chunks import (
+    PackedChunk,
+    PaddedBatch,
+    is_dense_tensor,
+    is_small_and_full,
+)
 from fastattn.dropin.unpad.heads import Arguments
 from fastattn.hf.names import backend_of
-from fastattn.hf.sequences import Sequences, Unpadded
+from fastattn.hf.sequences import SequenceIds, Unpadded
 from fastattn.host import route, stock, subclasses
 from fastattn.host.families import Family, family_of, part_at
 
@@ -161,12 +166,12 @@ def _run_packed(
     out: Any = None
     cached: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def run_chunk(chunk: Chunk) -> list[Tensor]:
+    def run_chunk(chunk: PackedChunk) -> list[Tensor]:
         nonlocal out, cached
         packed: Arguments = {name: chunk.pack(tensor)[None] for name, tensor in per_token.items()}
         # Without a mask, transformers would build a dense one from the position ids.
         packed["attention_mask"] = torch.ones_like(chunk.rows, dtype=torch.bool)[None]
-        unpadded = Unpadded(Sequences(chunk.rows[None], chunk.rows[None], chunk.packing))
+        unpadded = Unpadded(SequenceIds(chunk.rows[None], chunk.rows[None], chunk.packing))
         scratch = None if cache is None else hf_caches.new()
         if scratch is not None:
             packed[hf_caches.argument_name(model.__class__)] = scratch

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastattn.dropin import torch_layers
 from fastattn.dropin.unpad import safeguards
-from fastattn.dropin.unpad.chunks import Chunk, PaddedBatch, is_dense_tensor
+from fastattn.dropin.unpad.chunks import PackedChunk, PaddedBatch, is_dense_tensor
 from fastattn.dropin.unpad.heads import Arguments
 from fastattn.host import route, stock
 from fastattn.nn import attend_packed, project_output
@@ -61,7 +61,7 @@ def run(encoder: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
         return forward()
     route.note(encoder, "unpadded", None)
 
-    def run_chunk(chunk: Chunk) -> list[Tensor]:
+    def run_chunk(chunk: PackedChunk) -> list[Tensor]:
         x = chunk.pack(tokens)
         for layer in encoder.layers:
             x = _run_layer(layer, x, chunk, causal="mask" in arguments)
@@ -105,7 +105,7 @@ def _is_causal(mask: Any, length: int) -> bool:
     return torch.equal(mask != 0, torch.ones_like(mask, dtype=torch.bool).triu(1))
 
 
-def _run_layer(layer: Any, x: Tensor, chunk: Chunk, causal: bool) -> Tensor:
+def _run_layer(layer: Any, x: Tensor, chunk: PackedChunk, causal: bool) -> Tensor:
     """torch's layer has no argument that could carry the sequences' boundaries to attention."""
     if (out := torch_layers.on_packed_tokens(layer, x, chunk.packing, causal)) is not None:
         return out

@@ -34,7 +34,7 @@ class Hypothesis(NamedTuple):
     log_probability: float = 0.0
 
 
-class _Step(NamedTuple):
+class _StepLayout(NamedTuple):
     """Where one step's rows stand in the cache, and on the (slots, beams) grid of its queries."""
 
     nodes: tuple[Tensor, Tensor]  # each row's slot and new node
@@ -100,7 +100,7 @@ class PrefixTreeCache:
             rows = np.zeros(height * beams, np.int64)  # an empty cell repeats row 0, and is dropped
             rows[cells] = range(len(cells))
             to_grid, from_grid = self._tensor(rows), self._tensor(cells)
-        self._step = _Step(
+        self._step = _StepLayout(
             nodes=(self._tensor(slots), self._tensor(nodes)),
             grid=(height, beams),
             to_grid=to_grid,
@@ -113,7 +113,7 @@ class PrefixTreeCache:
         """Store this step's k and v, and attend. All are (rows, heads, head dim)."""
         step = self._step
         keys, values = self._make_storage(layer, k.dtype)
-        if k.is_cpu and k.dtype in product.DTYPES and eager.are_ordinary((q, k, v)):
+        if k.is_cpu and k.dtype in product.DTYPES and eager.is_plain_eager((q, k, v)):
             new = [x.unsqueeze(2) for x in (q, k, v)]
             prepare_heads(new, destination=Destination(keys, values, step.nodes[1], step.nodes[0]))
         else:
