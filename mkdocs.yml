@@ -49,6 +49,7 @@ nav:
   - Concepts: concepts.md
   - Tasks:
       - Speed up a model: tasks/speed-up.md
+      - Serve embeddings: tasks/serve.md
       - Write a mask: tasks/write-a-mask.md
       - Gallery of masks: gallery/index.md
       - Generate text: tasks/generate.md

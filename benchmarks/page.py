@@ -107,7 +107,7 @@ def _models(runs: Runs) -> Iterator[str]:
     yield (
         "The other side is the same model on transformers' `sdpa` attention and default cache.\n"
         "Rows marked unpad use [`unpad=True`](unpadding.md). Runs of release 0.2.0 convert\n"
-        "attention alone: [fused layers](fused.md#figures) have their own figures.\n"
+        "attention alone: [fused layers](fused.md) have their own figures.\n"
     )
     lines = [[_as_text(title), _times(gain)] for title, gain in gains.of_models(runs).items()]
     yield _table(["work", "gain"], lines)

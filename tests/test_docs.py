@@ -35,10 +35,23 @@ def processes():
     return context
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=name_of)
+def with_marks(page):
+    downloads = any("SentenceTransformer(" in example for example in examples(page))
+    return pytest.param(page, marks=[pytest.mark.hub] * downloads, id=name_of(page))
+
+
+# No example may use what is deprecated. transformers charges the second warning to its own code.
+STRICT = """\
+import warnings
+warnings.filterwarnings("error", category=FutureWarning, module="<run_path>")
+warnings.filterwarnings("error", "`past_key_values`")
+"""
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if examples(page)])
 def test_the_examples_run(page, processes, tmp_path, monkeypatch):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(examples(page)), "utf-8")
+    script.write_text("\n".join([STRICT, *examples(page)]), "utf-8")
     monkeypatch.chdir(tmp_path)
     process = processes.Process(target=runpy.run_path, args=(str(script),))
     process.start()

@@ -44,7 +44,7 @@ _NEAREST_OF_OURS = TRANSFORMERS_NAMES | {
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
-    """The shape of a `Transformer`. The manual's encoder-decoder page explains each field.
+    """The shape of a `Transformer`. The manual's encoder-decoder page explains the fields.
 
     The defaults are the base model of "Attention Is All You Need".
     """
@@ -125,9 +125,10 @@ class TransformerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationConfig:
-    """How to generate. The manual's encoder-decoder page explains each field.
+    """How to generate. A field means what its counterpart does in transformers.
 
-    The search is greedy, unless `beams` is over 1 or `sample` is set.
+    The search is greedy, unless `beams` is over 1 or `sample` is set. `first_id` forces the first
+    token. At the limit on new tokens, `force_end` forces the end token, or `last_id` another.
     """
 
     max_new_tokens: int | None = None  # None: twice the source's tokens, plus 64
