@@ -20,7 +20,8 @@ class PrivateNames:
 
 
 class Missing:
-    """Raises on any use, so that a guard which depends on the name cannot pass in silence."""
+    """Stands in for a private name that is gone. Any use raises, so that a guard which depends on
+    it cannot pass in silence."""
 
     def __init__(self, path: str, feature: str) -> None:
         package, name = path.partition(":")[0].partition(".")[0], path.replace(":", ".")
@@ -40,5 +41,6 @@ class Missing:
         self._refuse()
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
-        """A class that derives from a missing `autograd.Function` is defined, but cannot run."""
+        """Lets a class derive from a missing `autograd.Function`. It is then defined, but cannot
+        run."""
         return (type("Missing", (), {"apply": self._refuse}),)

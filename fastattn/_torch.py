@@ -46,14 +46,14 @@ def has_own_dispatch(kind: Any) -> bool:
 
 
 def remove_forward_pre_hook(module: Any, hook: object) -> None:
-    """For a hook whose handle is gone, as after unpickling."""
+    """Removes a hook whose handle is gone, as after unpickling."""
     hooks = module._forward_pre_hooks
     for key in [key for key, found in hooks.items() if found is hook]:
         del hooks[key]
 
 
 def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would load the compiler at import."""
+    """As `torch.compiler.assume_constant_result`, which would load the compiler at import."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -66,7 +66,7 @@ _hooks_of = operator.attrgetter(*(f"_{kind}" for kind in _HOOK_KINDS))
 
 
 def has_hooks(state: dict[str, Any]) -> bool:
-    """`state` is a module's `__dict__`."""
+    """Whether the module with this `__dict__` has a forward or backward hook."""
     return bool(
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]

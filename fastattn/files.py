@@ -61,7 +61,7 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Callable[[bytes], None]
 
 @contextlib.contextmanager
 def naming(name: str | os.PathLike[str]) -> Iterator[None]:
-    """Puts `name` into an OSError. That of a failed write names no file of itself."""
+    """Puts the file's `name` into an OSError, which after a failed write has none."""
     try:
         yield
     except OSError as error:
@@ -89,7 +89,8 @@ def _writer(path: Path, mode: str, name: Path) -> Iterator[Callable[[bytes], Non
 
 
 def _sync_folder(folder: Path) -> None:
-    """Makes a rename last. Windows and some network file systems cannot sync a folder."""
+    """Syncs a folder so that a rename survives a crash. Windows and some network file systems
+    cannot."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

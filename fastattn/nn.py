@@ -97,7 +97,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """As torch's: a true mask entry is blocked, and `is_causal` says what `attn_mask` holds."""
+        """Attends as torch's module does: a true mask entry is blocked, and `is_causal` says what
+        `attn_mask` holds."""
         if not isinstance(self, MultiheadAttention):  # a hook has kept this method since `unpatch`
             masks = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return torch.nn.MultiheadAttention.forward(self, query, key, value, *masks)
@@ -111,7 +112,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return out, weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        """Views (...,heads,head dim) of as few products as the inputs allow."""
+        """Projects to q, k and v, as (...,heads,head dim) views of as few products as the inputs
+        allow."""
         if self.in_proj_weight is not None and query is key and key is value:
             return self._split(_linear(self, "in_proj_weight", query, self.in_proj_bias))
         if self.in_proj_weight is not None and key is value:
@@ -160,7 +162,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
 
 def _stay_in_use(module: torch.nn.Module, args: Any) -> None:
-    """In eval, torch's encoder layer calls its attention module only if a hook is attached.
+    """A hook that does nothing. In eval, torch's encoder layer calls its attention module only if
+    one is attached.
 
     Stored pickles name this function.
     """
@@ -190,7 +193,8 @@ def attend_heads(
     need_weights: bool = False,
     average_weights: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """From the results of `_project` to the input of `out_proj`, with the weights if asked."""
+    """Attends over the results of `_project`. Gives the input of `out_proj`, with the weights if
+    asked."""
     q, k, v = qkv
     is_batched = q.dim() == 4
     length_first = is_batched and not module.batch_first
@@ -251,7 +255,8 @@ def _forward_nested(
     need_weights: bool,
     average_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """What `nn.TransformerEncoder` makes of a padded batch in eval runs as a packed batch."""
+    """Runs a nested tensor, which `nn.TransformerEncoder` makes of a padded batch in eval, as a
+    packed batch."""
     nested = inputs[0]
     if (
         any(tensor is not nested for tensor in inputs)

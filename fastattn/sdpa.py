@@ -134,7 +134,8 @@ _PLANS = PlanCache(
 
 
 def _viewer(name: str, given: Tensor, used: Tensor) -> Any:
-    """What makes `used` of any tensor like `given`, or None if that takes more than a view."""
+    """A function that views any tensor like `given` as `used`, or None if that takes more than a
+    view."""
     if eager.is_traced() or given.dim() > 4:
         return None
     sizes, (batch, heads) = (1, 1, *given.shape)[-4:-2], used.shape[:2]
@@ -151,7 +152,8 @@ _WITH_RANK_4 = {2: lambda x, _: x[None, None], 3: lambda x, _: x.unsqueeze(0), 4
 
 
 def _without_views(rank: int, width: int | None, problem: Problem) -> Tensor:
-    """The output is laid out like q, or given a `width`, is contiguous with that head dim.
+    """Runs the CPU kernel on tensors of the caller's rank. The output is laid out like q, or given
+    a `width`, is contiguous with that head dim.
 
     The first call has the validator's rank-4 views, and those of its plan have none.
     """
@@ -188,7 +190,8 @@ def _torch_fuses(p: Problem, attn_mask: Tensor | None, rank: int) -> bool:
 
 
 def _as_torch_on_a_gpu(run: function.Runner, mask_rank: int, problem: Problem) -> Tensor:
-    """There each of torch's kernels has its own layout, and the choice depends on the lengths."""
+    """Runs with the output layout of the GPU kernel that torch would choose, which depends on the
+    lengths."""
     kernel = torch_kernels.chosen_for(problem, mask_rank)
     is_fused = kernel != SDPBackend.MATH
     if function.needs_gradient(problem):
@@ -201,12 +204,13 @@ def _as_torch_on_a_gpu(run: function.Runner, mask_rank: int, problem: Problem) -
 
 
 def _contiguously(run: function.Runner, problem: Problem) -> Tensor:
-    """torch's formula gives a contiguous output, which callers go on to `view`."""
+    """Runs with a contiguous output, as torch's formula gives, since callers go on to `view` it."""
     return run(problem).contiguous()
 
 
 def _keeping_what_torch_keeps(run: function.Runner, is_fused: bool, problem: Problem) -> Tensor:
-    """Callers may change in place whatever torch does not keep for its backward pass.
+    """Runs on copies of all that torch would not save for its backward pass, since callers may
+    change those in place.
 
     That is any bool mask, and where it runs its formula, a float mask and the output too.
     """
@@ -240,7 +244,7 @@ def _causal_offset(bias: Any, queries: int, keys: int, is_causal: bool) -> int:
 def _as_rank_4(
     q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
-    """Also gives the leading shape of the output."""
+    """Broadcasts q, k and v to rank 4, and also gives the leading shape of the output."""
     if q.dim() == k.dim() == v.dim() == 4:
         batch, heads, _, _ = q.shape
         k_batch, kv_heads, _, _ = k.shape
@@ -340,7 +344,8 @@ def _same_extents(k: Any, v: Any) -> bool:
 
 
 def _around_holes(nested: Any) -> tuple[Tensor, Tensor]:
-    """Edges that cover every token, and lengths. An empty sequence takes the hole at the start."""
+    """The offsets and lengths of a jagged tensor with holes. An empty sequence owns any hole at the
+    start."""
     offsets, lengths = nested.offsets(), nested.lengths()
     edges = pad(pad(offsets[:-1], (1, 0)), (0, 1), value=nested.values().shape[-2])
     return edges, pad(offsets.diff() if lengths is None else lengths, (1, 0))

@@ -1,4 +1,5 @@
-"""DTensors. Shards of the batch or the heads run apart, and shards of a sequence are refused."""
+"""Runs attention on DTensors. Shards of the batch or the heads run apart, and shards of a sequence
+are refused."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +17,8 @@ Outputs = Tensor | tuple[Tensor, Tensor]
 
 
 def refuse_context_parallel() -> None:
-    """There, plain tensors hold a part of the sequence, and only torch's kernels fetch the rest."""
+    """Raises inside torch's `context_parallel`. Plain tensors hold only a part of the sequence
+    there, and only torch's kernels fetch the rest."""
     if _torch.is_context_parallel():
         raise RuntimeError(
             "inside torch's context_parallel, fastattn would see only this rank's keys: "

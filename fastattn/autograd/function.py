@@ -31,12 +31,13 @@ Runner = Callable[[Problem], Any]
 
 
 def run(problem: Problem, with_lse: bool = False) -> Any:
-    """The output of a problem from `build_problem`, with the log-sum-exp if it is asked for."""
+    """Runs a problem from `build_problem`. Gives the output, with the log-sum-exp if it is asked
+    for."""
     return runner(problem, with_lse)(problem)
 
 
 def call(problem: Problem, with_lse: bool = False) -> BoundCall:
-    """How to run a problem from `from_options`, and every other one with its signature."""
+    """Binds a problem from `from_options` to the runner for all calls of its signature."""
     run = runner(problem, checks.flag("return_lse", with_lse))
     return BoundCall(
         problem, partial(_after_checking, run) if indices.are_present(problem) else run
@@ -89,7 +90,8 @@ def _record(with_lse: bool, problem: Problem) -> Any:
 class FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Problem, bool], *_: Tensor | None) -> Any:
-        """The problem's differentiable tensors come again, for autograd to see."""
+        """Runs the kernel. The problem's differentiable tensors are passed again, for autograd to
+        see."""
         problem, with_lse = call
         out, stats, tiles = choice.forward(problem, True)
         assert stats is not None

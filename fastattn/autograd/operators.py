@@ -43,7 +43,7 @@ library = torch.library.Library("fastattn", "DEF")
 
 
 def split(args: tuple[Any, ...]) -> tuple[Upstream, Problem]:
-    """The arguments of the backward operator."""
+    """Splits the backward operator's arguments."""
     count = len(Upstream._fields)
     return Upstream(*args[:count]), Problem(*args[count:])
 
@@ -69,7 +69,7 @@ _FORWARD = PlanCache(_rechecked, Problem._fields, free="")
 
 
 def compute_forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the log-sum-exp and the stats."""
+    """The forward operator's kernel. Gives the output, the log-sum-exp and the stats."""
     return _FORWARD.call(fields, {})
 
 
@@ -80,7 +80,7 @@ def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _compute_backward(*args: Any) -> tuple[Tensor, ...]:
-    """A gradient that is not wanted is an empty tensor."""
+    """The backward operator's kernel. A gradient that is not wanted is an empty tensor."""
     (out, stats, d_out, d_lse, flags), given = split(args)
     problem, wanted = _rechecked(*given).record, Wanted(*flags)
     for name, tensor in (("the output", out), ("its gradient", d_out), ("its stats", stats)):
@@ -112,13 +112,13 @@ def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
 
 
 def split_tangents(args: tuple[Any, ...]) -> tuple[dict[str, Tensor], Problem]:
-    """The arguments of the tangent operator: the tangents that are given, and the problem."""
+    """Splits the tangent operator's arguments into the tangents that are given, and the problem."""
     given = {name: t for name, t in zip(DIFFERENTIABLE, args, strict=False) if t is not None}
     return given, Problem(*args[len(DIFFERENTIABLE) :])
 
 
 def compute_tangents(*args: Any) -> tuple[Tensor, Tensor]:
-    """Those of the output and of the log-sum-exp."""
+    """The tangent operator's kernel. Gives the tangents of the output and of the log-sum-exp."""
     given, problem = split_tangents(args)
     t_out, t_lse = derivatives.tangents(problem, given)
     return t_out.contiguous(), t_lse.contiguous()

@@ -86,7 +86,8 @@ class _Backward(_torch.SingleLevelFunction):
 
 
 class _Tangents(_torch.SingleLevelFunction):
-    """It keeps no scores, so a tangent takes linear memory even where gradients are recorded."""
+    """The tangent operator's autograd node. It keeps no scores, so memory stays linear even while
+    gradients are recorded."""
 
     @staticmethod
     def forward(ctx: Any, call: Any, *args: Any) -> tuple[Tensor, ...]:
@@ -122,7 +123,7 @@ def _needed(names: Iterable[str], needs: Iterable[bool]) -> list[str]:
 
 
 def _unpacked(value: Any) -> forward_ad.UnpackedDualTensor:
-    """A field without its tangent at the current transform's level, and that tangent."""
+    """Splits a field into its primal and its tangent, at the current transform's level."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return forward_ad.UnpackedDualTensor(value, None)
     return forward_ad.unpack_dual(value, level=0)

@@ -17,7 +17,7 @@ def load(name: str) -> Backend:
 
 @functools.cache
 def working(name: str) -> Backend:
-    """Raises when the back end can run nothing on this machine."""
+    """Loads a back end, or raises if it can run nothing on this machine."""
     if reason := load(name).unavailable():
         raise RuntimeError(cannot_run(name, reason))
     return load(name)

@@ -1,4 +1,4 @@
-"""Identifies a GPU, and finds the folder that keeps what has been learnt about it."""
+"""Identifies a GPU, and finds the folder that keeps its tuning and its verdicts."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ class Card(NamedTuple):
 
 @functools.cache
 def at(device: torch.device) -> Card | None:
-    """None off a GPU, and for a GPU that is only being traced for."""
+    """The card of a device. None off a GPU, and for a GPU that is only being traced for."""
     if device.type != "cuda" or not torch.cuda.is_available():
         return None
     found = torch.cuda.get_device_properties(device)
@@ -32,7 +32,7 @@ def at(device: torch.device) -> Card | None:
 
 
 def folder(card: Card) -> Path:
-    """It may not exist, and may not be writable."""
+    """The card's cache folder, which may not exist or be writable."""
     if given := os.environ.get(FOLDER_VARIABLE):
         return Path(given, card.file_name)
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")

@@ -81,7 +81,7 @@ def choose(
 
 
 def gpu_candidates(card: Card, variant: Variant) -> tuple[Candidate, ...]:
-    """Our fused back ends, best first."""
+    """The fused GPU back ends for this variant, best first, each with its reason."""
     return _ranked(card, tuning.for_card(card), variant)
 
 

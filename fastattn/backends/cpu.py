@@ -35,12 +35,13 @@ _limit: str | None = None
 
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor and this build can run, best first."""
+    """The instruction sets that this processor and this build can run, best first."""
     return _extension().instruction_sets()
 
 
 def instruction_set() -> str:
-    """The one in use: the best that `limit_instruction_set`, or else FASTATTN_CPU_ISA, allows."""
+    """The instruction set in use: the best that `limit_instruction_set`, or else FASTATTN_CPU_ISA,
+    allows."""
     return _best_up_to(_limit)
 
 
@@ -57,7 +58,7 @@ def limit_instruction_set(name: str) -> Iterator[None]:
 
 
 def fma_peak(threads: int) -> float:
-    """The fp32 GFLOP/s of nothing but multiply-adds, on the instruction set in use."""
+    """Measures the peak fp32 GFLOP/s of multiply-adds, on the instruction set in use."""
     if not 1 <= threads <= 4096:
         raise ValueError(f"threads must be from 1 to 4096, not {threads}")
     return max(_extension().fma_rate(instruction_set(), threads) for _ in range(8))
@@ -96,7 +97,8 @@ def forward(problem: Problem, with_stats: bool) -> Result:
 
 
 def forward_into(out: Tensor, problem: Problem) -> None:
-    """A dense call, in which `out`, q, k and v may lack leading axes, and k and v broadcast."""
+    """Writes a dense call's output to `out`. It, q, k and v may lack leading axes, and k and v
+    broadcast."""
     problem = for_kernels(problem)
     _extension().forward(_best_up_to(_limit), problem, out, None, None, False, get_num_threads())
 
@@ -151,7 +153,7 @@ def backward(
 
 
 def append(*arguments: object) -> int:
-    """`cache.writing.append` describes it, but this gives -1 for success."""
+    """The native part of `cache.writing.append`. It gives -1 for success."""
     return _extension().append(*arguments, get_num_threads())
 
 
@@ -161,12 +163,13 @@ def linear(x: Tensor, projection: Any, residual: Tensor | None = None) -> Tensor
 
 
 def run_layer(x: Tensor, layer: Any, attentions: tuple[Any, ...]) -> Tensor:
-    """Runs a whole `layers.Layer`, given an `Attention` for each of its blocks but the last."""
+    """Runs a whole `layers.Layer`, given a planned attention for each of its blocks but the
+    last."""
     return _extension().run_layer(_best_up_to(_limit), get_num_threads(), x, layer, attentions)
 
 
 def move_heads(qkv: tuple[Tensor, ...], rotary: Any, norms: Any, destination: Any) -> None:
-    """`layers.prepare_heads` describes it."""
+    """The native part of `layers.prepare_heads`."""
     threads = get_num_threads()
     _extension().move_heads(_best_up_to(_limit), threads, qkv, rotary, norms, destination)
 
@@ -215,7 +218,8 @@ def _with_encoded_program(p: Problem, with_tables: bool = False) -> Problem:
 
 @functools.lru_cache(256)
 def _encoded(text: str, with_tables: bool) -> Tensor:
-    """The forward part, then the backward one, as rows of `Instruction` in csrc/cpu/program.h."""
+    """Encodes a program's forward part, then its backward one, as rows of `Instruction` in
+    csrc/cpu/program.h."""
     rows = []
     for part in (program.forward_part(text), program.backward_part(text, with_tables)):
         decisive, tiles = program.decisive(part), program.tile_numbers(part)
@@ -229,7 +233,8 @@ def _encoded(text: str, with_tables: bool) -> Tensor:
 
 
 def for_kernels(p: Problem, with_tables: bool = False) -> Problem:
-    """Settles a precision of None. A call too short to gain is spared the look at the setting."""
+    """Encodes the score program, and resolves a precision of None from torch's setting. A call too
+    short to gain skips that look-up."""
     if p.score_program is not None:
         p = _with_encoded_program(p, with_tables)
     if p.precision is not None or p.max_q < 4 or p.max_k <= 64:

@@ -134,7 +134,8 @@ def _decode(queue: Queue, p: Problem, out: Tensor, stats: Tensor | None) -> None
 
 
 def _as_decode_skips(p: Problem) -> Problem:
-    """For counting tiles: decode skips by a block mask only, and for a group of heads at once."""
+    """The problem whose tiles are those that the decode kernel computes. It skips by a block mask
+    only, and for a group of heads at once."""
     shown = p.mask_cells
     if shown is not None and shown.shape[1] > 1:
         is_seen = (shown != cells.EMPTY).unflatten(1, (p.kv_heads, -1)).any(2)
@@ -144,7 +145,7 @@ def _as_decode_skips(p: Problem) -> Problem:
 
 
 def _splits(p: Problem) -> int:
-    """As many as let all blocks run at once, so that none waits for a second wave."""
+    """Into how many parts decode splits the keys: as many as run in one wave of blocks."""
     most = min(p.max_k, p.left + p.right + p.max_q) // MIN_SPLIT_KEYS
     if most <= 1:
         return 1
@@ -183,7 +184,7 @@ def _launch_backward(
 
 
 def _zero_sums(p: Problem, table: Tensor) -> Tensor:
-    """Where the kernel gathers the gradient of a table of rank 4."""
+    """Allocates the zeros in which the kernel sums the gradient of a table of rank 4."""
     if table.shape == (p.batch, p.heads, p.max_q, p.max_k) and table.dtype != torch.float32:
         return table.new_zeros(table.shape)
     shape = tuple(table.shape)
@@ -195,7 +196,8 @@ def _zero_sums(p: Problem, table: Tensor) -> Tensor:
 
 
 def _scan(queue: Queue, p: Problem) -> Tensor | None:
-    """The block mask of csrc/cuda/launch/block_mask.h, by which the kernels skip tiles."""
+    """Scans the masks and bias into the block mask of csrc/cuda/launch/block_mask.h, by which the
+    kernels skip tiles."""
     if p.mask is None and p.mask_cells is None and p.bias is None:
         return None
     kernels = extension()
@@ -205,14 +207,14 @@ def _scan(queue: Queue, p: Problem) -> Tensor | None:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    """Whether its rows are whole aligned chunks."""
+    """Whether the kernels can read it in place: its rows are whole aligned 16-byte chunks."""
     batch_stride, head_stride, row_stride, last_stride = tensor.stride()
     strides = batch_stride | head_stride | row_stride | tensor.shape[3]
     return last_stride == 1 and strides % _CHUNK == 0 and tensor.data_ptr() % 16 == 0
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy that is padded with zeros."""
+    """The tensor if the kernels can read it, or else a copy that is padded with zeros."""
     if _is_readable(tensor):
         return tensor
     width = tensor.shape[3]

@@ -73,7 +73,7 @@ def tell(record: CallRecord | LayerRecord) -> None:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """For calls that are our own checks, and none of the user's."""
+    """Keeps the block's calls out of reports, for checks that are ours and not the user's."""
     token = _is_muted.set(True)
     try:
         yield

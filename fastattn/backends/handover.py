@@ -45,12 +45,14 @@ def why_torch(q: Tensor, k: Tensor, v: Tensor, work: Work, dropout_p: float = 0.
 
 
 def is_for_another_runtime() -> bool:
-    """ONNX is one, and the converters of others, such as OpenVINO's, use `torch.jit.trace`."""
+    """Whether the call is being traced for ONNX, or by `torch.jit.trace`, as OpenVINO's converter
+    does."""
     return is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export())
 
 
 def work_of(mask: Tensor | None, causal: bool = False) -> Work:
-    """The work of a call with this bool or additive mask. One that is trained hides nothing."""
+    """The kind of work in a call with this bool or additive mask. One that is trained hides
+    nothing."""
     if mask is None:
         return "causal" if causal else "dense"
     return "bias" if mask.requires_grad else "masked"
@@ -92,7 +94,8 @@ def _rule(
     decoding: bool,
     training: bool,
 ) -> tuple[str, float, int]:
-    """A call with fewer scores or fewer keys than these goes to torch, for this reason."""
+    """A reason to leave calls to torch, and the numbers of scores and of keys below which it
+    applies."""
     card = cards.at(device)
     tuned = card and tuning.for_card(card)
     kind = tuning.kind_of(work, dtype, max(head_dim, value_dim), decoding, training)
@@ -114,7 +117,8 @@ _least_scores = functools.cache(tuning.Tuning.least_scores)
 def _why_no_kernel(
     device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int
 ) -> str | None:
-    """Tries the commonest variant, with a padding mask. Torch beats our fallback, the formula."""
+    """Why no GPU back end runs the commonest variant, with a padding mask, or None. Torch then
+    beats our fallback, the formula."""
     card = cards.at(device)
     if card is None:
         return "there is no GPU here to check our kernels on"

@@ -17,12 +17,13 @@ class Backend(Protocol):
     def describe(self, problem: Problem) -> KernelDescription: ...
 
     def forward(self, problem: Problem, with_stats: bool) -> Result:
-        """Without `with_stats`, nobody will read the result's `stats` or `tiles`."""
+        """Runs the forward pass. Without `with_stats`, nobody will read the result's `stats` or
+        `tiles`."""
 
     def backward(
         self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
     ) -> Gradients:
-        """`d_out`, `d_lse` and `result.out` have any strides.
+        """Runs the backward pass. `d_out`, `d_lse` and `result.out` have any strides.
 
         `result` may come from another back end, or be merged over more keys than `problem` has.
         """

@@ -17,7 +17,8 @@ _BATCH, _PAGE = 2, 64
 
 
 def small_problems(variant: Variant) -> Iterator[Problem]:
-    """On the CPU. Between them, they take each branch that a launcher takes by a call's sizes."""
+    """Sample problems on the CPU. Between them, they take each branch that a launcher takes by a
+    call's sizes."""
     # These odd sizes fill a pipeline of 128-key tiles, or are split among programs.
     queries, keys = (3, 1100) if variant.few_queries else (200, 450)
     yield _small_problem(variant, queries, keys)
@@ -104,13 +105,13 @@ def _small_problem(variant: Variant, queries: int, keys: int, bias_batch: int = 
 
 
 def _repeated(tensor: Tensor) -> Tensor:
-    """With a stride of 0 on the first axis that can show one."""
+    """The tensor with a stride of 0 on its first axis longer than 1."""
     axis = next(axis for axis, size in enumerate(tensor.shape) if size > 1)
     return tensor.narrow(axis, 0, 1).expand(tensor.shape)
 
 
 def _block_mask(shape: tuple[int, int, int, int], generator: torch.Generator) -> cells.Cells:
-    """Its first 128 keys are full and the next 128 empty. Any kind of cell follows them."""
+    """A random block mask whose first 128 keys are full, and next 128 empty."""
 
     def integers(low: int, high: int, *sizes: int) -> Tensor:
         return torch.randint(low, high, sizes, generator=generator, device="cpu").int()

@@ -1,4 +1,4 @@
-"""What the self-check needs to run a user's score program, of which it knows only the text.
+"""Makes the sample tables on which the self-check runs a user's score program.
 
 The caller's own constants and tables are never used. They change from call to call, reading them
 would wait for the GPU, and a verdict must be the same in every process.
@@ -69,7 +69,7 @@ def _constants(made: Program, seed: int) -> torch.Tensor:
 
 
 def _flaw(found: Evaluation, shape: torch.Size) -> float:
-    """How poorly these results would test a kernel. Below 1 is good."""
+    """A penalty for how poorly these results would test a kernel. Below 1 is good."""
     try:
         found.refuse_faults("score_mod", lambda: True)
     except IndexError:

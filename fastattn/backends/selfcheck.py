@@ -13,8 +13,9 @@ from fastattn.core.buffers import unexpanded
 from fastattn.core.problem import Problem, Result, Wanted
 from fastattn.core.variants import Variant
 
-# Of a result's scale. This check looks for broken code, and must never turn down a sound kernel
-# on a card that we have not seen, so it is looser than the conformance rule. It allows for TF32.
+# The tolerance, in eps times the result's magnitude. This check looks for broken code, and must
+# never turn down a sound kernel on a card that we have not seen, so it is looser than the
+# conformance rule. It allows for TF32.
 _ALLOWED_EPS = 8
 # The errors that docs/precision.md states for "int8": of the whole output on random inputs, and of
 # any row, against the weighted mean of its values' norms.
@@ -63,7 +64,8 @@ def _fault_on(small: Problem, backend: str, variant: Variant) -> str | None:
 def _score_program_fault(
     backend: str, variant: Variant, small: Problem, problem: Problem, d_out: Tensor
 ) -> str | None:
-    """A user's function may have steps, poles or huge slopes, which are not the kernel's fault.
+    """Checks a score program's kernel. A user's function may have steps, poles or huge slopes,
+    which are not the kernel's fault.
 
     If its results differ from the formula's, they are also allowed a multiple of what rounding does
     to the formula's own. That test is weaker, so a smooth program must then pass the strict one.
@@ -187,7 +189,7 @@ def _in_dtype(problem: Problem, dtype: torch.dtype) -> Problem:
 
 
 def _map_tensors(problem: Problem, function: Callable[[Tensor], Tensor]) -> Problem:
-    """A tensor keeps its strides of 0, which select code."""
+    """Applies `function` to each tensor, and keeps its strides of 0, which select code."""
 
     def mapped(x: Tensor) -> Tensor:
         return function(unexpanded(x)).expand(x.shape)

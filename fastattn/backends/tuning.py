@@ -51,7 +51,7 @@ _WORK_OF = {name: work for work, names in _TIMED_OPTIONS.items() for name in nam
 
 
 class CallKind(NamedTuple):
-    """The calls that one set of timings stands for."""
+    """The class of calls that one set of timings stands for."""
 
     work: Work
     element_size: int
@@ -87,7 +87,8 @@ class Timing(NamedTuple):
 
 
 class MeasuredTiles(NamedTuple):
-    """The fields of the Triton kernels' `Slot`, then those of their `Tiles`."""
+    """One tuned tile shape: the fields of the Triton kernels' `Slot`, then those of their
+    `Tiles`."""
 
     arch: str
     element_size: int
@@ -121,7 +122,8 @@ class Tuning:
         return any(backend in timing.wrong for timing in self.timings if timing.kind == kind)
 
     def least_scores(self, kind: CallKind) -> float | None:
-        """The size from which we beat torch at every size measured. None if none was."""
+        """The number of scores from which we beat torch at every size measured. None if this kind
+        was not timed."""
         rows = sorted((t for t in self.timings if t.kind == kind), key=lambda t: -t.scores)
         if not rows:
             return None

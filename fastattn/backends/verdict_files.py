@@ -19,7 +19,8 @@ _CODE = {"triton": "fastattn.kernels", "cuda": "fastattn._cuda"}
 
 
 class VerdictFile:
-    """Of one variant. Where the folder cannot be written, it keeps nothing and raises nothing."""
+    """The stored verdict on one variant. Where the folder cannot be written, it keeps nothing and
+    raises nothing."""
 
     def __init__(self, backend: str, card: Card, variant: Variant) -> None:
         self._subject = _subject(backend, card, variant)

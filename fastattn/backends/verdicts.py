@@ -91,7 +91,8 @@ def _stored_or_new_fault(backend: str, card: Card, variant: Variant) -> str | No
 
 
 def _check_here(backend: str, card: Card, variant: Variant) -> tuple[str | None, bool]:
-    """As `_check`. The caller's other streams can spoil it, so a fault lasts only if confirmed."""
+    """Runs `_check` in this process. The caller's other streams can spoil it, so a fault lasts only
+    if a new process confirms it."""
     try:
         fault, is_lasting = isolation.in_new_thread(_check, backend, variant)
     except isolation.Stuck as stuck:
@@ -116,7 +117,8 @@ def _check_elsewhere(backend: str, card: Card, variant: Variant) -> tuple[str | 
 
 
 def _check(backend: str, variant: Variant) -> tuple[str | None, bool]:
-    """The fault, and whether it will be there in the next process too."""
+    """Runs the self-check. Gives the fault or None, and whether that will hold in the next process
+    too."""
     try:
         return selfcheck.find_fault(backend, variant), True
     except (selfcheck.Declined, MemoryError, torch.OutOfMemoryError):
@@ -133,7 +135,8 @@ def _check(backend: str, variant: Variant) -> tuple[str | None, bool]:
 def _set_up_and_check(
     backend: str, card: Card, variant: Variant, tuned: tuning.Tuning | None
 ) -> tuple[str | None, bool]:
-    """`_check` in a new process, which must first be told all that selects the caller's code."""
+    """Runs `_check` in a new process, after restoring all settings that select the caller's
+    code."""
     if cards.at(variant.device) not in (card, None):
         raise RuntimeError(f"{variant.device} is another card there")
     torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"

@@ -66,7 +66,8 @@ class BaseCache(RoundedStore):
         return plans.call((q, k, v, table, lengths, return_lse), options)
 
     def read(self, b: int) -> tuple[Tensor, Tensor]:
-        """Copies of sequence b's keys (Hk,n,D) and values (Hk,n,Dv): with a window, of its last."""
+        """Copies of sequence b's keys (Hk,n,D) and values (Hk,n,Dv). With a window, only the last
+        ones."""
         b = checks.integer("b", b, 0, self.batch - 1)
         end = valid_length(self._host_lengths()[b])
         start = 0 if self.window is None else max(end - self.window, 0)
@@ -109,7 +110,7 @@ class BaseCache(RoundedStore):
                     state[self._device_lengths == 0] = 0
 
     def _checked(self, k: Tensor, v: Any, is_plain: bool) -> tuple[Tensor, ...]:
-        """The tensors to store."""
+        """Checks an append's arguments, and gives the tensors to store."""
         if self.latent:
             if v is not None:
                 raise TypeError("a latent cache takes no v: its values are a part of k")
@@ -156,7 +157,7 @@ class BaseCache(RoundedStore):
         return listed
 
     def _truncated_in_window(self, lengths: int | Indices) -> list[int]:
-        """The tokens that each sequence holds after `truncate`."""
+        """The number of tokens that each sequence holds after `truncate`, under a window."""
         if isinstance(lengths, int):
             wanted = [checks.integer("lengths", lengths, 0)] * self.batch
         else:

@@ -47,7 +47,7 @@ class KVCache(BaseCache):
         self._keep(self._new_storage(batch, capacity + 1))
 
     def _shorten(self, lengths: list[int]) -> None:
-        """Each sequence keeps its block."""
+        """Does nothing: each sequence keeps its block."""
 
     def _write_at(self, start: int, new: tuple[Tensor, ...]) -> bool:
         for storage, tensor in zip(self._covered(None)[1], new, strict=True):

@@ -10,14 +10,14 @@ from fastattn.core.mods.cells import BlockLists
 
 
 def keys_of(table: Any) -> int | None:
-    """How many keys it covers. None if it is the same for every key, or is no mask or bias."""
+    """How many keys a mask or bias covers. None if it is the same for every key, or is neither."""
     if isinstance(table, Tensor):
         return table.shape[3] if table.dim() == 4 and table.shape[3] != 1 else None
     return table.seq_lengths[1] if is_block_mask(table) else None
 
 
 def fitted(name: str, table: Any, longest: int, width: int) -> Any:
-    """Cut or padded to `width` keys. The cache's lengths hide the padding."""
+    """The mask or bias cut or padded to `width` keys. The cache's lengths hide the padding."""
     keys = keys_of(table)
     assert keys is not None
     if keys < longest:
@@ -30,7 +30,7 @@ def fitted(name: str, table: Any, longest: int, width: int) -> Any:
 
 
 class _PaddedBlockMask:
-    """What is read of a `BlockMask`. Its function is never asked about the added keys."""
+    """A `BlockMask` widened to more keys. Its function is never asked about the added ones."""
 
     def __init__(self, mask: Any, width: int) -> None:
         for name in (*BlockLists._fields, "BLOCK_SIZE"):

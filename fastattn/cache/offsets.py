@@ -20,9 +20,9 @@ _LARGE = 8.0
 
 
 def of_keys(k: Tensor, seen: Tensor | None = None) -> Tensor:
-    """(B,Hk,1,D) in fp32, from the keys (B,Hk,n,D) that `seen` (B,n) marks. Most are 0.
+    """The offsets (B,Hk,1,D), in fp32, of the keys (B,Hk,n,D) that `seen` (B,n) marks. Most are 0.
 
-    No key that is marked ends further from zero than it was.
+    No marked key ends further from zero than it was.
     """
     low = high = k = k.float()
     if seen is not None:
@@ -35,12 +35,12 @@ def of_keys(k: Tensor, seen: Tensor | None = None) -> Tensor:
 
 
 def are_possible(k: Tensor) -> bool:
-    """Whether some choice among these keys may have an offset."""
+    """Whether any subset of these keys could have an offset."""
     return bool((k.abs() > _LARGE).any())
 
 
 def seen_keys(mask: Any, bias: Any, like: Tensor) -> Tensor:
-    """(B,n): which of the keys `like` (B,Hk,n,D) a rank-4 mask and bias show to any query."""
+    """Which of the keys `like` (B,Hk,n,D) a rank-4 mask and bias show to any query, as (B,n)."""
     batch, _, count, _ = like.shape
     seen = torch.ones(batch, count, dtype=torch.bool, device=like.device)
     for table in (mask, None if bias is None else bias > MASKING_BIAS):
@@ -51,14 +51,15 @@ def seen_keys(mask: Any, bias: Any, like: Tensor) -> Tensor:
 
 
 def need_whole_keys(options: Mapping[str, Any]) -> bool:
-    """Whether the call does something to its scores that depends on their level."""
+    """Whether the result would change if all of a row's scores were shifted alike."""
     return options.get("softcap") is not None or options.get("score_mod") is not None
 
 
 def attend(
     run: Callable[[dict[str, Any]], Any], q: Tensor, offsets: Tensor, options: dict[str, Any]
 ) -> Any:
-    """What a call gives on the whole keys. `run` takes options, and attends without the offsets."""
+    """Attends as if the keys still had their offsets. `run` takes options, and attends without
+    them."""
     sinks, with_lse = options.get("sinks"), options.get("return_lse", False)
     if sinks is None and with_lse is False:
         return run(options)

@@ -132,7 +132,7 @@ class PagedKVCache(BaseCache):
         self._forgotten.add_(pages * size)
 
     def _pages_in_order(self) -> list[list[int]]:
-        """`_owned`, which recorded appends may have rotated."""
+        """Each sequence's pages in order. Recorded appends may have rotated those of `_owned`."""
         if self.window is None or not self._host_may_lag:
             return self._owned
         rows = self._table[:, : max(map(len, self._owned), default=0)].tolist()
@@ -280,6 +280,7 @@ class PagedKVCache(BaseCache):
 
 
 class RingCache(PagedKVCache):
-    """What `KVCache` makes for a window: each sequence always has a whole ring of its own pages."""
+    """The cache that `KVCache` makes for a window: each sequence has a whole ring of its own
+    pages."""
 
     _ALWAYS_RESERVED = MAX_LENGTH

@@ -19,6 +19,6 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def as_dense_fp32(x: Tensor) -> Tensor:
-    """What `writing.append` quantizes."""
+    """The tensor as `writing.append` quantizes it: fp32, with dense rows."""
     x = x if x.dtype is torch.float32 else x.float()
     return x if x.stride(3) == 1 else x.contiguous()

@@ -28,7 +28,7 @@ class RoundedStore(Store):
     def _append_int8(
         self, new: tuple[Tensor, ...], counts: Tensor | None, is_plain: bool
     ) -> Tensor | None:
-        """Gives `counts` on the device."""
+        """Takes out the offsets, quantizes and appends. Gives `counts` on the device."""
         k, taken_out, is_first = new[0], self._offsets, None
         if is_plain and self._may_be_empty and not self._is_recording():
             is_first = self._first_tokens(k, counts)
@@ -47,7 +47,8 @@ class RoundedStore(Store):
         return counts
 
     def _first_tokens(self, k: Tensor, counts: Tensor | None) -> Tensor | None:
-        """(B,n): the real tokens that begin a sequence. None if they can have no offsets."""
+        """Which real tokens belong to a sequence's first append, as (B,n). None if they can have no
+        offsets."""
         self._may_be_empty = 0 in self._host_lengths()
         # A CUDA graph that was captured without offsets would go on ignoring them.
         is_fixed = self._offsets is None and self._host_may_lag and not self._is_on_cpu
@@ -58,7 +59,7 @@ class RoundedStore(Store):
         return is_real & (self._device_lengths == 0)[:, None]
 
     def _offsets_with(self, k: Tensor, is_first: Tensor, seen: Tensor) -> Tensor:
-        """The offsets once the sequences that begin with `k` have taken theirs from it."""
+        """The offsets, updated for the sequences that begin with `k`."""
         found = offsets.of_keys(k, seen)
         if self.latent:
             found[..., : self.value_dim] = 0  # these are values too

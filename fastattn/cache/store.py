@@ -111,7 +111,7 @@ class Store(ABC):
         (writing.append if is_plain else writing.traced_append)(*call, False)
 
     def _append_on_gpu(self, new: tuple[Tensor, ...], counts: Tensor | None) -> Tensor | None:
-        """Gives `counts` on the device."""
+        """Appends in tensor operations. Gives `counts` on the device."""
         tokens, is_recording = new[0].shape[2], self._is_recording()
         if not is_recording:
             after = self._make_room(self._lengths_after(tokens, counts))
@@ -131,7 +131,7 @@ class Store(ABC):
         return counts
 
     def _with_values(self, storage: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """A latent cache's storage, as that of any other."""
+        """A latent cache's storage with its values added, as views of the keys."""
         k, *scales = storage
         return k, k.narrow(3, 0, self.value_dim), *scales, *scales
 
@@ -187,7 +187,7 @@ class Store(ABC):
         return [0] * len(self._lengths) if self.window is None else self._forgotten.tolist()
 
     def _storage(self) -> tuple[Tensor, ...]:
-        """Keys and any values, and then the scales of each."""
+        """The stored tensors: keys and any values, and then the scales of each."""
         return (self._k, *self._scales) if self.latent else (self._k, self._v, *self._scales)
 
     def _keep(self, storage: tuple[Tensor, ...]) -> None:
@@ -231,7 +231,7 @@ class Store(ABC):
 
     @abstractmethod
     def _width(self, longest: int) -> int:
-        """The S of a call that covers `longest` keys."""
+        """The number of keys, S, in a call that must cover `longest` of them."""
 
     @abstractmethod
     def _covered(self, width: int | None) -> tuple[Tensor | None, tuple[Tensor, ...]]:
@@ -243,12 +243,13 @@ class Store(ABC):
 
 
 def valid_length(length: int) -> int:
-    """The tokens that are good in a sequence of this length, which may be marked."""
+    """The number of valid tokens, from a length that may be marked as -1 - n."""
     return length if length >= 0 else ~length
 
 
 def updated(tensor: Tensor, values: Tensor) -> Tensor:
-    """In place where the shape allows, since a CUDA graph may hold the address."""
+    """`tensor` with new values, in place where the shape allows, since a CUDA graph may hold the
+    address."""
     return tensor.copy_(values) if tensor.shape == values.shape else values
 
 

@@ -1,4 +1,4 @@
-"""Calls on a cache that has forgotten each sequence's first tokens.
+"""Adapts calls to a cache that has forgotten each sequence's first tokens.
 
 The kernels count from the first token that is still held. Causality, ALiBi and a relative bias go
 by distances and so do not notice. The options that name positions are moved here.

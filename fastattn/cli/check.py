@@ -59,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def choose_cases(count: int | None) -> list[Case]:
-    """The plain cases and those with every option come first. The rest are spread evenly."""
+    """Picks `count` cases, or all. The plain ones and those with every option come first, and the
+    rest are spread evenly."""
     limits = conformance.Limits()
     by_option = conformance.option_cases(limits)
     first = [case for case in by_option if len(case.features) not in (1, 2)]

@@ -46,7 +46,7 @@ def show(table: Table) -> None:
 
 
 def wrapped(text: str) -> str:
-    """Breaks lines at spaces alone, so that a path can be copied whole."""
+    """Wraps text at spaces alone, so that a path can be copied whole."""
     return textwrap.fill(
         text, _COLUMNS, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False
     )

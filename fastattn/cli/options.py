@@ -26,7 +26,7 @@ def positive(text: str) -> int:
 
 
 def text(argument: str) -> str:
-    """As a line of a file is read: UTF-8, with each accent joined to its letter."""
+    """Normalises an argument as a file's line is: UTF-8, with each accent joined to its letter."""
     if not is_unicode(argument):
         raise argparse.ArgumentTypeError("it holds bytes that are not UTF-8")
     return unicodedata.normalize("NFC", argument)
@@ -39,7 +39,7 @@ def seconds(text: str) -> float:
 
 
 def device(name: str, must_exist: bool = True) -> torch.device:
-    """A GPU also becomes the current one."""
+    """Parses `--device`. A GPU also becomes the current one."""
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise ValueError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
     found = torch.device(name)
@@ -71,7 +71,7 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] 
 
 
 def _identity(path: Path) -> object:
-    """Equal for all names of one file."""
+    """A value that is equal for all names of one file."""
     return (path.stat().st_dev, path.stat().st_ino) if path.exists() else os.path.realpath(path)
 
 

@@ -101,7 +101,8 @@ def _read(
 
 
 class _Display:
-    """A bar on a terminal, or else a line now and then. Each validation gets a line everywhere."""
+    """Shows a run's progress: a bar on a terminal, or else a line now and then. Each validation
+    gets a line."""
 
     def __init__(self) -> None:
         self._console = Console(

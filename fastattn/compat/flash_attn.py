@@ -43,7 +43,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """q is (B,L,H,D), and k and v are (B,S,Hk,D)."""
+    """Attention of q (B,L,H,D) over k and v (B,S,Hk,D)."""
     q, k, v = conventions.heads_first(4, q=q, k=k, v=v)
     options = conventions.options(
         softmax_scale, causal, window_size, softcap, alibi_slopes, dropout_p, deterministic
@@ -54,13 +54,13 @@ def flash_attn_func(
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """kv is (B,S,2,Hk,D). The rest are the arguments of `flash_attn_func` from `dropout_p` on."""
+    """`flash_attn_func` with k and v stacked as (B,S,2,Hk,D)."""
     k, v = conventions.unstack("kv", kv, 4)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """qkv is (B,L,3,H,D). The rest are the arguments of `flash_attn_func` from `dropout_p` on."""
+    """`flash_attn_func` with q, k and v stacked as (B,L,3,H,D)."""
     q, k, v = conventions.unstack("qkv", qkv, 4)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
@@ -83,7 +83,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """q is (Tq,H,D). k and v are (Tk,Hk,D), or (pages,page size,Hk,D) with `block_table`."""
+    """Attention within each packed sequence. q is (Tq,H,D). k and v are (Tk,Hk,D), or (pages,page
+    size,Hk,D) with `block_table`."""
     (q,) = conventions.heads_first(3, q=q)
     k, v = conventions.heads_first(3 if block_table is None else 4, k=k, v=v)
     options = conventions.options(
@@ -127,7 +128,8 @@ def _may_have_filler(packing: Packing, q: Tensor, k: Tensor) -> bool:
 
 
 def _with_filler(packing: Packing, q: Tensor, k: Tensor, options: dict[str, Any]) -> Packing:
-    """The tokens before the first sequence and after the last, as two more of length 0."""
+    """The packing with two more sequences of length 0, which own the tokens before the first and
+    after the last."""
     sides = (
         ("q", "q_lengths", packing.cu_seqlens_q, q),
         ("k", "kv_lengths", packing.cu_seqlens_k, k),
@@ -152,7 +154,8 @@ def _over_pages(
     options: dict[str, Any],
     with_probabilities: bool,
 ) -> tuple[Tensor, Any, Any]:
-    """The kernels take packed queries or paged keys, so the queries are padded."""
+    """Runs packed queries over paged keys. The kernels take only one of the two, so the queries are
+    padded."""
     edges = indices.as_tensor("cu_seqlens_q", packing.cu_seqlens_q, q, (None,))
     k_edges = indices.as_tensor("cu_seqlens_k", packing.cu_seqlens_k, q, edges.shape)
     longest, total = checks.integer("max_seqlen_q", packing.max_seqlen_q, 0), q.shape[2]
@@ -177,7 +180,7 @@ def _over_pages(
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """kv is (Tk,2,Hk,D). The rest are those of `flash_attn_varlen_func` from `cu_seqlens_q` on."""
+    """`flash_attn_varlen_func` with k and v stacked as (Tk,2,Hk,D)."""
     k, v = conventions.unstack("kv", kv, 3)
     return flash_attn_varlen_func(q, k, v, *args, **kwargs)
 
@@ -185,7 +188,7 @@ def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs:
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
 ) -> Any:
-    """qkv is (T,3,H,D). The rest are those of `flash_attn_varlen_func` from `dropout_p` on."""
+    """`flash_attn_varlen_func` with q, k and v stacked as (T,3,H,D), and one set of offsets."""
     q, k, v = conventions.unstack("qkv", qkv, 3)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs

@@ -36,7 +36,7 @@ def options(
 
 
 def heads_first(rank: int, **tensors: Tensor) -> list[Tensor]:
-    """(B,L,H,D), or packed (T,H,D), as our (B,H,L,D)."""
+    """Checks and views (B,L,H,D) tensors, or packed (T,H,D) ones, as our (B,H,L,D)."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.dim() != rank:
             checks.dense_tensor(name, tensor, tensor)
@@ -48,14 +48,14 @@ def heads_first(rank: int, **tensors: Tensor) -> list[Tensor]:
 
 
 def unstack(name: str, stacked: Tensor, rank: int) -> tuple[Tensor, ...]:
-    """The parts of `qkv` or `kv`, each of `rank`."""
+    """Splits `qkv` or `kv` into its parts, each of `rank`."""
     checks.dense_tensor(name, stacked, stacked)
     checks.shape(name, stacked, [(*[None] * (rank - 2), len(name), None, None)])
     return stacked.unbind(-3)
 
 
 def with_probabilities(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-    """The results of `return_attn_probs`."""
+    """Runs a problem, and gives the three results of `return_attn_probs`."""
     out, lse = results(function.run(problem, with_lse=True))
     return out, lse, signed_weights(problem)
 

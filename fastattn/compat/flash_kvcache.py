@@ -78,7 +78,7 @@ def flash_attn_with_kvcache(
 
 
 def _validate(*arguments: Any) -> BoundCall:
-    """Every check that needs no values. They come first, so a refused call writes nothing."""
+    """Makes every check that needs no values. They come first, so a refused call writes nothing."""
     step = _StepTensors(*arguments[: len(_StepTensors._fields)])
     scale, causal, window, softcap, interleaved, with_lse = arguments[len(_StepTensors._fields) :]
     q, k, v = conventions.heads_first(4, q=step.q, k_cache=step.k_cache, v_cache=step.v_cache)
@@ -251,7 +251,8 @@ _traced_copy = torch.ops.fastattn.checked_copy.default
 def _rotated(
     x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor, step: int, interleaved: bool
 ) -> Tensor:
-    """Rotate the leading columns of x (B,n,H,D), whose token i stands at starts + step * i."""
+    """Applies rotary positions to the leading columns of x (B,n,H,D), whose token i stands at
+    starts + step * i."""
     count, pairs = cos.shape
     positions = starts[:, None] + step * torch.arange(x.shape[1], device=x.device)
     dtype = score_dtype(x.dtype)

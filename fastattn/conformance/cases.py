@@ -35,7 +35,7 @@ _HEADS = ((1, 1), (2, 2), (2, 1), (3, 3), (4, 2), (4, 1), (6, 2), (8, 1))
 
 @dataclass(frozen=True)
 class Limits:
-    """What a back end takes, and how much of it is worth the wait."""
+    """The dtypes and sizes of the cases: what a back end takes, and what is worth the wait."""
 
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
     head_dim: int = MAX_GPU_HEAD_DIM

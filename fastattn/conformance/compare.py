@@ -100,7 +100,7 @@ class _Probe:
         return self._read(*_run_formula(problem, dtype))
 
     def exact(self, problem: Problem, dtype: torch.dtype) -> tuple[Results, dict[str, float]]:
-        """The formula's results, and the scale of each."""
+        """The formula's results, and the magnitude of each."""
         problem, out, lse = _run_formula(problem, dtype)
         results = self._read(problem, out, lse)
         scales = {name: tolerance.magnitude(value) for name, value in results.items()}
@@ -141,7 +141,8 @@ def _compare(problem: Problem, kernels: Kernels, probe: _Probe) -> None:
 
 
 def _compare_saturated(problem: Problem, kernels: Kernels, probe: _Probe) -> None:
-    """These rows follow the formula in fp32, within the bound they have without the bias."""
+    """Compares the rows that a bias saturates with the formula in fp32, within the bound that they
+    have without the bias."""
     assert problem.bias is not None
     exact, scales = probe.exact(problem, problem.score_dtype)
     flat = torch.zeros_like(problem.bias).masked_fill(problem.bias == -math.inf, -math.inf)

@@ -16,7 +16,7 @@ from fastattn.core.problem import ceil_div
 
 
 def make_call(case: Case, device: torch.device | str = "cpu") -> CaseInputs:
-    """The same values on every device."""
+    """Makes a case's inputs, with the same values on every device."""
     return _Maker(case, torch.device(device)).call()
 
 

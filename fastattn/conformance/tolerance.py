@@ -19,7 +19,8 @@ class Mismatch(AssertionError):
 def assert_within_tolerance(
     name: str, found: Tensor, exact: Tensor, naive: Tensor, dtype: torch.dtype | None = None
 ) -> None:
-    """`found` may err by twice what `naive`, the formula in `dtype`, does, plus a few eps."""
+    """Raises `Mismatch` unless `found` errs by at most twice what `naive`, the formula in `dtype`,
+    does, plus a few eps."""
     dtype = dtype or found.dtype
     assert_within(name, found, exact, largest_error(naive, exact), magnitude(exact), dtype)
 
@@ -41,7 +42,8 @@ def assert_within(
 
 
 def largest_error(found: Tensor, exact: Tensor) -> float:
-    """Equal infinities agree. A NaN on either side gives NaN."""
+    """The largest absolute difference. Equal infinities agree, and a NaN on either side gives
+    NaN."""
     found, exact = found.detach().double(), exact.detach().double()
     errors = torch.where(found == exact, 0, found - exact).abs()
     return errors.max().item() if errors.numel() else 0.0

@@ -83,7 +83,7 @@ def build_problem(
     /,
     **options: Any,
 ) -> Problem:
-    """A problem that is ready for a back end."""
+    """Validates a call and its index values, and gives a problem that is ready for a back end."""
     return indices.with_checked_values(from_options(q, k, v, options, packing, page_table))
 
 
@@ -97,7 +97,7 @@ def from_options(
     cast: bool = True,
     aligns_ends: bool = False,
 ) -> Problem:
-    """A problem whose lengths, offsets and pages have yet to pass `with_checked_values`.
+    """Validates a call, except for the values that `indices.with_checked_values` checks.
 
     q, k and v have rank 4, in one of the layouts that `Problem` describes. Autocast applies to
     them if `cast` says so. With `aligns_ends`, equal lengths do not imply self-attention.
@@ -135,7 +135,7 @@ def fields_in_use(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> s
 
 
 def recheck(traced: Problem) -> Problem:
-    """A traced problem, with the sizes and strides that it turns out to have."""
+    """Validates a traced problem again, with the sizes and strides that it has at run time."""
     q, k, v = traced[:3]
     checks.operands(q, k, v)
     fields = {name: x for name, x in zip(FIELDS, traced, strict=True) if x is not None}
@@ -147,7 +147,7 @@ def recheck(traced: Problem) -> Problem:
 
 
 def convert(name: str, value: Any, q: Tensor) -> Tensor:
-    """A valid argument in the form of its field."""
+    """Converts a validated argument to the dtype and layout of its field."""
     field = FIELDS[name]
     if field.kind == "operand":
         return autocast(value)
@@ -179,7 +179,7 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def reach(window: Window | None, causal: bool) -> tuple[int, int]:
-    """How far a query sees to its left and to its right."""
+    """The window as (left, right): how many keys a query sees on each side of its position."""
     left = right = UNBOUNDED
     if window is not None:
         if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -214,7 +214,8 @@ def _fields_of(options: dict[str, Any]) -> dict[str, Any]:
 def _validated(
     q: Tensor, k: Tensor, v: Tensor, fields: dict[str, Any], with_limits: bool
 ) -> Problem:
-    """Limits on sizes wait for `recheck` while compiling, where they would become guards."""
+    """Checks the fields and builds the problem. Under the compiler, limits on sizes would become
+    guards, so they wait for `recheck`."""
     batch, heads, max_q, max_k = checks.sizes(q, k, v, "page_table" in fields, with_limits)
     found: dict[str, Any] = {"scale": 1 / math.sqrt(q.shape[3])}
     if "k_scales" in fields or "v_scales" in fields:

@@ -1,4 +1,4 @@
-"""Outputs and gradients, laid out alike by every back end."""
+"""Allocates outputs and gradients, in one layout for every back end."""
 
 import math
 
@@ -9,7 +9,7 @@ from fastattn.core.problem import Problem, score_dtype
 
 
 def new_like(problem: Problem, tensor: Tensor, width: int | None = None) -> Tensor:
-    """Room for a result with `tensor`'s rows, `width` columns and a last stride of 1.
+    """Allocates a result with `tensor`'s rows, `width` columns and a last stride of 1.
 
     The axes keep their order in memory, so a (B,L,H,D) or (L,B,H,D) model copies nothing.
     """
@@ -53,7 +53,8 @@ def unexpanded(tensor: Tensor) -> Tensor:
 
 
 def sink_gradient(stats: Tensor, sinks: Tensor, delta: Tensor) -> Tensor:
-    """`delta` is each row's sum(d_out * out) - d_lse, and finite on rows past `q_lengths`."""
+    """The gradient of the sinks. `delta` is each row's sum(d_out * out) - d_lse, and must be finite
+    on rows past `q_lengths`."""
     row_max, log_sum = stats
     share = torch.exp(sinks[:, None] - row_max.nan_to_num(math.nan, math.inf, 0.0) - log_sum)
     return -(share * delta).sum((0, 2))

@@ -28,7 +28,8 @@ def operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> tuple[int, ...]:
-    """B, H, L and S, where S is a page's size if the keys are paged."""
+    """Checks the shapes of q, k and v, and gives B, H, L and S. For paged keys, S is the page
+    size."""
     batch, heads, queries, head_dim = q.shape
     k_batch, kv_heads, keys, k_dim = k.shape
     v_batch, v_heads, values, value_dim = v.shape
@@ -74,7 +75,7 @@ def quantized(name: str, values: Tensor, scales: Any, q: Tensor) -> None:
 
 
 def dense_tensor(name: str, value: Any, q: Tensor) -> None:
-    """`value` is an ordinary tensor on the device of q."""
+    """Checks that `value` is a strided tensor with storage, on the device of q."""
     if not isinstance(value, Tensor):
         raise ArgumentTypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.layout != strided or value.is_nested:

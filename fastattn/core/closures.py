@@ -1,4 +1,4 @@
-"""What a mask or score function may reach, if one trace is to serve it again.
+"""The names that a mask or score function may use and still have its trace cached.
 
 csrc/plans/closures.h describes a function by its code and by the tensors, constants and functions
 in its closure and globals. One that reaches any other object, whose state could change unseen, is
@@ -19,7 +19,7 @@ STATELESS_NAMES = frozenset(
     + ["range", "zip", "enumerate", "len", "ones_like", "zeros_like", "full_like"]
 )
 _MODULES = (torch, math, F)
-# These count by their identity.
+# The modules and functions that enter a signature by their identity.
 STATELESS = (
     *_MODULES,
     *(x for module in _MODULES for name, x in vars(module).items() if name in STATELESS_NAMES),
@@ -27,6 +27,6 @@ STATELESS = (
 
 
 def names_in(code: CodeType) -> tuple[str, ...]:
-    """Its globals and attributes, with those of the functions that it defines."""
+    """The globals and attributes that this code names, with those of its nested functions."""
     inner = [name for x in code.co_consts if isinstance(x, CodeType) for name in names_in(x)]
     return *code.co_names, *inner

@@ -5,12 +5,13 @@ from torch import Tensor
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Draw from torch's generator, so that its seeding, checkpoints and graph replays apply."""
+    """Draws a seed from torch's generator, so that its seeding, checkpoints and graph replays
+    apply."""
     return torch.randint(2**62, (1,), dtype=torch.int64, device=device)
 
 
 def threshold(p: float) -> int:
-    """A score is kept when the top 31 bits of its hash reach this."""
+    """The dropout threshold: a score is kept when the top 31 bits of its hash reach it."""
     return min(round(p * 2**31), 2**31 - 1)
 
 

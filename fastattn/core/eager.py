@@ -1,4 +1,4 @@
-"""Tells an ordinary eager call, whose tensors a kernel may be handed, from every other kind."""
+"""Tells a plain eager call, whose tensors a kernel may read directly, from a traced one."""
 
 import contextlib
 import importlib
@@ -13,7 +13,8 @@ from fastattn.core import closures
 
 
 class _NotBuilt:
-    """Lets `import fastattn` work without the extension, so that `fastattn info` can run."""
+    """Stands in for a missing extension, so that `import fastattn` and `fastattn info` still
+    work."""
 
     def __init__(self, error: ImportError) -> None:
         self._error = error
@@ -37,12 +38,13 @@ def is_traced() -> bool:
 
 @_torch.constant_when_compiled
 def is_exporting() -> bool:
-    """Asked outside the compiler, since some releases of that always say yes."""
+    """Whether `torch.export` is tracing. Asked outside the compiler, which in torch 2.11 always
+    says yes."""
     return torch.compiler.is_exporting()
 
 
 def is_plain_eager(tensors: tuple[torch.Tensor | None, ...]) -> bool:
-    """Whether their memory holds their values, and no tracer or mode must see the call."""
+    """Whether kernels may read these tensors directly, with no tracer, mode or subclass between."""
     return not is_compiling() and extension.are_ordinary(tensors)
 
 
@@ -63,7 +65,7 @@ def is_observed() -> bool:
 
 @contextlib.contextmanager
 def observed() -> Iterator[None]:
-    """Within the block, no thread's call follows a cached plan straight to its kernel."""
+    """Makes every thread's calls pass through `backends.choice`, until the block ends."""
     _observers.append(None)
     try:
         yield
@@ -77,7 +79,7 @@ def has_autocast(device_type: str) -> bool:
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """What autocast turns floats into on this kind of device, if it is on."""
+    """The dtype to which autocast casts on this kind of device, or None if it is off."""
     if has_autocast(device_type) and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return None

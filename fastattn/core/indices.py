@@ -16,7 +16,8 @@ _WITHOUT_CONSTANTS = tuple(name for name in INDICES if name != "score_constants"
 
 
 def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: checks.Shape) -> Tensor:
-    """Contiguous int64, on the CPU or the device of q."""
+    """Checks a list or tensor of integers, and gives it as contiguous int64, on the CPU or with
+    q."""
     if isinstance(values, (list, tuple)):
         bound = 2**63 - 1
         values = as_int64([checks.integer(f"each of {name}", x, -bound, bound) for x in values])
@@ -57,7 +58,8 @@ def are_present(problem: Problem) -> bool:
 
 
 def _for_the_device(problem: Problem) -> tuple[str, ...]:
-    """A score function that has no program takes its constants as Python's numbers."""
+    """The index fields that must be on q's device. An unfused score function reads its constants on
+    the host."""
     text = problem.score_program
     has_kernel = text is not None and not problem.q.is_cpu and not is_recipe(text)
     return INDICES if has_kernel else _WITHOUT_CONSTANTS
@@ -78,7 +80,7 @@ def with_checked_values(problem: Problem) -> Problem:
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """A copy of CPU values, made without waiting for the device."""
+    """Copies CPU values to the device, without waiting for it."""
     if not eager.is_traced() and eager.is_capturing(device):
         return _filled(values, device)
     # A pinned source would be read after we return, when the caller may have changed it.
@@ -86,7 +88,8 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 def _filled(values: Tensor, device: torch.device) -> Tensor:
-    """A CUDA graph cannot copy from pageable memory, but it keeps the arguments of a fill."""
+    """Builds a copy on the device from fills. A CUDA graph cannot copy from pageable memory, but it
+    keeps the arguments of a fill."""
     copy, start = torch.empty_like(values, device=device), 0
     for value, run in groupby(values.flatten().tolist()):
         end = start + len(list(run))
@@ -147,7 +150,8 @@ def check_list(name: str, values: list[int], low: int, highs: list[int]) -> None
 
 
 def check_pages(table: Tensor, pool: Sequence[int], lengths: Tensor | None) -> None:
-    """`pool` is the number of pages and their size. Slots past the lengths may hold anything."""
+    """Checks the page numbers in use. `pool` is the number of pages and their size. Slots past the
+    lengths may hold anything."""
     pages, page_size = pool
     if table.numel():
         lowest, highest = table.aminmax()

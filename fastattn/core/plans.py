@@ -26,7 +26,7 @@ _caches: list[dict[bytes, "Plan"]] = []
 
 
 class BoundCall(NamedTuple):
-    """A validated call: a `Problem` or another named tuple, and the function that runs it."""
+    """A validated call: a `Problem` or another named tuple, bound to the function that runs it."""
 
     record: Any
     run: Callable[[Any], Any]
@@ -175,7 +175,8 @@ class PlanCache:
 
 
 def _binders(record: Any, given: list[tuple[str, Any]]) -> tuple[Binder, ...] | None:
-    """None if the call's score function has to be traced each time."""
+    """The binders of the call's block mask and score function. None if that function must be traced
+    at each call."""
     binders = []
     for place, (name, value) in enumerate(given):
         if name == "mask" and block_masks.is_block_mask(value):

@@ -21,7 +21,7 @@ PRECISIONS = ("exact", "high", "int8")
 
 
 class Field(NamedTuple):
-    """What the layers must know of a field of `Problem`, beside its type."""
+    """One row of the field table: all that the layers must know of a field, beside its type."""
 
     # A tensor's axes, among batch, heads, rows and columns, with a dot for one that it lacks:
     # B sequences, H heads, L queries, S keys, and N any other size.
@@ -38,7 +38,7 @@ class Field(NamedTuple):
     choices: tuple[str, ...] = ()  # of a string
 
     def axis(self, letter: str) -> int | None:
-        """Which of the tensor's own axes has this letter."""
+        """The index of this axis in the tensor, or None if it lacks one."""
         own = self.axes.replace(".", "")
         return own.index(letter) if letter in own else None
 
@@ -200,7 +200,7 @@ def replaced(problem: Problem, **fields: Any) -> Problem:
 
 
 def first_positions(p: Problem) -> Tensor | int:
-    """The position of the first query, in every sequence or in each."""
+    """The position of the first query: one int for all sequences, or a (B,) tensor."""
     if p.q_offsets is not None:
         return p.q_offsets
     if p.q_offset is not None:
@@ -239,7 +239,8 @@ class Wanted(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Each has the shape and dtype of its input. One that was not wanted may be None."""
+    """The results of a backward pass, each with its input's shape and dtype. One that was not
+    wanted may be None."""
 
     q: Tensor | None
     k: Tensor | None

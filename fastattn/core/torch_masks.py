@@ -17,7 +17,7 @@ def translate(
     is_batched: bool,
     need_weights: bool,
 ) -> tuple[Tensor | None, Tensor | None, bool]:
-    """torch's two masks and its hint, as our mask, bias and causal."""
+    """Translates torch's two masks and `is_causal` to our mask, bias and causal."""
     if padding is None and blocked is None and not is_causal:
         return None, None, False
     batch, heads, queries, _ = q.shape

@@ -1,4 +1,4 @@
-"""All that selects a call's GPU code, in one record.
+"""The record of all that selects a call's GPU code.
 
 The Triton launcher compiles from this record alone, and the check at first use runs once for each.
 So a trait that selects code cannot escape the check. No length is part of it.
@@ -115,7 +115,8 @@ def variant_of(
 
 
 def _axes(table: Tensor) -> tuple[Axes, Axes]:
-    """Those that it varies along, and those that it repeats along. Repeated keys get copied."""
+    """The axes along which a mask or bias varies, and those along which it repeats. Repeated keys
+    get copied."""
     (_, heads, queries, keys), (_, head_step, query_step, _) = table.shape, table.stride()
     varies = heads > 1 and head_step != 0, queries > 1 and query_step != 0, keys > 1
     return varies, (heads > 1 and head_step == 0, queries > 1 and query_step == 0, False)

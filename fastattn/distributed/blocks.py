@@ -21,7 +21,8 @@ class RingBlock(NamedTuple):
 
 @dataclass(frozen=True)
 class Whole:
-    """The call over the whole sequence, which no rank holds. The lists have one entry a batch."""
+    """The call over the whole sequence, which no rank holds. The lists have an entry for each
+    sequence."""
 
     queries: int
     keys: int
@@ -40,7 +41,7 @@ class Whole:
                     yield RingBlock(queries, keys, problem)
 
     def valid_rows(self, device: torch.device) -> Tensor:
-        """(B,1,rows): which of this rank's queries are within `q_lengths`."""
+        """Which of this rank's queries are within `q_lengths`, as (B,1,rows)."""
         mine = chunks(self.queries, self.rank, self.ranks)
         rows = torch.cat([torch.arange(c.start, c.start + c.size, device=device) for c in mine])
         return rows < _on(device, self.q_lengths)[:, None, None]
@@ -73,7 +74,8 @@ class Whole:
 
 
 def before_any_key(local: Problem) -> Result:
-    """A running result, with `out` in the dtype of scores. The sinks enter here, and only here."""
+    """The running result before any key, with `out` in the dtype of scores. The sinks enter only
+    here."""
     out = buffers.new_output(local).to(local.score_dtype).zero_()
     stats = buffers.new_stats(local).zero_()
     stats[0] = -math.inf if local.sinks is None else local.sinks[:, None]

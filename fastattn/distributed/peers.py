@@ -1,4 +1,4 @@
-"""Talking to the other ranks: agreeing on a call, and passing tensors round the ring."""
+"""Communication between ranks: agreeing on a call, and passing tensors round the ring."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -65,7 +65,7 @@ class Transfer:
     """Starts sending tensors to the next rank and receiving their like from the one before."""
 
     def __init__(self, group: Group, outgoing: Sequence[Tensor], rows: int, tag: int) -> None:
-        """The incoming tensors have `rows` on axis 2. Transfers under way at once differ in tag."""
+        """The incoming tensors have `rows` on axis 2. Concurrent transfers must differ in `tag`."""
         rank, size = rank_and_size(group)
         self._outgoing = [tensor.contiguous() for tensor in outgoing]
         self._incoming = [t.new_empty(*t.shape[:2], rows, t.shape[3]) for t in outgoing]

@@ -89,7 +89,7 @@ def ring_attention(
 def _local_problem(
     q: Tensor, k: Tensor, v: Tensor, group: Group, options: dict[str, Any]
 ) -> tuple[Problem, dict[str, list[int] | None]]:
-    """The call on this rank's tensors, and apart from it the options that count tokens."""
+    """The problem on this rank's tensors, and separately the options that count tokens."""
     given = {name: options.pop(name, None) for name in ("q_lengths", "kv_lengths", "q_offset")}
     if unserved := fields_in_use(q, k, v, options) - _SERVED:
         names = ", ".join(sorted(unserved))
@@ -141,7 +141,8 @@ def _checked(
     kv_lengths: list[int] | None,
     q_offset: list[int] | None,
 ) -> tuple[list[int], list[int], list[int]]:
-    """Lengths and offsets with their defaults. Every rank has the same, so all raise or none."""
+    """Checks the lengths and offsets, and fills in their defaults. Every rank has the same, so all
+    raise or none."""
     checks.integer("the whole length", max(queries, keys), 0, MAX_LENGTH)
     is_padded_alike = queries == keys and (q_lengths is None) != (kv_lengths is None)
     q_lengths, kv_lengths = q_lengths or [queries] * batch, kv_lengths or [keys] * batch
@@ -190,7 +191,8 @@ class _RingAttention(torch.autograd.Function):
 def _gradients(
     ring: _Ring, local: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> dict[str, Tensor]:
-    """A rank's sums for its own keys stay with it. The others' follow those keys a step behind."""
+    """Runs the backward ring. A rank keeps the sums for its own keys, and the others' follow those
+    keys a step behind."""
     names = [name for name in ("q", "k", "v", "relative_bias") if getattr(wanted, name)]
     travelling = [name for name in names if name in ("k", "v")]
     home = {name: torch.zeros_like(getattr(local, name), dtype=local.score_dtype) for name in names}

@@ -1,7 +1,7 @@
-"""The order in which a sequence is shared out.
+"""Shards a sequence in zigzag order, which balances causal work.
 
 It is cut into two chunks a rank, and rank r takes the r-th from each end. Under a causal mask an
-early chunk is cheap and a late one dear, so every rank gets the same work.
+early chunk is cheap and a late one dear.
 """
 
 from typing import NamedTuple

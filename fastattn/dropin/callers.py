@@ -27,7 +27,8 @@ _DEPTH = 3  # of helper functions
 
 
 def calls_sdpa(module: Module) -> bool:
-    """Whether a method, or a callable that it holds (a diffusers processor), reaches torch's."""
+    """Whether a method, or a callable that it holds (a diffusers processor), reaches torch's
+    SDPA."""
     return bool(_names_of_module(module) & _LEAD_TO_SDPA)
 
 
@@ -43,13 +44,14 @@ def calling_methods(kind: type) -> dict[str, FunctionType]:
 
 
 def is_named_attention(module: Module) -> bool:
-    """Whether it is an innermost module with such a name. Its code may hide what it calls."""
+    """Whether it is an innermost module named like attention. Its code may hide what it calls."""
     is_named = (_ATTENTION.search(type(part).__name__) for part in module.modules())
     return bool(next(is_named) and not any(is_named) and _methods(type(module)))
 
 
 def is_switched_off(module: Module) -> bool:
-    """Whether it has both ways, and flags such as timm's `fused_attn` all choose its own."""
+    """Whether it has an SDPA path, but flags such as timm's `fused_attn` all choose its own
+    softmax."""
     names = _names_of_module(module)
     flags = [x for name, x in vars(module).items() if name in names and _FLAG.search(name)]
     return bool(flags and names & _SOFTMAXES) and all(flag is False for flag in flags)
@@ -87,7 +89,7 @@ def _names_of_class(kind: Any) -> frozenset[str]:
 
 
 def _methods(kind: type) -> dict[str, Any]:
-    """Those that neither torch nor fastattn defined."""
+    """The methods of a class that neither torch nor fastattn defined."""
     if issubclass(kind, (torch.jit.ScriptModule, torch.fx.GraphModule)):
         return {}
     return {

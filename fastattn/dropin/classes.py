@@ -16,7 +16,7 @@ from fastattn.nn import MultiheadAttention, _stay_in_use
 
 
 def convert(module: Any, calls_sdpa: bool) -> None:
-    """With `calls_sdpa`, its calls of torch's function become ours."""
+    """Converts a module in place. With `calls_sdpa`, its calls of torch's function become ours."""
     is_torchs = isinstance(module, torch.nn.MultiheadAttention)
     if is_torchs and not isinstance(module, MultiheadAttention):
         if class_of(module) is torch.nn.MultiheadAttention:
@@ -46,7 +46,8 @@ def with_our_sdpa(base: Any) -> dict[str, Any]:
 
 
 def with_our_sdpa_around_hooks(base: Any) -> dict[str, Any]:
-    """A wrapper of `forward` may go on calling the method of the class that the module had."""
+    """The recipe that scopes `__call__` too, since a wrapper of `forward` may keep calling the old
+    class's method."""
     return {"__call__": _in_scope(base.__call__)}
 
 
@@ -65,7 +66,7 @@ def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def new_converted(make: Any, arguments: list[Any], calls_sdpa: bool) -> Any:
-    """Models that release 0.2.0 pickled refer to this function."""
+    """Unpickles a converted module of release 0.2.0, whose files name this function."""
     module = make(*arguments)
     is_torchs = isinstance(module, torch.nn.MultiheadAttention)
     recipes: list[subclasses.Recipe] = [with_our_sdpa] if calls_sdpa else []

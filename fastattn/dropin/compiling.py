@@ -11,7 +11,8 @@ from fastattn.host import route, scope
 
 
 class CompiledScope(TorchFunctionMode):
-    """The compiler traces a mode and guards on it. In eager code it would slow every operator."""
+    """Diverts torch's function in compiled code, where the compiler traces a mode and guards on it.
+    In eager code a mode would slow every operator."""
 
     def __init__(self, precision: str | None = None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Models that release 0.2.0 pickled name this class."""
+"""The class that models pickled by release 0.2.0 name."""
 
 from torch import nn
 

@@ -133,7 +133,8 @@ def _hold_for(root: Module, fuse: bool) -> changes.Hold:
 
 
 def _as_module(model: Any) -> Module:
-    """The pipelines of transformers and diffusers hold their models as attributes."""
+    """The model itself, or for a pipeline of transformers or diffusers, a module that holds its
+    models."""
     if isinstance(model, Module):
         return model
     parts = {n: x for n, x in getattr(model, "__dict__", {}).items() if isinstance(x, Module)}

@@ -17,7 +17,8 @@ _FIGURES = ("calls", "ms", "skipped")
 
 @dataclass
 class Report:
-    """`calls` are in the order in which they ended. Printing groups them, costliest first."""
+    """The calls and layers that ran, in the order in which they ended. Printing groups them,
+    costliest first."""
 
     calls: list[CallRecord] = field(default_factory=list)
     layers: list[LayerRecord] = field(default_factory=list)
@@ -65,7 +66,7 @@ def _line(calls: list[CallRecord]) -> tuple[str, ...]:
 
 
 def _span(shapes: list[tuple[int, ...]]) -> str:
-    """As 1,12,40-90,64."""
+    """Formats shapes with a range for each axis that varies, as 1,12,40-90,64."""
     ends = [(min(sizes), max(sizes)) for sizes in zip(*shapes, strict=True)]
     return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in ends)
 

@@ -59,7 +59,7 @@ def _set(enabled: bool, precision: str | None) -> None:
 
 
 class _Block:
-    """It can be entered again, and by several threads or tasks at once."""
+    """The context manager of `override_sdpa`. It is reentrant, also across threads and tasks."""
 
     def __init__(self) -> None:
         self._open: list[scope.Scope] = []

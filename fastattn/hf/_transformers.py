@@ -40,7 +40,8 @@ _, prepare_cache, _ = (_find("transformers:{}.{}".format(*x), "generate") for x 
 
 
 def is_tracing(tensor: Any) -> bool:
-    """transformers' own test asks the CUDA driver, which is slow to say that it is absent."""
+    """transformers' `is_tracing`, with a shortcut on the CPU. Its own test asks the CUDA driver,
+    which is slow to say that it is absent."""
     return not (tensor.is_cpu and eager.is_plain_eager((tensor,))) and _is_tracing(tensor)
 
 
@@ -49,7 +50,7 @@ def implementation(config: Any) -> str | None:
 
 
 def set_implementation(config: Any, name: str | None) -> None:
-    """Of this config alone, and not of those inside it."""
+    """Sets the attention implementation of this config alone, and not of those inside it."""
     _IMPLEMENTATION.fset(config, {"": name})
 
 
@@ -64,12 +65,14 @@ def supports_sdpa(model_class: Any) -> bool:
 
 @functools.cache
 def layers_update_the_paged_cache() -> bool:
-    """Older releases leave that to attention functions of their own, and take no other."""
+    """Whether layers update the paged cache. Older releases leave that to attention functions of
+    their own, and take no other."""
     return "kwargs" in inspect.signature(_UPDATE_PAGED_CACHE).parameters
 
 
 def update_cache(cache: Any, k: Any, v: Any, index: int | None, keywords: dict[str, Any]) -> Any:
-    """As a layer does it. Newer releases pass their keywords on, for the paged cache."""
+    """Updates a cache as a layer does. Newer releases pass their keywords on, for the paged
+    cache."""
     if layers_update_the_paged_cache():
         return cache.update(k, v, index, kwargs=keywords)
     return cache.update(k, v, index)
@@ -81,7 +84,7 @@ def hub_kernels(module: Any) -> Any:
 
 
 def dropped_mask_length(generation_config: Any) -> int | None:
-    """Newer releases of `generate` note this when they drop an attention mask of ones."""
+    """The length of the all-ones attention mask that newer releases of `generate` drop, or None."""
     return getattr(generation_config, "_mask_length", None)
 
 

@@ -45,7 +45,8 @@ def attention_forward(
     backend: str | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes (B,H,L,D). Gives (B,L,H,Dv), and the weights where the caller asked for them."""
+    """Attends on (B,H,L,D) tensors. Gives (B,L,H,Dv), and the weights where the caller asked for
+    them."""
     q, k, v = _with_one_batch_size(query, key, value)
     row_sinks, indices = kwargs.get("sinks"), kwargs.get("indices")
     block_indices = kwargs.get("block_indices")
@@ -93,7 +94,8 @@ def attention_forward(
 def plan_attention(
     heads: Heads, sizes: tuple[int, int, int], dtype: torch.dtype, mask: Any, kwargs: dict[str, Any]
 ) -> Problem | None:
-    """What `attention_forward` would run for this batch, queries and keys, if it is that simple."""
+    """The problem that `attention_forward` would run at these sizes, or None if the call needs more
+    than that."""
     if not _PLANNED.issuperset(kwargs):
         return None
     module, counts, dim, scaling, softcap, backend, *_ = heads
@@ -134,7 +136,7 @@ def _options(
 
 
 def _with_one_batch_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Learned queries come with a batch of one."""
+    """Expands q, k and v to one batch size. Learned queries come with a batch of one."""
     of_q, of_k = q.shape, k.shape
     if len(of_q) != 4 or len(of_k) != 4:
         raise ValueError(f"q and k must be (B,H,L,D), not {tuple(of_q)} and {tuple(of_k)}")
@@ -147,7 +149,8 @@ def _with_one_batch_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
 def _attend_through_weights(
     module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, row_sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Where gradients are recorded, they pass through the weights, as attribution needs."""
+    """Attends by way of explicit weights, so that gradients pass through them, as attribution
+    needs."""
     options = with_bool_mask(options, q, k)
     come_before_sinks = type(module).__name__ in _WEIGHTS_COME_BEFORE_SINKS
     if come_before_sinks:
@@ -164,5 +167,5 @@ def _attend_through_weights(
 
 
 def _sink_rescale(row_sinks: Tensor, lse: Tensor) -> Tensor:
-    """What is left to the keys when each query has a sink of its own, given as (B,H,L,1)."""
+    """The share of each row's weight that its sink, given as (B,H,L,1), leaves to the keys."""
     return torch.sigmoid(lse[..., None] - row_sinks)

@@ -33,7 +33,7 @@ def pays_off(queries: int, keys: int, device: torch.device) -> bool:
 def from_function(
     function: Callable[..., Any], batch: int, queries: int, keys: int, device: torch.device
 ) -> Cells | None:
-    """None for a function that is better left to transformers."""
+    """The cells of a mask function, or None for one that is better left to transformers."""
     try:
         traced = tracing.trace(function, device)
     except (TypeError, ValueError):
@@ -43,7 +43,7 @@ def from_function(
 
 
 def from_block_mask(mask: Any, q: Tensor, queries: int, keys: int) -> Cells:
-    """torch's `BlockMask`, for the batch, heads and device of `q`."""
+    """The cells of torch's `BlockMask`, for the batch, heads and device of `q`."""
     sizes = Problem(q, q, q, batch=q.shape[0], max_q=queries, max_k=keys)
     found = block_masks.added_to(sizes, "attention_mask", mask)
     if found.mask_cells is None or found.mask_bits is None:
@@ -52,7 +52,8 @@ def from_block_mask(mask: Any, q: Tensor, queries: int, keys: int) -> Cells:
 
 
 def from_selected_blocks(selected: Tensor, block_size: int, visible_keys: Tensor) -> Cells:
-    """`selected` is bool (B,H,L,blocks), for blocks of whole words. `visible_keys` is (B,S)."""
+    """The cells of `selected`, bool (B,H,L,blocks) for blocks of whole words, less the keys that
+    `visible_keys` (B,S) hides."""
     key_words = _packed(_in_cells(visible_keys, 1))
     first_keys = torch.arange(key_words.shape[1] * 2, device=selected.device) * WORD
     blocks = (first_keys // block_size).clamp(max=selected.shape[3] - 1)
@@ -64,7 +65,8 @@ def from_selected_blocks(selected: Tensor, block_size: int, visible_keys: Tensor
 
 
 def within_sequences(mask: Cells, of_queries: Tensor, of_keys: Tensor) -> Cells:
-    """Also hides keys of other sequences. The numbers are (B,L) and (B,S), and never fall."""
+    """The mask with the keys of other sequences hidden too. The sequence numbers are (B,L) and
+    (B,S), and never fall."""
     rows, columns = _in_cells(of_queries, 1), _in_cells(of_keys, 1)
     first_row, last_row = rows[:, :, None, 0], rows[:, :, None, -1]
     first_column, last_column = columns[:, None, :, 0], columns[:, None, :, -1]
@@ -95,7 +97,7 @@ def _in_cells(tensor: Tensor, axis: int) -> Tensor:
 
 
 def _packed(flags: Tensor) -> Tensor:
-    """The last axis of `SIDE` flags, as two words."""
+    """Packs a last axis of `SIDE` flags into two words."""
     bits = flags.unflatten(-1, (-1, 8)) * bit_values(flags.device)
     return bits.sum(-1, dtype=torch.uint8).contiguous().view(torch.int32)
 

@@ -20,7 +20,8 @@ from fastattn.host.changes import Change, lock
 
 
 def install(change: Change, watch: Callable[[Any], None]) -> None:
-    """`watch` is told of each config that asks for one of our implementations."""
+    """Wraps the methods. `watch` is told of each config that asks for one of our
+    implementations."""
 
     def is_ours(model: Any) -> bool:
         return _transformers.implementation(model.config) in backend_of
@@ -71,7 +72,8 @@ def install(change: Change, watch: Callable[[Any], None]) -> None:
 
 
 def _restore_mask(model_kwargs: dict[str, Any], settings: Any, batch: int) -> None:
-    """`generate` drops a mask of ones, and position ids that fall would then pack the prompt."""
+    """Puts back the mask of ones that `generate` drops. Without it, position ids that fall would
+    pack the prompt."""
     positions, length = (
         model_kwargs.get("position_ids"),
         _transformers.dropped_mask_length(settings),
@@ -84,7 +86,7 @@ def _restore_mask(model_kwargs: dict[str, Any], settings: Any, batch: int) -> No
 
 
 def _implementation_for(model: Any, name: str, change: Change) -> str | None:
-    """What a model that is asked to use `name` gets."""
+    """The implementation that a model gets when it asks for `name`: "eager" if it cannot switch."""
     model_classes.wrap_classes_in(model, change)
     tables = [
         table
@@ -123,5 +125,5 @@ def _layer_class(eager: Any, sdpa: Any) -> Any:
 
 
 def new_layer(eager: Any, sdpa: Any) -> Any:
-    """Models that release 0.2.0 pickled refer to this function."""
+    """Unpickles an attention layer of release 0.2.0, whose files name this function."""
     return object.__new__(_layer_class(eager, sdpa))

@@ -1,4 +1,4 @@
-"""A mask that is a description to our kernels and an ordinary tensor to everyone else."""
+"""A mask that our kernels read as a description, and all other code as an ordinary tensor."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -147,14 +147,16 @@ def writes_in_place(operator: Any) -> bool:
 
 
 def may_have_changed(mask: LazyMask) -> bool:
-    """A function, since torch.compile follows no methods of a tensor subclass."""
+    """Whether the real tensor may have been written to. Not a method, since torch.compile follows
+    none of a tensor subclass."""
     if mask.built is None:
         return False
     return torch.compiler.is_compiling() or mask.is_inference() or _torch.tensor_version(mask) > 0
 
 
 def once(mask: Tensor | None, name: Hashable, source: Any, find: Callable[[], T]) -> T:
-    """The layers of a model share their mask, so it keeps what they would each find in `source`."""
+    """Caches `find()` on the mask for as long as `source` is the same object, so that all layers
+    share the result."""
     if torch.compiler.is_compiling() or not isinstance(mask, LazyMask):
         return find()
     if name not in mask.findings or mask.findings[name][0] is not source:

@@ -34,7 +34,8 @@ def build_mask(
     device: torch.device | str = "cpu",
     **hints: Any,
 ) -> Tensor:
-    """The mask interface. It never gives None, which would leave the rule to a layer's hints."""
+    """Builds a mask for transformers' mask interface. It never gives None, which would leave the
+    rule to a layer's hints."""
     window = _window_of(mask_function, hints)
     # Only the makers of two-sided masks pass this hint at all.
     is_causal = "allow_is_bidirectional_skip" not in hints if window is None else window[1] == 0
@@ -85,7 +86,8 @@ def _block_mask(
     kv_offset: int,
     device: torch.device | str,
 ) -> Cells | None:
-    """The function with its padding and offsets, or None where a bool mask serves better."""
+    """The cells of the function with its padding and offsets, or None where a bool mask serves
+    better."""
     batch, _, queries, keys = shape
     if not block_masks.pays_off(queries, keys, torch.device(device)):
         return None
@@ -99,7 +101,7 @@ def _block_mask(
 
 
 def _window_of(mask_function: Callable[..., Any], hints: dict[str, Any]) -> Window | None:
-    """The window that is all there is to `mask_function`, or None."""
+    """The window that `mask_function` amounts to, or None if it is more than a window."""
     if mask_function is masking_utils.causal_mask_function:
         return None, 0
     if mask_function is masking_utils.bidirectional_mask_function:
@@ -125,7 +127,8 @@ def _visible_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int)
 
 
 def options_of_mask(mask: Any, q: Tensor, k: Tensor) -> Options:
-    """Their `mask` is a tensor or `Cells`."""
+    """The attention options that mean what transformers' mask does. Their "mask" is a tensor or
+    `Cells`."""
     queries, keys = q.shape[2], k.shape[2]
     if not isinstance(mask, Tensor):
         if is_block_mask(mask):
@@ -152,7 +155,8 @@ def options_of_mask(mask: Any, q: Tensor, k: Tensor) -> Options:
 
 
 def options_of_hints(module: Any, queries: int, kwargs: dict[str, Any]) -> Options:
-    """For a layer that was given no mask at all, as when it is called without its model.
+    """The attention options of a layer that was given no mask, as when it is called without its
+    model.
 
     `sdpa` then reads `is_causal`, and aligns it top-left, except that a single query sees every
     key. Neither it nor `eager` reads any other hint, such as `sliding_window`.
@@ -166,7 +170,8 @@ def options_of_hints(module: Any, queries: int, kwargs: dict[str, Any]) -> Optio
 
 @_torch.constant_when_compiled
 def _has_tested_hints(source_file: str) -> bool:
-    """In a file whose models cannot run on `sdpa`, some layers' `is_causal` is wrong."""
+    """Whether this file's `is_causal` hints can be trusted. Where no model runs on `sdpa`, some are
+    wrong."""
     if source_file not in _TESTED:
         defined = getattr(sys.modules.get(source_file), "__dict__", {}).values()
         models = [c for c in defined if isinstance(c, type) and issubclass(c, PreTrainedModel)]
@@ -176,11 +181,11 @@ def _has_tested_hints(source_file: str) -> bool:
 
 
 def hide(options: Options, visible: Tensor, q: Tensor, k: Tensor) -> None:
-    """Also hide whatever is not `visible`."""
+    """Narrows the mask in `options` to what is also `visible`."""
     options |= with_bool_mask(options, q, k)
     options["mask"] = visible & options["mask"].bool() if "mask" in options else visible
 
 
 def as_rank_4(tensor: Tensor) -> Tensor:
-    """Broadcast from the right, as adding it to the scores would."""
+    """Adds leading axes up to rank 4, as broadcasting against the scores would."""
     return tensor if tensor.dim() >= 4 else tensor[(None,) * (4 - tensor.dim())]

@@ -28,7 +28,7 @@ def withheld_argument(kwargs: dict[str, Any], name: str) -> Any:
 
 
 def wrap_classes_in(model: torch.nn.Module, change: Change) -> None:
-    """The model may have no layers yet."""
+    """Wraps the classes of the model's Python modules. The model may have no layers yet."""
     for cls in type(model).__mro__:
         wrap_classes_of(cls.__module__, change)
     # accelerate's hooks (`device_map`) hold on to the method as it was when the model was loaded.
@@ -58,7 +58,7 @@ def wrap_classes_of(module_name: str, change: Change) -> None:
 
 
 def _withheld(forward: Any) -> dict[str, int]:
-    """The names of the arguments, with their positions."""
+    """The arguments that this `forward` does not pass on to attention, with their positions."""
     code = getattr(inspect.unwrap(forward), "__code__", None)
     if code is None or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
         return {}

@@ -33,7 +33,8 @@ _BAD_OFFSETS = (
 def find_sequences(
     module: Any, mask: Tensor | None, options: Options, q: Tensor, k: Tensor, kwargs: dict[str, Any]
 ) -> SequenceIds | None:
-    """None if the call is not packed. A traced call, which cannot branch, always may be."""
+    """The sequences of a packed call, or None. A traced call cannot branch on values, so it counts
+    as packed whenever it may be."""
     if (unpadded := kwargs.get("fastattn_unpadded")) is not None:
         unpadded.reached.add(module)
         return unpadded.sequences
@@ -68,7 +69,8 @@ def given_offsets(kwargs: dict[str, Any]) -> Packing:
 
 
 def _reads_the_text(module: Any) -> bool:
-    """A collator's offsets reach the image and audio layers too, whose sizes may happen to fit."""
+    """Whether a layer attends over the text. A collator's offsets reach image and audio layers too,
+    whose sizes may happen to fit."""
     config = getattr(module, "config", None)
     if any(hasattr(config, key) for key in ("patch_size", "num_mel_bins", "conv_dim")):
         return False
@@ -114,7 +116,7 @@ def _numbers(offsets: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _real_keys(mask: Tensor | None, k: Tensor) -> Tensor:
-    """(B,S). Padding is what no query sees."""
+    """Which keys are not padding, as (B,S). Padding is what no query sees."""
     batch, _, keys, _ = k.shape
     if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.shape[3] != keys:
         return torch.ones(batch, keys, dtype=torch.bool, device=k.device)
@@ -126,7 +128,7 @@ def _real_keys(mask: Tensor | None, k: Tensor) -> Tensor:
 
 
 def _own_keys(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
-    """(B,L): where each query stands among the keys."""
+    """The index of each query's own key, as (B,L)."""
     first: Any = k.shape[2] - q.shape[2]
     if isinstance(mask, LazyMask):
         first = tensors_of(mask)[1][:, None].to(q.device)
@@ -137,7 +139,8 @@ def _own_keys(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor:
 def _from_positions(
     positions: Tensor, mask: Tensor | None, q: Tensor, k: Tensor
 ) -> SequenceIds | None:
-    """transformers' boundaries, at every step other than 1, in the rows whose positions fall.
+    """The sequences in the rows whose positions fall. As in transformers, every step other than 1
+    is a boundary.
 
     Positions that only skip or repeat, as those of image tokens do, are one sequence.
     """
@@ -159,7 +162,7 @@ def _from_positions(
 
 
 def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) -> Tensor:
-    """What the cache held belongs to the row's first sequence."""
+    """The sequence number of each key. What the cache held belongs to the row's first sequence."""
     query_index = torch.arange(k.shape[2], device=k.device).expand(k.shape[0], -1)
     if isinstance(mask, LazyMask):
         query_index = query_index - tensors_of(mask)[1][:, None].to(k.device)
@@ -169,7 +172,8 @@ def _numbers_of_cached_keys(of_queries: Tensor, mask: Tensor | None, k: Tensor) 
 def hide_other_sequences(
     options: Options, mask: Tensor | None, sequences: SequenceIds, q: Tensor, k: Tensor
 ) -> None:
-    """For calls whose other masks and biases span whole rows. The layers share `mask`'s result."""
+    """Masks the keys of other sequences, for calls whose masks or biases span whole rows. The
+    result is cached on `mask`."""
 
     def combined() -> Tensor | Cells:
         of_queries, of_keys, _ = sequences
@@ -189,7 +193,7 @@ def can_pack(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:
 def attend_packed(
     module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, packing: Packing
 ) -> Tensor:
-    """(B,L,H,Dv), with no mask built."""
+    """Runs the packed kernels, with no mask built. Gives (B,L,H,Dv)."""
     batch, _, length, _ = q.shape
     if batch != 1:
         q, k, v = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in (q, k, v))
@@ -201,7 +205,7 @@ def attend_packed(
 def attend_continuous_batch(
     module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, kwargs: dict[str, Any]
 ) -> Tensor:
-    """A step of `generate_batch`: one packed row, which may end in filler."""
+    """Runs a step of `generate_batch`: one packed row, which may end in filler."""
     width = kwargs.get("sliding_window")  # there transformers applies it, whatever the kernel
     options = options | {"window": (width - 1 if isinstance(width, int) and width else None, 0)}
     packing: Any = given_offsets(kwargs)

@@ -14,7 +14,7 @@ from fastattn.host.on_torch import Options
 
 
 def keep_keys(options: Options, indices: Tensor, q: Tensor, k: Tensor) -> None:
-    """`indices` lists each query's keys, as (B,L,n) or (B,H,L,n)."""
+    """Hides all keys but those that `indices` lists for each query, as (B,L,n) or (B,H,L,n)."""
     selected = _selected(indices, k.shape[2])
     if (bias := options.get("bias")) is None:
         hide(options, selected, q, k)
@@ -23,7 +23,7 @@ def keep_keys(options: Options, indices: Tensor, q: Tensor, k: Tensor) -> None:
 
 
 def keep_blocks(options: Options, module: Any, indices: Tensor, q: Tensor, k: Tensor) -> None:
-    """`indices` lists each query's blocks of keys, for each group of heads."""
+    """Hides all blocks of keys but those that `indices` lists for each query and group of heads."""
     size = getattr(getattr(module, "indexer", None), "block_size", None)
     if size is None:
         raise NotImplementedError(

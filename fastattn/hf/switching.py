@@ -97,7 +97,7 @@ def _configs_in(model: Any) -> list[Any]:
 
 
 def _copied_configs(model: Any) -> list[Any]:
-    """A layer that was deep-copied has a config of its own, which transformers does not switch."""
+    """The configs of layers that were deep-copied, which transformers does not switch."""
     configs = [vars(module).get("config") for module in model.modules() if _uses_interface(module)]
     own = {id(inner) for each in transformers_models(model) for inner in _configs(each.config)}
     return [x for x in configs if type(x) is type(model.config) and id(x) not in own]
@@ -111,7 +111,8 @@ def _configs(config: Any) -> Iterator[Any]:
 
 
 def _attention_layers(module: Module, path: str) -> Iterator[tuple[str, Module]]:
-    """transformers marks them in no way, but names them all alike. torch's own are left out."""
+    """The attention layers other than torch's own, with their paths. transformers marks them only
+    by their names."""
     if type(module).__name__.endswith("Attention") or _uses_interface(module):
         if not any(isinstance(inner, torch.nn.MultiheadAttention) for inner in module.modules()):
             yield path, module

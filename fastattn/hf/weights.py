@@ -18,7 +18,7 @@ def are_wanted(module: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def are_collected() -> bool:
-    """Most models take the weights from their layers through hooks."""
+    """Whether transformers' hooks are collecting the weights, which is how most models get them."""
     # A compiled region can read the collector only if it was set in a compiled region too.
     if is_dynamo_compiling() and not active_collector.compiling:
         return False
@@ -27,7 +27,8 @@ def are_collected() -> bool:
 
 
 def _was_asked(module: Any) -> bool:
-    """For a layer that takes `output_attentions`, and passes on neither it nor other keywords."""
+    """Whether the calling `forward` got `output_attentions`, for a layer that passes on no
+    keywords."""
     if is_dynamo_compiling() or not _takes_the_argument(module.__class__):
         return False
     frame = inspect.currentframe()

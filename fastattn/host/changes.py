@@ -59,7 +59,8 @@ class Change:
         self._undo.callback(function, *arguments)
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        """If another library replaces `value` in its turn, the undo leaves theirs in place."""
+        """Sets an attribute until the undo. If another library has replaced it by then, theirs
+        stays."""
         before = vars(owner).get(name, _ABSENT)
 
         def undo() -> None:
@@ -75,7 +76,7 @@ class Change:
             self.on_undo(table.pop, key, None)
 
     def aten_library(self) -> torch.library.Library:
-        """For kernels of torch's own operators."""
+        """A library for kernels of torch's own operators, which the undo destroys."""
         library, self._has_kernels = torch.library.Library("aten", "IMPL"), True
         self.on_undo(_torch.destroy_library, library)
         return library

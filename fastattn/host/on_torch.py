@@ -23,7 +23,7 @@ _WIDEST_GROUPED_HEAD = 256
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, work: handover.Work) -> Tensor:
-    """Through `scaled_dot_product_attention`."""
+    """Runs the call through torch's `scaled_dot_product_attention`."""
     mask = None if work in ("dense", "causal") else _visible(q, k, options)
     if (bias := options.get("bias")) is not None:
         mask = torch_masks.merged(mask, bias.to(q.dtype))
@@ -60,7 +60,7 @@ def attend_with_weights(
 
 
 def with_bool_mask(options: Options, q: Tensor, k: Tensor) -> Options:
-    """For the ways of attending that take no block mask."""
+    """The options with any block mask made dense, for the paths that take none."""
     if not isinstance(options.get("mask"), Cells):
         return options
     return options | {"mask": dense_cells.as_bool(options["mask"], q.shape[2], k.shape[2])}

@@ -1,4 +1,5 @@
-"""The one way from a host to a kernel. It decides the precision, whose call it is, and the report.
+"""The one route from a host to a kernel. It decides the precision, whether the call is ours or
+torch's, and what is reported.
 
 An adapter translates its host's arguments into the options of `fastattn.attention` and calls
 `attend`. One that sits under a function of torch's calls `divert`.
@@ -140,7 +141,8 @@ def why_not_switched(here: Scope | None, may_drop: bool = False) -> str | None:
 
 
 def precision(module: Any, tensors: Iterable[Any], is_converted: bool = True) -> str | None:
-    """That of a module's call on these tensors: the one from `patch`, or else from `enable`."""
+    """The precision of a module's call on these tensors: the one from `patch`, or else from
+    `enable`."""
     asked = marks.precision_of(module)
     if is_converted and not asked:
         asked = enabled_precision(None if is_compiling() else scope.current())
@@ -148,14 +150,15 @@ def precision(module: Any, tensors: Iterable[Any], is_converted: bool = True) ->
 
 
 def enabled_precision(here: Scope | None) -> str | None:
-    """That of `enable`, or in a checkpoint, what it was when the checkpoint began."""
+    """The precision of `enable`, or in a checkpoint, what that was when the checkpoint began."""
     return (
         here.checkpoint.enabled_precision if here and here.checkpoint else scope.enabled_precision
     )
 
 
 def usable(asked: str | None, tensors: Iterable[Any]) -> str | None:
-    """int8 has no backward pass, so a call that is part of training takes the default."""
+    """The precision that this call can use. int8 has no backward pass, so training takes the
+    default."""
     if asked != "int8":
         return asked
     if is_grad_enabled():

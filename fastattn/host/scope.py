@@ -59,7 +59,8 @@ class Scope:
 
 
 def current() -> Scope | None:
-    """A backward pass sees no scope from outside it: it replays calls that may have had none."""
+    """The innermost open scope. A backward pass sees none from outside it, since it replays calls
+    that may have had none."""
     found = _innermost.get()
     if found is not None and not found.is_open:
         found = _first_open(found)
@@ -67,7 +68,7 @@ def current() -> Scope | None:
 
 
 def open_scopes() -> list[Scope]:
-    """Those of this thread or task, from the innermost."""
+    """The open scopes of this thread or task, from the innermost."""
     found, scope = [], _innermost.get()
     while (scope := _first_open(scope)) is not None:
         found.append(scope)

@@ -17,7 +17,7 @@ Recipe = type | Callable[[Any], dict[str, Any]]
 
 
 def add(module: Any, recipe: Recipe) -> None:
-    """Does nothing if the module has this recipe already."""
+    """Gives the module's class one more recipe, unless it has that already."""
     kind = class_of(module)
     if recipe not in recipes_of(kind):
         set_class(module, subclass(original_of(kind), (*recipes_of(kind), recipe)))
@@ -64,7 +64,7 @@ def set_class(module: Any, kind: type) -> None:
 
 @functools.cache
 def subclass(original: Any, recipes: tuple[Recipe, ...]) -> Any:
-    """`original` under these recipes, of which the last is the outermost."""
+    """The subclass of `original` with these recipes, of which the last is the outermost."""
     if not recipes:
         return original
     base, recipe = subclass(original, recipes[:-1]), recipes[-1]
@@ -86,14 +86,16 @@ def subclass(original: Any, recipes: tuple[Recipe, ...]) -> Any:
 
 
 def new_instance(make: Any, arguments: list[Any], recipes: tuple[Recipe, ...]) -> Any:
-    """Pickled models refer to this function, so it must keep its name and place."""
+    """Unpickles a module with its recipes. Pickles name this function, so it must keep its name and
+    place."""
     module = make(*arguments)
     module.__class__ = subclass(module.__class__, recipes)
     return module
 
 
 def _until_removed(recipe: Recipe, method: Any, inherited: Any) -> Any:
-    """A hook may keep a bound method out of our reach, and call it after `remove`."""
+    """Wraps `method` to fall back to `inherited` after `remove`, since a hook may keep the bound
+    method."""
 
     @functools.wraps(inherited)  # Trainer and `generate` read the signature.
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -80,7 +80,7 @@ class Transformer(EncoderDecoder):
         return scheduler.stream(self, source, self.stream_settings(**options), place=0)
 
     def generation_settings(self, task: str | None = None, **options: Any) -> GenerationConfig:
-        """What `generate` would use. A task's own prefix chooses that task."""
+        """The settings that `generate` would use. A task's own prefix chooses that task."""
         if task is None and isinstance(prefix := options.get("prefix"), str) and prefix.strip():
             named = (name for name, t in self.tasks.items() if t.prefix.strip() == prefix.strip())
             task = next(named, None)
@@ -92,7 +92,7 @@ class Transformer(EncoderDecoder):
         return self.tasks[task].updated(**options)
 
     def n_best_settings(self, n: int, **options: Any) -> GenerationConfig:
-        """What `n_best` would use: the stored beams, or `n` if that is more."""
+        """The settings that `n_best` would use: the stored beams, or `n` if that is more."""
         checks.integer("the number of best outputs", n, 1, MAX_BEAMS)
         beams = max(n, self.generation_settings(**options).beams)
         if options.get("sample") or options.keys() & {"temperature", "top_k", "top_p"}:
@@ -105,7 +105,7 @@ class Transformer(EncoderDecoder):
         return self.generation_settings(**options)
 
     def stream_settings(self, **options: Any) -> GenerationConfig:
-        """What `stream` would use: a stored beam search gives way to greedy search."""
+        """The settings that `stream` would use: a stored beam search gives way to greedy search."""
         settings = self.generation_settings(**options)
         if options.get("beams", 1) > 1:
             raise ValueError("beam search cannot stream, since a later step may change any token")

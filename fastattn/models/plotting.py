@@ -72,7 +72,7 @@ def attention_maps(
 def draw(
     maps: AttentionMaps, layers: Sequence[int] | None = None, heads: Sequence[int] | None = None
 ) -> "Figure":
-    """A row of maps for each layer and a column for each head. Both count from 1."""
+    """Draws a row of maps for each layer and a column for each head. Both count from 1."""
     with extra.required():
         from matplotlib.figure import Figure
     layers = _chosen("layer", layers, maps.weights.shape[0])

@@ -32,7 +32,8 @@ def score(
     metric: str = "bleu",
     tokenize: str | None = None,
 ) -> Scores:
-    """`tokenize` names BLEU's tokeniser. By default, the script of the references chooses it."""
+    """Scores a corpus. `tokenize` names BLEU's tokeniser, which by default follows the script of
+    the references."""
     check_choice("metric", metric, METRICS)
     if tokenize is not None:
         check_choice("tokenize", tokenize, TOKENIZERS)
@@ -111,7 +112,8 @@ def _rouge(hypotheses: Sequence[str], references: Sequence[str]) -> Scores:
 
 
 def _longest_common_subsequence(first: list[str], second: list[str]) -> int:
-    """Its length, by the bit-parallel algorithm: one integer holds a row of the usual table.
+    """The length of the longest common subsequence, by the bit-parallel algorithm: one integer
+    holds a row of the usual table.
 
     The library keeps the whole table in lists, which takes gigabytes for a line of 15,000 words.
     """
@@ -126,7 +128,8 @@ def _longest_common_subsequence(first: list[str], second: list[str]) -> int:
 
 
 class _WordsOfAnyScript:
-    """The library's own tokenizer drops every letter outside ASCII. On ASCII, this equals it."""
+    """A ROUGE tokenizer for any script. The library's own drops every letter outside ASCII, and on
+    ASCII the two agree."""
 
     def __init__(self) -> None:
         with extra.required():

@@ -56,7 +56,7 @@ class Vocabulary:
         return self._tokenizer.token_to_id(token) if token else model.get("unk_id")
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Always a single line."""
+        """The text of these ids, always as a single line."""
         return _LINE_BREAKS.sub(" ", self._tokenizer.decode(list(ids))).strip()
 
     def label(self, token: int) -> str:
@@ -68,7 +68,7 @@ class Vocabulary:
 
 
 def learn(sources: Sequence[str], targets: Sequence[str], size: int) -> tuple[str, int]:
-    """Byte-pair encoding over bytes, so that no text is unknown.
+    """Learns a byte-pair encoding over bytes, so that no text is unknown.
 
     Returns its description, and the number of tokens that the targets use. Those get the lowest
     ids, which lets the output layer leave the others out.

@@ -116,7 +116,7 @@ class ScoreBlock:
         return part if part.dtype in (dtype, torch.bool) else part.to(dtype)
 
     def add(self, name: str, total: Tensor, part: Tensor) -> None:
-        """The transpose of `take`."""
+        """Adds this block's `part` into `total`: the transpose of `take`."""
         if self._is_scattered(name):
             pages, slots, inside = self._tokens(_AXES[name][2])
             heads = self._ranges[_AXES[name][1]]
@@ -262,7 +262,7 @@ def _cuts(sequences: SequenceSizes) -> Iterator[tuple[Group, range, range, Keys]
     hides_keys = min(p.left, p.right) < UNBOUNDED or sequences.cells is not None
 
     def elements(rows: int, keys: int) -> int:
-        """Those of one key head of one sequence."""
+        """The elements of one key head of one sequence."""
         return max(1, share * rows * (keys + width) + keys * width)
 
     @functools.cache

@@ -37,7 +37,7 @@ class Backward(NamedTuple):
 
 class Forward:
     def __init__(self, block: ScoreBlock, names: Collection[str] = ()) -> None:
-        """Told the `names` that `gradients` will get, it runs a score function only once."""
+        """Given the `names` that `gradients` will get, a score function runs only once."""
         self.block, self._names = block, names
         self._pullback: Callable[[Tensor], tuple[Tensor, ...]] | None = None
         p = self.problem = block.problem
@@ -251,7 +251,8 @@ class Forward:
         return found.outputs["d_score"].expand_as(d_logits), *d_floats
 
     def _without_hidden(self, d_logits: Tensor, d_products: Tensor, *others: Tensor) -> Any:
-        """As in a program: an infinite slope at a hidden score must not give NaN."""
+        """Zeroes the gradient of hidden scores, as a program does, so that an infinite slope there
+        gives no NaN."""
         if d_products.is_cpu and not eager.is_traced() and d_products.sum().isfinite():
             return d_products, *others
         return torch.where(d_logits == 0, 0, d_products), *others
@@ -264,7 +265,7 @@ class Forward:
         return tuple(torch.zeros_like(source) if x is None else x for x, source in pairs)
 
     def _along(self, t_products: Tensor | None, t: Tensors) -> Tensor:
-        """The score function's tangent. Its backward pass is linear, and this is the transpose."""
+        """The score function's tangent, as the transpose of its backward pass, which is linear."""
         sources, ones = self._sources(t), torch.ones_like(self._capped)
         transposed = torch.func.vjp(lambda d: self._gradients_at(d, *sources), ones)[1]
         (found,) = transposed(self._directions(t_products, t, t))

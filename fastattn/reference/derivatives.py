@@ -26,7 +26,7 @@ def tangents(problem: Problem, given: Tensors) -> tuple[Tensor, Tensor]:
 
 
 def first(problem: Problem, upstream: Tensors, names: list[str]) -> Tensors:
-    """What a backward pass gives for `names`. `upstream` is as for `Forward.backward`."""
+    """The first-order gradients of `names`. `upstream` is as for `Forward.backward`."""
     given = _with_column_axis(upstream)
 
     def compute(block: ScoreBlock) -> Tensors:

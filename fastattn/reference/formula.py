@@ -46,7 +46,8 @@ def scores(problem: Problem, dtype: torch.dtype, rows: slice = ALL_ROWS) -> Tens
 def score_function(
     p: Problem, products: Tensor, at: Points, first: Tensor | int, traced: Trace | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """Its results, and the scores at which it met each fault. `traced` may give `trace_of(p)`."""
+    """Applies the score function. Also gives the scores at which it met each fault. `traced` may
+    supply `trace_of(p)`."""
     assert p.score_program is not None
     if not is_recipe(p.score_program):
         found = run_program(p, program.forward_part(p.score_program), at, first, score=products)
@@ -63,7 +64,7 @@ def score_function(
 def checked_logits(
     p: Problem, scored: Tensor, faults: list[Tensor], rows: slice = ALL_ROWS
 ) -> Tensor:
-    """Raises if the score function met a fault at a score that is visible."""
+    """As `logits`, but raises if the score function met a fault at a visible score."""
     result = logits(p, scored, rows)
     met = [fault for fault in faults if evaluation.is_met(fault)]
     evaluation.refuse_faults("score_mod", met, lambda: result != -math.inf)
@@ -71,7 +72,7 @@ def checked_logits(
 
 
 def trace_of(p: Problem) -> Trace:
-    """Of a score function that has no program."""
+    """Rebuilds the trace of a score function that has no program."""
     assert p.score_program is not None
     return tables.to_trace(recipes.parse(p.score_program), _tables_of(p))
 
@@ -87,7 +88,8 @@ def run_program(
 
 
 def refuse_own_gradient(p: Problem, what: str) -> None:
-    """For what differentiates a program's instructions, and so would miss such a gradient."""
+    """Raises for a score function with a custom gradient, which differentiating its instructions
+    would miss."""
     text = p.score_program
     if text is not None and ("own_gradient" in text or "with_slope" in text):
         raise NotImplementedError(f"{what} cannot follow a score_mod that sets its own gradient")
@@ -155,7 +157,8 @@ def softmax(problem: Problem, logits: Tensor) -> Softmax:
 
 
 def with_sink_column(problem: Problem, logits: Tensor) -> Tensor:
-    """All that the denominator sums over. It has at least one column."""
+    """The logits with the sinks as one more column: all that the denominator sums over. There is at
+    least one column."""
     if problem.sinks is not None:
         sinks = problem.sinks.to(logits.dtype)[:, None, None]
         return torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], -1)

@@ -65,17 +65,18 @@ class SequenceSizes:
 
     @functools.cached_property
     def cells(self) -> Tensor | None:
-        """Those of the block mask on the CPU, if there is one and they can be read."""
+        """The block mask's cells on the CPU, if there is one and they can be read."""
         return None if self.problem.mask_cells is None else _read(self.problem.mask_cells)
 
     @functools.cached_property
     def trace(self) -> Trace | None:
-        """That of the score function, if it has no program."""
+        """The score function's trace, if it has no program."""
         text = self.problem.score_program
         return formula.trace_of(self.problem) if text and is_recipe(text) else None
 
     def groups(self, most_members: Callable[[int, int], int]) -> Iterator[Group]:
-        """Every sequence once. `most_members(queries, keys)` limits a group of that padded size."""
+        """Puts each sequence in one group. `most_members(queries, keys)` limits a group of that
+        padded size."""
         if self._sizes is None:
             yield from self._groups_of_full_size(most_members)
             return
@@ -137,7 +138,8 @@ def _group(sizes: list[_Sizes], members: list[int], queries: int, keys: int) -> 
 
 
 def _read(table: Tensor) -> Tensor | None:
-    """The values, unless vmap varies them or a tracer or CUDA graph would take them as fixed."""
+    """A CPU copy of the values. None if vmap varies them, or a tracer or CUDA graph would take them
+    as fixed."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.dispatch_modes():
         return None
     values = torch.func.debug_unwrap(table)

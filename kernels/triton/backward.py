@@ -30,7 +30,7 @@ _WIDEST_WITH_ATOMICS = 128
 
 
 class _BackwardInputs(NamedTuple):
-    """What the main kernels share."""
+    """The inputs that the main backward kernels share."""
 
     call: KernelLaunch
     scanned: Scan
@@ -105,7 +105,7 @@ def _may_use_atomics(p: Problem) -> bool:
 def _prepare(
     call: KernelLaunch, result: Result, d_out: Tensor, d_lse: Tensor | None, wants_sinks: bool
 ) -> tuple[_BackwardInputs, Tensor | None]:
-    """Also gives the sinks' gradient."""
+    """Launches `prepare_kernel`. Gives the main kernels' inputs, and the sinks' gradient."""
     assert result.stats is not None
     p, scanned, rows = call.problem, scan(call, result.tiles), call.plan.copy_rows
     # A descriptor cannot repeat rows, as the gradient of a sum does.
@@ -159,7 +159,8 @@ def _hold_keys(
     wants_table: bool,
     table_sums: TableSums | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """dK, dV, and the relative bias's gradient from beyond its radius."""
+    """Launches the keys kernel. Gives dK, dV, and the relative bias's gradient from beyond its
+    radius."""
     call, bits = prepared.call, prepared.scanned.bits
     p, operands = call.problem, call.operands
     shape = call.tiles("keys" if query_sums is None else "backward")

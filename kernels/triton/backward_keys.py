@@ -50,7 +50,7 @@ def keys_kernel(
     section: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """Its tiles are keys by queries.
+    """Gives dK and dV for a tile of keys. Its tiles of scores are keys by queries.
 
     It also sums the scores' gradients by key, and on either side of the relative bias's radius.
     Full and partial tiles each have their own of those sums. And it adds to the gradient of a

@@ -35,7 +35,7 @@ def queries_kernel(
     section: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """It also sums the scores' gradients by query."""
+    """Gives dQ for a tile of queries, and can also sum the scores' gradients by query."""
     tiles = tl.cdiv(p.max_q, c.held)
     b, h, rank = place_program(p.heads, tiles, section)
     tile = tiles - 1 - rank

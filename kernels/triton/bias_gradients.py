@@ -78,7 +78,8 @@ def dense_bias_kernel(
     splits: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """The bias has `batches` and `heads`. Those that share it are dealt out to `splits` parts."""
+    """Gives one square of the gradient of a bias with `batches` and `heads`. The sequences and
+    heads that share it are divided among `splits` parts."""
     across, down = tl.cdiv(p.max_k, c.held), tl.cdiv(p.max_q, c.held)
     program = tl.program_id(0)
     key, program = program % across * c.held, program // across
@@ -113,7 +114,8 @@ def relative_bias_kernel(
     diagonals: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """A program walks down one diagonal of tiles, on all of which the distances lie alike."""
+    """Sums the relative bias's gradient within its radius. A program walks down one diagonal of
+    tiles, in all of which the distances lie alike."""
     side: tl.constexpr = c.held
     head = tl.program_id(0) // diagonals
     b, h = head // p.heads, head % p.heads
@@ -154,7 +156,8 @@ def dense_bias(call: KernelLaunch, bias: Tensor, scanned: Scan, d_out: View, sav
 def relative_bias(
     call: KernelLaunch, far_sums: Tensor, scanned: Scan, d_out: View, saved: View
 ) -> Tensor:
-    """`far_sums`, (B,H,tiles,2), has the gradient from beyond the radius on either side."""
+    """The relative bias's gradient. `far_sums`, (B,H,tiles,2), has the part from beyond the radius
+    on either side."""
     p, shape, radius = call.problem, call.tiles("bias"), call.operands.radius
     diagonals = ceil_div(2 * radius, shape.held) + 2
     near_sums = far_sums.new_zeros((2, p.batch, p.heads, 2 * radius + 1))

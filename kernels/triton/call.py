@@ -20,7 +20,8 @@ _new: Any = tuple.__new__  # makes a named tuple in half the time that its const
 
 
 class KernelLaunch:
-    """A problem's operands and plan. `few_queries` is for the decode kernel."""
+    """A problem's operands and plan, from which its kernels are launched. `few_queries` is for the
+    decode kernel."""
 
     def __init__(self, problem: Problem, few_queries: bool = False) -> None:
         p = self.problem = problem
@@ -39,13 +40,13 @@ class KernelLaunch:
         self.device.launch(kernel, programs, self.plan.config(shape), self.operands, *args)
 
     def key_descriptors(self, rows: int) -> tuple[Any, ...]:
-        """For streaming k and v by TMA: one for each piece of each, or else four of None."""
+        """The TMA descriptors of k and v: one for each piece of each, or else four of None."""
         if not self.plan.streams_keys_by_tma:
             return _NO_DESCRIPTORS
         return self._descriptors(self.operands.k, self.operands.v, rows)
 
     def query_descriptors(self, d_out: View, rows: int) -> tuple[Any, ...]:
-        """The same for q and the output's gradient."""
+        """The TMA descriptors of q and the output's gradient, likewise."""
         if not self.plan.streams_queries_by_tma:
             return _NO_DESCRIPTORS
         return self._descriptors(self.operands.q, d_out, rows)
@@ -55,14 +56,15 @@ class KernelLaunch:
         return _descriptors(first, rows, first_pieces) + _descriptors(second, rows, second_pieces)
 
     def section(self, heads: int, streamed: int, group: int = 1) -> int:
-        """How many of `heads` can run together, with their streamed rows in half of the cache."""
+        """How many of `heads` can run together, with their streamed rows in half of the L2
+        cache."""
         fitting = self.device.cache // (2 * streamed * self.plan.row_bytes)
         return min(max(1, min(fitting, 32)) * group, self.problem.batch * heads)
 
 
 class _Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
-        """Triton's checks take microseconds, and `rows_view` has made them true."""
+        """Skips Triton's checks, which take microseconds. `rows_view` has made them true."""
 
 
 def view(tensor: Tensor) -> View:
@@ -75,13 +77,14 @@ def broadcast_view(tensor: Tensor) -> View:
 
 
 def planes_view(tensor: Tensor) -> View:
-    """(planes,B,H,L), with the planes for columns."""
+    """A (planes,B,H,L) tensor as a view with the planes for columns."""
     plane, batch, head, row = tensor.stride()
     return _new(View, (tensor, batch, head, row, plane))
 
 
 def rows_view(tensor: Tensor) -> View:
-    """Rows that wide loads can read. Copying other layouts is faster than reading them."""
+    """A view whose rows wide loads can read. Other layouts are copied, which is faster than reading
+    them."""
     batch, head, row, column = tensor.stride()
     is_ragged = (batch | head | row) & (15 if tensor.dtype is torch.int8 else 7)
     if column == 1 and not (is_ragged or tensor.data_ptr() & 15):
@@ -121,7 +124,7 @@ def _per_score(tensor: Tensor | None, form: int) -> View | None:
 
 
 def _descriptors(source: View, rows: int, pieces: tuple[int, ...]) -> tuple[Any, ...]:
-    """One for each piece and None for a missing one."""
+    """A descriptor for each of the two pieces, with None for a missing one."""
     tensor, batch, head, row, _ = source
     shape = list(tensor.shape)
     # The stride of an axis of size 1 is never used, but it must look valid.

@@ -91,7 +91,7 @@ def decode_kernel(
 def merge_kernel(
     p: Operands, out: View, stats: View, parts: View, splits: tl.tensor, c: tl.constexpr
 ) -> None:
-    """One program a query."""
+    """Merges the splits of the keys. Each program takes one query."""
     query = tl.program_id(0)
     i, h, b = query % p.max_q, query // p.max_q % p.heads, query // p.max_q // p.heads
     width: tl.constexpr = padded(c.value_dim)
@@ -124,7 +124,7 @@ def _parts_of(
 
 
 def count_programs(call: KernelLaunch, shape: Tiles) -> tuple[int, int]:
-    """The tiles of queries, and the ways in which each splits its keys."""
+    """The number of query tiles, and of the splits of each one's keys."""
     p, heads, group = call.problem, call.operands.heads, call.operands.group
     tiles = p.batch * heads // group * ceil_div(p.max_q * group, shape.held)
     keys = min(p.max_k, p.left + p.right + p.max_q)

@@ -48,7 +48,8 @@ class Device:
         self.kernels: dict[tuple[Any, ...], CompiledKernel] = {}
 
     def launch(self, kernel: JITFunction, programs: int, config: Config, *args: Any) -> None:
-        """With no programs the kernel is only compiled."""
+        """Launches a kernel, which is compiled at its first use. With no programs it is only
+        compiled."""
         # The config fixes the operands' types, but not those of the other arguments.
         types = [x.data.dtype if type(x) in _OF_ANY_DTYPE else type(x) for x in args]
         key = (kernel.fn, config, *types)
@@ -59,7 +60,8 @@ class Device:
             self.run(compiled, programs, (*args, config))
 
     def compile(self, kernel: JITFunction, config: Config, args: Any) -> CompiledKernel:
-        """With as many of the config's pipeline stages as shared memory holds."""
+        """Compiles a kernel, with as many of the config's pipeline stages as shared memory
+        holds."""
         source = source_of(kernel, config, args)
         # Where it has to spill and is given no limit, ptxas may fall back to 32 registers.
         limits = {"maxnreg": 255} if self.ptx and kernel.__name__ == "keys_kernel" else {}
@@ -84,7 +86,8 @@ class Device:
 
 
 class Interpreter(Device):
-    """Takes an H100's paths, but has so few processors that short calls split too."""
+    """Triton's interpreter as a device. It takes an H100's paths, with so few processors that short
+    calls split too."""
 
     def __init__(self) -> None:
         super().__init__(GPUTarget("cuda", 90, 32), 0, processors=4, cache=2**18)

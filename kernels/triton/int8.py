@@ -1,8 +1,8 @@
 """`precision="int8"`: the products of queries and keys on integer tensor cores.
 
-A pre-pass rounds the keys, and each forward program rounds its own queries. Every row has a step of
-its own, and a score that rounding would move too far is computed in floats. That choice depends on
-its query and its key alone, so a hidden key changes no bit of a result. The rules are those of
+A pre-pass rounds the keys, and each forward program rounds its own queries. Every row has a scale
+of its own, and a score that rounding would move too far is computed in floats. That choice depends
+on its query and its key alone, so a hidden key changes no bit of a result. The rules are those of
 csrc/cpu/matrices/rounding.h.
 """
 
@@ -71,7 +71,8 @@ def _integer_width(head_dim: int) -> int:
 
 @triton.jit
 def _round_rows(rows: tl.tuple) -> tl.tuple:
-    """The integers, and each row's step and error. Where integers cannot hold it, that is inf."""
+    """Rounds rows to int8. Also gives each row's scale and error, which is inf where integers
+    cannot hold it."""
     squares = tl.full((rows[0].shape[0],), 0, tl.float32)
     top = squares
     for n in tl.static_range(len(rows)):
@@ -93,7 +94,8 @@ def _round_rows(rows: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _has_mean(p: Operands, seq: Sequence, c: tl.constexpr) -> tl.tensor:
-    """Whether a query that sees a later key always sees the whole first tile, padding aside."""
+    """Whether the first tile's mean may be subtracted: a query that sees a later key always sees
+    that whole tile, padding aside."""
     can_hide: tl.constexpr = (
         c.bias or c.relative_bias or c.block_mask or (c.mask and not c.key_mask)
     )
@@ -181,7 +183,8 @@ def rounded_products(
 
 @triton.jit
 def _in_two_pieces(rows: tl.tuple, c: tl.constexpr) -> tl.tuple:
-    """Triton gives each warp whole rows, as softmax needs, only in a chain of mma.sync products."""
+    """Splits rows into two pieces. Triton gives each warp whole rows, as softmax needs, only in a
+    chain of mma.sync products."""
     if len(rows) == 1 and rows[0].shape[1] > 16 and not (c.ptx and c.wgmma):
         whole = rows[0]
         halves = whole.reshape(whole.shape[0], 2, whole.shape[1] // 2).permute(0, 2, 1)
@@ -205,7 +208,7 @@ def runs_in_int8(call: KernelLaunch) -> bool:
 
 
 def int8_tiles(call: KernelLaunch) -> Tiles:
-    """The scales and the fallback take registers, as options do."""
+    """The forward tiles for int8. The scales and the fallback take registers, as options do."""
     return tiles.choose(call.slot("forward")._replace(with_options=True))
 
 

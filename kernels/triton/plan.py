@@ -16,7 +16,8 @@ _config = functools.cache(Config)
 
 
 class LaunchPlan:
-    """`few_queries` is for the decode kernel, which takes masks and biases as they lie."""
+    """The constants and tile slots of one variant. `few_queries` is for the decode kernel, which
+    takes masks and biases as they lie."""
 
     def __init__(self, device: Device, variant: Variant, few_queries: bool) -> None:
         self.device, self.few_queries = device, few_queries

@@ -33,7 +33,7 @@ def add_to_query_sums(
     k: tl.tuple,
     c: tl.constexpr,
 ) -> None:
-    """`d_products` is a tile of keys by the queries from `first`."""
+    """Adds a tile's term to dQ with atomics. `d_products` is keys by the queries from `first`."""
     rounded = narrow(d_products, k[0].dtype)
     # Triton divides all the products of a basic block alike, and warps left without rows repeat
     # the work of others. A branch that is always taken lets these be divided in their own way.

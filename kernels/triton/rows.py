@@ -66,7 +66,7 @@ def row_starts(
 def load_rows(
     view: View, b: tl.tensor, h: tl.tensor, rows: tl.tensor, wanted: tl.tensor, width: tl.constexpr
 ) -> tl.tuple:
-    """Zeros stand for the rows not wanted, and pad the columns."""
+    """Loads a tile of rows, with zeros for the rows not wanted and past the last column."""
     multiple: tl.constexpr = vector_width(width, view.data.dtype.element_ty.primitive_bitwidth)
     starts = row_starts(view, b, h, rows, multiple)
     tile = ()  # type: tuple
@@ -85,7 +85,7 @@ def load_by_descriptors(
     h: tl.tensor,
     first: tl.tensor,
 ) -> tl.tuple:
-    """`rest` is the second piece's descriptor, or None."""
+    """Loads a tile of rows by TMA. `rest` is the second piece's descriptor, or None."""
     piece = descriptor.load([b, h, first, 0])
     tile = (piece.reshape(piece.shape[2], piece.shape[3]),)  # type: tuple
     if rest is not None:

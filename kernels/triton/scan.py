@@ -39,7 +39,7 @@ _BOUND_SPAN = 512
 
 
 class Scan(NamedTuple):
-    """All None where there is nothing to scan."""
+    """The results of a scan. All are None where there is nothing to scan."""
 
     storage: Tensor | None = None  # holds the rest, for the backward pass
     cells: View | None = None
@@ -65,7 +65,7 @@ def scan_kernel(
     cell_rows: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """A program reads a strip of cells, `c.streamed` keys wide."""
+    """Gives the levels and bits of a strip of cells, `c.streamed` keys wide."""
     strips = tl.cdiv(p.max_k, c.streamed)
     program = tl.program_id(0)
     strip, cell_row = program % strips, program // strips % cell_rows
@@ -106,7 +106,7 @@ def scan_kernel(
 def _pack_aligned(
     p: Operands, b: tl.tensor, h: tl.tensor, i: tl.tensor, strip: tl.tensor, c: tl.constexpr
 ) -> tl.tensor:
-    """Takes four keys at a time, to keep up with memory."""
+    """Packs an aligned mask into bits, four keys at a time, to keep up with memory."""
     index = strip * (c.streamed // 4) + tl.arange(0, c.streamed // 4)[None, :]
     rows = row_starts(p.mask, b, h, i, 16).to(tl.pointer_type(tl.int32))
     four = tl.load(rows + index, index < tl.cdiv(p.max_k, 16) * 4, 0)
@@ -130,7 +130,7 @@ def transpose_kernel(
     keys: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """A program turns over a square of `c.held` bits a side."""
+    """Transposes a mask's bits. Each program takes a square of `c.held` bits a side."""
     side: tl.constexpr = c.held // 32
     across, down = tl.cdiv(keys, c.held), tl.cdiv(by_key.words.to(tl.int32), side)
     program = tl.program_id(0)
@@ -149,7 +149,8 @@ def transpose_kernel(
 
 
 def scan(call: KernelLaunch, earlier: Tensor | None = None) -> Scan:
-    """`earlier`, the storage of the forward pass's scan, saves the work if it fits."""
+    """Scans the mask and bias. `earlier`, the storage of the forward pass's scan, saves the work if
+    it fits."""
     plan, p = call.plan, call.problem
     scanned = (
         _scan_dense(call, earlier) if plan.mask_is_scanned or plan.bias_is_scanned else NOTHING
@@ -203,7 +204,7 @@ def bits_by_key(call: KernelLaunch, by_query: Bits | BlockBits) -> Bits | BlockB
     """The mask's bits with a row for each key, for programs that hold keys."""
     p, side = call.problem, _TRANSPOSED_SQUARE.held
     if isinstance(by_query, BlockBits):
-        # Each cell is turned over as a mask of its own.
+        # Each cell is transposed as a mask of its own.
         turned, cell = torch.empty_like(by_query.data), CELL.value
         masks = (Bits(data, 2 * cell, 0, 2, 2) for data in (by_query.data, turned))
         call.launch(transpose_kernel, by_query.count, _TRANSPOSED_CELL, *masks, 1, cell, cell)
@@ -219,7 +220,7 @@ def bits_by_key(call: KernelLaunch, by_query: Bits | BlockBits) -> Bits | BlockB
 
 
 def _broadcast_strides(shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """Of the first three axes of a contiguous tensor, with 0 for those of size 1."""
+    """The first three strides of a contiguous tensor, with 0 for the axes of size 1."""
     batch, heads, rows, columns = shape
     return (
         heads * rows * columns if batch > 1 else 0,

@@ -25,7 +25,7 @@ UNDERFLOW = tl.constexpr(-110.0)  # exp of it is 0 in fp32, with subnormals too
 
 @triton.jit
 def bound_kernel(p: Operands, bounds: tl.tensor, c: tl.constexpr) -> None:
-    """A program reads `c.held` queries and keys of one head."""
+    """Updates one head's bounds from `c.held` of its queries and keys."""
     if tl.load(bounds) == 0:
         return
     spans = tl.cdiv(tl.maximum(p.max_q, p.max_k), c.held)

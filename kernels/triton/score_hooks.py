@@ -30,7 +30,7 @@ def _cap_gradient(
 
 @triton.jit
 def _over_cap(p: Operands, score: tl.tensor) -> tl.tensor:
-    """Under a huge cap this underflows, which `scaled_tanh` allows for."""
+    """score / softcap. Under a huge cap this underflows, which `scaled_tanh` allows for."""
     return score * (1 / tl.cast(p.softcap, tl.float32))
 
 
@@ -107,7 +107,8 @@ _MODULES = {
 
 @functools.cache
 def hook_for(text: str) -> ScoreHook:
-    """The source comes from the parsed program, so it holds nothing of `text` but numbers."""
+    """Generates a program's Triton functions. The source comes from the parsed program, so it holds
+    nothing of `text` but numbers."""
     terms = program.needed_for(program.parse(text), program.TABLE_GRADIENTS)
     return ScoreHook(
         _jit("forward", "p, score, at, c", program.forward_part(text)),
@@ -127,7 +128,8 @@ def _jit(name: str, parameters: str, part: Program) -> Any:
 
 
 def _statements(part: Program) -> Iterator[str]:
-    """Instruction n gives `v{n}`, which is only as wide as what it varies with.
+    """The program's lines of source. Instruction n gives `v{n}`, which is only as wide as what it
+    varies with.
 
     One that varies by distance fills a tile. For the addresses of gradients, `d{n}` has it once for
     each diagonal. The compiler drops what goes unused, and merges what the three functions repeat.

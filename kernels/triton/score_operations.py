@@ -24,7 +24,8 @@ def floor_divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_integer(x: tl.tensor) -> tl.tensor:
-    """Converting a float that does not fit would be undefined, and so would an address from it."""
+    """Converts to int64. A float that does not fit gives the lowest, since it would be undefined,
+    and so would an address from it."""
     return tl.where(tl.abs(x) < _INTEGER_LIMIT, x, -_INTEGER_LIMIT).to(tl.int64)
 
 
@@ -50,7 +51,7 @@ def integer_power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power(x: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """With the special cases of C's pow."""
+    """x ** exponent, with the special cases of C's pow."""
     x, exponent = tl.broadcast(x, exponent)
     size = tl.where((tl.abs(x) == 1) | (exponent == 0), 1.0, tl.exp2(exponent * tl.log2(tl.abs(x))))
     is_whole = tl.floor(exponent) == exponent

@@ -26,7 +26,7 @@ class Head(NamedTuple):
 
 
 class Indices(NamedTuple):
-    """Of a tile's scores, as a score hook takes them."""
+    """The indices of a tile's scores, as a score hook takes them."""
 
     b: Any
     h: Any
@@ -93,7 +93,7 @@ def hide_scores(
     visible: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """-inf where `visible` is 0. It already holds a block mask, or one that was scanned."""
+    """Sets hidden scores to -inf. `visible` already holds a block mask, or one that was scanned."""
     if c.mask and not c.mask_is_scanned:
         h = seq.b * 0 if c.key_mask else head.h
         visible = tl.where(load_per_score(p, p.mask, c.mask, seq.b, h, i, j) != 0, visible, 0)

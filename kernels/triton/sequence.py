@@ -25,7 +25,7 @@ class Sequence(NamedTuple):
 
 @triton.jit
 def read_sequence(p: Operands, b: tl.tensor) -> Sequence:
-    """Python cannot check values that live on a GPU, so this does."""
+    """Reads and checks the extent of sequence b. Python cannot check values that live on a GPU."""
     q_start, q_extent, q_length, valid = _span(p.cu_seqlens_q, p.q_lengths, b, p.max_q, p.q_rows)
     k_start, k_extent, k_length, k_valid = _span(p.cu_seqlens_k, p.kv_lengths, b, p.max_k, p.k_rows)
     valid &= k_valid

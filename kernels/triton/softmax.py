@@ -53,7 +53,7 @@ def start_softmax(rows: tl.constexpr, c: tl.constexpr) -> Running:
 
 @triton.jit
 def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
-    """What to subtract from a row: -inf - -inf would be NaN."""
+    """The maximum to subtract from a row, with 0 for an empty one: -inf - -inf would be NaN."""
     return tl.where(row_max == -INF, 0.0, row_max)
 
 
@@ -85,7 +85,8 @@ def attend_tile(
     partial: tl.constexpr,
     c: tl.constexpr,
 ) -> Running:
-    """`scores` come in as the bare products of the queries i with a tile of keys."""
+    """Folds one tile of keys into the running softmax. `scores` come in as the bare products of the
+    queries i with those keys."""
     j = first_key + tl.arange(0, c.streamed)[None, :]
     if not c.only_scaled:
         scores = change_scores(p, seq, head, scores, i, j, keys_come_first, partial, c)
@@ -112,7 +113,7 @@ def attend_tile(
 
 @triton.jit
 def end_softmax(p: Operands, running: Running, c: tl.constexpr) -> Running:
-    """After the last tile: the sums as they are when the maximum weighs exactly 1."""
+    """Corrects the sums after the last tile, so that the maximum weighs exactly 1."""
     if c.only_scaled:
         row_max, reference = running.row_max, running.reference
         residue = fma(row_max, _exponent_factor(p, row_max), reference * -1.0)

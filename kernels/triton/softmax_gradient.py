@@ -54,8 +54,8 @@ def prepare_kernel(
     negligible: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    """It also sums the sinks' gradient, and lowers `negligible`, (B, rows of cells), to the level
-    below which these queries can skip a suppressed cell."""
+    """Writes each query's `Saved`. It also sums the sinks' gradient, and lowers `negligible`, (B,
+    rows of cells), to the level below which these queries can skip a suppressed cell."""
     tiles = tl.cdiv(p.max_q, c.held)
     tile, head = tl.program_id(0) % tiles, tl.program_id(0) // tiles
     b, h, first = head // p.heads, head % p.heads, tile * c.held
@@ -95,7 +95,7 @@ def load_saved(
     axis: tl.constexpr,
     c: tl.constexpr,
 ) -> Saved:
-    """Of the queries from `first`, with `axis` for broadcasting."""
+    """Loads `Saved` for the queries from `first`, with a new `axis` for broadcasting."""
     # Triton repeats a load of fewer elements than threads in every thread that needs the result.
     # So the rows are read as many times as gives each thread an element, and one copy is kept.
     halvings: tl.constexpr = _halvings(32 * c.warps, rows * SAVED_WIDTH)
@@ -173,6 +173,6 @@ def store_query_gradient(
     total: tl.tuple,
     c: tl.constexpr,
 ) -> None:
-    """Rows of padding were computed like any other, and are dropped here."""
+    """Scales and stores dQ. Rows of padding were computed like any other, and are dropped here."""
     total = keep_rows(scale_rows(total, p.scale), i < seq.q_length, nan_unless(seq.valid, 0.0))
     store_rows(d_q, seq.slot, h, seq.q_start + i, i < seq.q_extent, c.head_dim, total)

@@ -18,8 +18,8 @@ STRIDED = tl.constexpr(4)  # element by element, for the few rows of a decode st
 CELL = tl.constexpr(cells.SIDE)
 FULL = tl.constexpr(1.0)  # every score is visible and has no bias
 PARTIAL = tl.constexpr(0.0)
-# A cell with no bias above this has its largest bias for a level, so a hidden cell has -inf. Such
-# a bias is probably meant as a mask. Only speed depends on the value.
+# A cell with no bias above this is suppressed. Its level is its largest bias, so a hidden cell has
+# -inf. Only speed depends on the value.
 MASKING_BIAS = tl.constexpr(problem.MASKING_BIAS)
 # A block mask has cells of the same side, but they hold integers: this, or a place in its bits.
 VISIBLE_CELL = tl.constexpr(cells.FULL)
@@ -80,7 +80,8 @@ class TileLists(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A `Problem`. The tensors that are None select code, and no number does."""
+    """A `Problem` as kernel arguments. The tensors that are None select code, and no number
+    does."""
 
     q: View
     k: View
@@ -146,7 +147,7 @@ class ScoreHook:
     add_gradients: Any
 
     def __repr__(self) -> str:
-        """Triton's cache knows a constant by this text, so it must change with the source."""
+        """A text that changes with the source, since Triton's cache knows a constant by it."""
         functions = self.forward, self.backward, self.add_gradients
         return "hook_" + "_".join(getattr(f, "cache_key", "")[:16] for f in functions)
 

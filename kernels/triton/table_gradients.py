@@ -50,14 +50,15 @@ def diagonals_of(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sum_diagonals(tile: tl.tensor) -> tl.tensor:
-    """In the order of `diagonals_of`."""
+    """The sum of each diagonal, in the order of `diagonals_of`."""
     rows = diagonals_of(tile) + tl.arange(0, tile.shape[1])[None, :]
     skewed = tl.gather(tile, rows & (tile.shape[0] - 1), 0)
     return tl.sum(tl.where((rows >= 0) & (rows < tile.shape[0]), skewed, 0.0), 1, keep_dims=True)
 
 
 def with_table_gradient(p: Problem, run: Callable[[TableSums], _T]) -> tuple[_T, Tensor]:
-    """What `run`, which launches the keys kernel, gives, and the gradient of `score_floats`."""
+    """Calls `run`, which launches the keys kernel. Gives its result, and the gradient of
+    `score_floats`."""
     assert p.score_floats is not None
     assert p.score_program is not None
     table = p.score_floats

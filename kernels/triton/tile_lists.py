@@ -83,7 +83,8 @@ def _block_level(
     inside: tl.tensor,
     c: tl.constexpr,
 ) -> tl.tensor:
-    """In decode, `h` is a key head, whose tiles are partial if any head of its group sees them."""
+    """The level of a block mask's cell. In decode, `h` is a key head, whose tiles are partial if
+    any head of its group sees them."""
     if c.few_queries:
         level = column * 0 - INF
         for member in range(p.group):
@@ -187,7 +188,7 @@ def list_tiles(
     holds_keys: bool = False,
     negligible: Tensor | None = None,
 ) -> TileLists:
-    """(B, heads of the scan, held tiles, entries).
+    """Lists the tiles that each program streams, as (B, heads of the scan, held tiles, entries).
 
     The backward pass knows from `negligible` which suppressed tiles it needs, and lists those as
     partial. The forward pass lists them all apart, and decides when it has each row's maximum.

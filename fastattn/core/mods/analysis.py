@@ -1,4 +1,4 @@
-"""What follows from a recipe as a whole: what must be exact, and what gets a gradient."""
+"""Analyses a whole recipe: which steps must be exact, and which tensors get a gradient."""
 
 import torch
 
@@ -10,7 +10,7 @@ REARRANGEMENTS = ("getitem", "unbind", "unsqueeze")
 
 
 def approximations_that_decide(recipe: Recipe) -> set[int]:
-    """The places of the steps that a program gives within a few eps, where that would not do.
+    """The places of the approximate steps whose rounding error could change a discrete result.
 
     A comparison, a rounding or a cast to an integer turns an error in the last bit into a key that
     is lost, or into another entry of a table.
@@ -41,7 +41,8 @@ def reaches_the_result(recipe: Recipe) -> tuple[bool, ...]:
 
 
 def is_pointwise(recipe: Recipe) -> bool:
-    """Another library's operator that takes scalars to a scalar counts as pointwise."""
+    """Whether the function maps each element on its own. Another library's operator from scalars to
+    a scalar counts as pointwise."""
 
     def holds_for(step: Step) -> bool:
         name = operations.canonical(step.name)[0]

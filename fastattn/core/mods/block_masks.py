@@ -48,7 +48,8 @@ def added_to(p: Problem, name: str, mask: Any) -> Problem:
 
 
 def bind(name: str, p: Problem, mask: Any, _: Any) -> tuple[Tensor | None, Tensor | None]:
-    """`FIELDS` for an eager call. A mask just as the last call found it needs no second check."""
+    """The values of `FIELDS` for an eager call. A mask that has not changed is not checked
+    again."""
     described = eager.extension.describe(_settings_of(mask)) if p.q.is_cpu else None
     if described is None:
         return _checked_cells(p, name, mask, None)
@@ -73,7 +74,7 @@ def _checked_cells(p: Problem, name: str, mask: Any, known: Any) -> Any:
 
 
 def as_arguments(traced: Trace) -> tuple[str, list[Tensor], list[int], list[float]]:
-    """A mask function, as in `FUNCTION_SCHEMA`."""
+    """A traced mask function as the operator arguments of `FUNCTION_SCHEMA`."""
     tensors = [x.detach() if x.requires_grad else x for x in traced.tensors]
     return lowering.lower(traced).text, tensors, traced.integers, traced.floats
 
@@ -111,7 +112,8 @@ def function_of(
 
 
 def distinct_sizes(text: str, sizes: Sequence[int], otherwise: Sequence[int]) -> tuple[int, int]:
-    """Of the batch and the heads: from `sizes` if the function reads that index."""
+    """The batch and head counts: from `sizes` where the function reads that index, else
+    `otherwise`."""
     if is_recipe(text):
         read = [x for step in recipes.parse(text).steps for x in step.operands()]
         by_batch, by_head = (("value", number) in read for number in (0, 1))
@@ -121,7 +123,7 @@ def distinct_sizes(text: str, sizes: Sequence[int], otherwise: Sequence[int]) ->
 
 
 def for_each_sample(op: Any, samples: int, axes: Any, arguments: Any) -> list[Any]:
-    """For the vmap rule of an operator that takes a mask function."""
+    """Runs an operator once for each sample, as a vmap rule that cannot batch."""
 
     def sample(value: Any, axis: Any, index: int) -> Any:
         if isinstance(value, list) and isinstance(axis, list):
@@ -186,12 +188,13 @@ def _prepare(*arguments: Any, known: Any = None) -> Cells:
 
 
 def _own_shape(kv_indices: Tensor, shape: Shape, text: str) -> Shape:
-    """A mask that was made for one sequence or head may have a function that tells them apart."""
+    """The shape of the cells. A mask made for one sequence or head may have a function that tells
+    them apart."""
     return *distinct_sizes(text, shape, kv_indices.shape), shape[2], shape[3]
 
 
 def _mapped_prepare(info: Any, axes: Any, *arguments: Any) -> Any:
-    """The samples share one list of bits."""
+    """The vmap rule of `prepare_block_mask`. The samples share one list of bits."""
     all_cells, all_bits, first = [], [], 0
     for found, bits in for_each_sample(_prepare_operator, info.batch_size, axes, arguments):
         all_cells.append(torch.where(found >= 0, found + first, found))

@@ -21,7 +21,7 @@ _LARGEST = 2**31  # below this, no product of two bounds overflows
 
 
 class Interval(NamedTuple):
-    """For each block. A flag is 0 or 1."""
+    """The bounds of a value in each block. A flag is 0 or 1."""
 
     low: Tensor
     high: Tensor

@@ -7,7 +7,7 @@ from fastattn.core.mods import program
 from fastattn.core.mods.program import Instruction
 
 Value = int  # the place of the instruction that gives it
-# From a value's gradient, the values that get a share of it, each with that share.
+# A derivative rule: from a value's gradient, the term that each of its operands gets.
 Rule = Callable[[Value], Iterable[tuple[Value, Value]]]
 
 
@@ -37,14 +37,14 @@ class Builder:
         return self._places[made]
 
     def with_rule(self, value: Value, rule: Rule) -> Value:
-        """The same value, but its gradient follows `rule`."""
+        """A copy of the value whose gradient follows `rule`."""
         made = self.instructions[value]
         self.rules[len(self.instructions)] = rule
         self.instructions.append(Instruction("copy", (value,), 0, made.type, made.varies))
         return len(self.instructions) - 1
 
     def finish(self) -> program.Program:
-        """What the outputs need, without the copies of `with_rule`."""
+        """The finished program: what the outputs need, without the copies of `with_rule`."""
         originals: list[Value] = []
         merged = []
         for place, x in enumerate(self.instructions):
@@ -89,7 +89,8 @@ class Builder:
         return self.multiply(value, self.number(-1, kind))  # which turns 0 into -0
 
     def add(self, a: Value, b: Value, sign: int = 1) -> Value:
-        """a + sign * b. A function of the distance costs a tile one value for each diagonal."""
+        """a + sign * b, as a function of the distance where it is one. That costs a tile only one
+        value for each diagonal."""
         op = "add" if sign > 0 else "subtract"
         form = self._combined(a, b, sign)
         if form is None:

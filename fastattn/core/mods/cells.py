@@ -31,7 +31,7 @@ class Cells(NamedTuple):
 
 
 class BlockLists(NamedTuple):
-    """Those of a `BlockMask`, with axes for batch and heads."""
+    """The block lists of a `BlockMask`, with axes for batch and heads."""
 
     kv_num_blocks: Tensor
     kv_indices: Tensor
@@ -53,7 +53,8 @@ def from_blocks(
     function: MaskFunction | None,
     room: int | None = None,
 ) -> Cells:
-    """`function` fills the partial blocks, and without one they are full. `shape` is (B,H,L,S).
+    """Builds the cells of a (B,H,L,S) mask. `function` fills the partial blocks, which without one
+    are full.
 
     `room` is a bound on the cells that need bits. Given one, nothing waits for the device.
     """
@@ -86,7 +87,7 @@ def from_blocks(
 
 
 def most_with_bits(block_size: tuple[int, int], shape: Sequence[int], has_function: bool) -> int:
-    """The `room` that suffices whatever the lists hold."""
+    """A bound on the cells that need bits, whatever the lists hold."""
     if not has_function and block_size[0] % SIDE == block_size[1] % SIDE == 0:
         return 0
     return shape[0] * shape[1] * ceil_div(shape[2], SIDE) * ceil_div(shape[3], SIDE)
@@ -121,7 +122,7 @@ def _listed(counts: Tensor, indices: Tensor, columns: int, is_checked: bool) -> 
 
 
 def unravel(places: Tensor, shape: torch.Size) -> list[Tensor]:
-    """As `torch.unravel_index`, which copies the shape from the host."""
+    """Flat places as indices. `torch.unravel_index` would copy the shape from the host."""
     return [places // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
@@ -133,12 +134,13 @@ def _blocks_of_cells(size: int, length: int, device: torch.device) -> Tensor:
 
 
 def _most_blocks(size: int) -> int:
-    """How many blocks of this side one side of a cell can meet."""
+    """The most blocks of this size that one side of a cell can overlap."""
     return ceil_div(size - math.gcd(size, SIDE) + SIDE, size)
 
 
 def _places_of(flags: Tensor, room: int | None) -> Tensor:
-    """Where `flags` is set. The rest of `room` holds 0, and evaluating that cell does no harm."""
+    """The indices of the set flags, padded with 0 to `room`. Evaluating cell 0 again does no
+    harm."""
     if room is None:
         return flags.nonzero()[:, 0]
     numbers = torch.arange(len(flags), device=flags.device)
@@ -157,7 +159,8 @@ def _visible(
     shape: tuple[int, ...],
     function: MaskFunction | None,
 ) -> Tensor:
-    """(cells,SIDE,SIDE) flags. Past the last query or key, they repeat its own."""
+    """Which scores of these cells are visible, as (cells,SIDE,SIDE). Past the last query or key,
+    its flags repeat."""
     b, h, row, column = (x[:, None, None] for x in cells)
     within, (height, width) = torch.arange(SIDE, device=b.device), block_size
     i = (row * SIDE + within[:, None]).clamp(max=shape[2] - 1)

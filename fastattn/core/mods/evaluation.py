@@ -42,7 +42,7 @@ class Points(NamedTuple):
 
 
 class Evaluation:
-    """Holds a program's outputs. `dtype` is that of its floats.
+    """Runs a program on construction, and holds its outputs. `dtype` is that of its floats.
 
     The `inputs` are the values of "score", "d_result" and "offset", which is 0 if it is not given.
     """

@@ -40,7 +40,7 @@ def append_backward(build: Builder, result: Value) -> None:
 
 
 def _terms(build: Builder, value: Value, gradient: Value) -> Iterator[tuple[Value, Value]]:
-    """Each operand with its share of the gradient. Those that nobody needs are dropped later."""
+    """Each operand with its term of the gradient. Those that nobody needs are dropped later."""
     made = build.instructions[value]
     parts: Any = (made.op, *made.operands)
     emit, multiply = build.emit, build.multiply

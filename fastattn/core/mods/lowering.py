@@ -1,4 +1,4 @@
-"""From a traced function to a program.
+"""Lowers a traced function to a program.
 
 A step that has no instructions, or none exact enough, can still be fused if it varies along one
 line of scores alone: with the query, the key or their distance. torch then computes that `Line`
@@ -71,7 +71,8 @@ class _Foreign(NamedTuple):
 
 
 def lower(traced: Trace, has_offset: bool = False) -> Lowered:
-    """With `has_offset`, the function's query is a position, and not an index from 0."""
+    """Lowers a trace, with a cache. With `has_offset`, the function's query is a position, and not
+    an index from 0."""
     plain = tuple([tuple(step) for step in traced.recipe.steps]), *traced.recipe[1:]
     text, obstacle, lines, *facts = _constant_lowered(plain, has_offset)
     return Lowered(text, obstacle, tuple([Line(*line) for line in lines]), *facts)
@@ -243,7 +244,8 @@ class _Lowering:
         return operations.narrowed(build, build.cast(total, kind), dtype, self.dtype)
 
     def _operand(self, form: Form, user: str, column: int | None = None) -> Any:
-        """An `Operand`, or for what is no number a `Fixed`. Of a row, it is element `column`."""
+        """An argument as an `Operand`, or as a `Fixed` if it is no number. Of a row, it is element
+        `column`."""
         build = self.build
         match form:
             case "value" | "tensor" as source, number:
@@ -348,7 +350,7 @@ class _Lowering:
 
 
 def _refuse_writes_to_views(recipe: Recipe) -> None:
-    """A write through one name of a tensor would have to show under its others."""
+    """Raises `CannotFuse` for a write in place that may also show through a view."""
 
     def may_give_a_view(step: Step) -> bool:
         name = operations.canonical(step.name)[0]

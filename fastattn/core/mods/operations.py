@@ -63,7 +63,7 @@ _ROUNDING_TO = {dtype: op for op, dtype in ROUNDINGS.items()}
 
 
 class CannotFuse(Exception):
-    """Its text names the operation."""
+    """A function has no program. The message names the operation in the way."""
 
 
 class Operand(NamedTuple):
@@ -112,7 +112,8 @@ def lower(
     given: list[Any],
     keywords: dict[str, Any],
 ) -> Value:
-    """One call of a function or method of torch. `dtypes` are those of its result and of scores."""
+    """Emits one call of a torch function or method. `dtypes` are those of its result and of
+    scores."""
     (stem, is_reversed), (dtype, score_dtype) = canonical(name), dtypes
     given = given[::-1] if is_reversed else given
     keywords = {key: x for key, x in keywords.items() if key not in ("device", "dtype", "inplace")}
@@ -136,7 +137,7 @@ def lower(
 
 
 def narrowed(build: Builder, value: Value, dtype: torch.dtype, score_dtype: torch.dtype) -> Value:
-    """Rounded, or wrapped around, as it would be in `dtype`."""
+    """The value rounded, or wrapped around, as it would be in `dtype`."""
     if dtype in _ROUNDING_TO:
         return value if dtype == score_dtype else build.emit(_ROUNDING_TO[dtype], value)
     if dtype not in _INTEGERS[2:]:
@@ -298,7 +299,7 @@ class Operations:
         return self._build.with_rule(value, lambda gradient: [(base, self.mul(gradient, slope))])
 
     def _by_products(self, x: Value, power: float) -> Value:
-        """For a multiple of 0.5."""
+        """x ** power by multiplications and a square root, for a multiple of 0.5."""
         if power < 0:
             return self.reciprocal(self._by_products(x, -power))
         factors = [self._function("sqrt", x)] if power % 1 else []
@@ -393,7 +394,8 @@ class Operations:
         return self.clamp(x, max=max)
 
     def _extreme(self, op: str, x: Any, other: Any, share: float) -> Value:
-        """In a tie, x gets this share of the gradient. A NaN spreads."""
+        """The minimum or maximum, which propagates NaN. In a tie, x gets `share` of the
+        gradient."""
         a, b = self._as(x), self._as(other)
         if self._kind == "i":
             return self._emit(op, a, b)
@@ -477,7 +479,8 @@ class Operations:
         return self._build.cast(x.value if isinstance(x, Operand) else x, "b")
 
     def _factor(self, x: Any) -> Value:
-        """torch does not round a Python number to 16 bits before it multiplies by it."""
+        """An operand of a product. torch does not round a Python number to 16 bits before it
+        multiplies by it."""
         if self._dtype in _FLOATS[2:] and isinstance(x, Operand) and x.rank is None:
             return Operations(self._build, torch.float32, self._score_dtype)._as(x)
         return self._as(x)

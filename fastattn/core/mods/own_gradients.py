@@ -1,4 +1,5 @@
-"""Records an autograd Function on scalars as ordinary steps: its value, and its slopes."""
+"""Records a custom autograd Function on scalars as ordinary steps: its value and its
+derivatives."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +23,7 @@ def with_slope(value: Tensor, source: Tensor, slope: Tensor) -> Tensor:
 
 
 def inlined(recorder: Any, function: Any, arguments: tuple[Any, ...]) -> Tensor | None:
-    """`function.apply(*arguments)` under the recorder. None if it has to stay one opaque step."""
+    """Records `function.apply(*arguments)` step by step. None if it must stay one opaque step."""
     counts = len(recorder.steps), len(recorder.values)
     if all(x.dim() == 0 for x in arguments if isinstance(x, Tensor)):
         # A rule for vmap is what torch would run. If that applies the Function again, this is it.

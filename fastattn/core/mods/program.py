@@ -87,7 +87,7 @@ Program = tuple[Instruction, ...]
 
 
 class Tables(NamedTuple):
-    """What a program reads. Its captured tensors lie end to end in the last two."""
+    """The data that a program reads. Its captured tensors lie end to end in the last two."""
 
     constants: Tensor | None  # int64; a float is held as the bits of its float64
     floats: Tensor | None
@@ -97,7 +97,7 @@ class Tables(NamedTuple):
 def instruction(
     earlier: Program | list[Instruction], op: str, operands: tuple[int, ...], number: float = 0
 ) -> Instruction:
-    """The next instruction of a program. Raises ValueError if its operands do not fit."""
+    """Builds and type-checks the next instruction. Raises ValueError if its operands do not fit."""
     forms = dict(form.split(":") for form in SIGNATURES[op].split())
     types = "".join([earlier[x].type if 0 <= x < len(earlier) else "?" for x in operands])
     if types not in forms:
@@ -158,7 +158,7 @@ def forward_part(text: str) -> Program:
 
 @functools.lru_cache(256)
 def backward_part(text: str, with_tables: bool) -> Program:
-    """Gives "d_score", and with `with_tables` the gradients of the floats."""
+    """The instructions that give "d_score", and with `with_tables` the gradients of the floats."""
     return needed_for(parse(text), ("d_score", *TABLE_GRADIENTS) if with_tables else ("d_score",))
 
 
@@ -185,7 +185,7 @@ def decisive(program: Program) -> set[int]:
 
 
 def tile_numbers(program: Program) -> list[int]:
-    """Which tile holds each value that varies by score. One is used again after its last reader."""
+    """Allocates a tile to each value that varies by score, and reuses it after its last reader."""
     last_uses = {operand: place for place, x in enumerate(program) for operand in x.operands}
     numbers: list[int] = []
     free: list[int] = []

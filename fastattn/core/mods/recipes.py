@@ -1,4 +1,5 @@
-"""A recipe as text, in which a function that has no program passes through operators and exports.
+"""Writes a recipe as text and reads it back, so that an unfused function can pass through operators
+and exports.
 
 Reading such a text can name only torch's own functions, or what this process has written.
 """

@@ -1,4 +1,4 @@
-"""Runs a trace's steps in torch's own operations, for all that has no program."""
+"""Runs a trace's steps in torch's own operations, for a function that has no program."""
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
@@ -22,7 +22,8 @@ def run(traced: Trace, *arguments: Tensor) -> tuple[Tensor, ...]:
 def value_of(
     traced: Trace, form: Form, needed: Collection[int] | None, arguments: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    """As `run`, for any value of one element. `needed` gives the places of its steps, or is all."""
+    """As `run`, for any value of one element. `needed` lists the steps to run, or is None for
+    all."""
     return _at_every_point(lambda *at: _on_scalars(traced, form, needed, at), arguments)
 
 
@@ -86,7 +87,8 @@ def _results(step: Step, given: list[Any], keywords: Any, faults: list[Tensor]) 
 
 
 def _look_up(table: Tensor, index: Any, faults: list[Tensor]) -> Tensor:
-    """Python would read the value of a scalar index, which vmap forbids."""
+    """`table[index]`, with scalar indices clamped and their faults noted. Python would read the
+    value of a scalar index, which vmap forbids."""
     indices = index if isinstance(index, tuple) else (index,)
     axes, scalars, others, axis = [], [], [], 0
     for place, each in enumerate(indices):

@@ -1,4 +1,4 @@
-"""What the calls that share a block mask reuse.
+"""Caches a block mask's cells between the calls that share it.
 
 A tensor's version says nothing of its values: compiled code, CUDA graphs and NumPy all write behind
 it. So on the CPU, cells are reused after comparing the values that they came from. Elsewhere that
@@ -61,7 +61,7 @@ def remembered(make: Make, kv_indices: Tensor, description: Any, tensors: list[A
 
 
 def note_created(lists: BlockLists) -> None:
-    """For lists that we have just allocated, which no compiled code or CUDA graph writes to."""
+    """Records lists that we have just allocated, which no compiled code or CUDA graph writes to."""
     if not is_compared(lists) and not eager.is_capturing(lists.kv_indices.device):
         others = [x for x in lists if x is not lists.kv_indices]
         _created[lists.kv_indices.untyped_storage()] = _Created(_state_of(lists), others, {})
@@ -74,7 +74,8 @@ def without_waiting(
     shape: Sequence[int],
     has_function: bool,
 ) -> Cells:
-    """New cells. For lists that we created, the first call waits to count those that need bits."""
+    """Makes cells without waiting for the device. Only the first call on lists that we created
+    waits, to count the cells that need bits."""
     most, key = (
         cells.most_with_bits(block_size, shape, has_function),
         (block_size, *shape, has_function),

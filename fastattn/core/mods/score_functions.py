@@ -61,7 +61,8 @@ def obstacle_of(p: Problem) -> str | None:
 
 
 def binder(p: Problem, function: ScoreMod, softcap: float | None) -> Any:
-    """For a plan: what gives `FIELDS` for any function that has the same description, or None.
+    """The function with which a plan fills `FIELDS` for any score function of the same description,
+    or None if there is none.
 
     It takes the problem, the function and the tensors that the function reaches.
     """
@@ -148,7 +149,8 @@ def _tables(p: Problem, traced: Trace, lowered: Lowered) -> tuple[Tensor | None,
 
 
 def _cut_off(tensors: list[Tensor], is_trained: tuple[bool, ...]) -> list[Tensor]:
-    """A tensor that the result does not depend on gets None, which no optimiser decays."""
+    """Detaches the tensors that the result does not depend on. Their gradient is then None, and no
+    optimiser decays them."""
     pairs = zip(tensors, is_trained, strict=True)
     return [x.detach() if x.requires_grad and not flag else x for x, flag in pairs]
 

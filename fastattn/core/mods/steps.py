@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """All of a trace that decides its program.
+    """The structure of a trace, without its tensors and numbers. It alone decides the program.
 
     Values are numbered from the function's arguments on, in the order of their making.
     """
@@ -46,7 +46,7 @@ class Recipe(NamedTuple):
         return 4 if self.score_dtype is None else 5
 
     def numbered(self) -> list[tuple[range, Step]]:
-        """Each step, after the numbers of its values."""
+        """Each step, paired with the numbers of its values."""
         found, first = [], self.arguments
         for step in self.steps:
             found.append((range(first, first + len(step.results)), step))

@@ -31,7 +31,8 @@ def layouts(first: int, kinds: Sequence[TensorType]) -> list[int]:
 def of(
     tensors: list[Tensor], integers: list[int], floats: list[float], dtype: torch.dtype, device: Any
 ) -> Tables:
-    """The constants stay on the CPU. Gradients of the floats flow back to the captured tensors."""
+    """Builds the tables. The constants stay on the CPU, and the floats pass gradients back to the
+    captured tensors."""
     layout, float_table, integer_table = joined(tensors, dtype, device)
     numbers = torch.tensor([*integers, *layout], dtype=torch.int64, device="cpu")
     if floats:
@@ -43,7 +44,8 @@ def of(
 def joined(
     tensors: list[Tensor], dtype: torch.dtype, device: Any
 ) -> tuple[list[int], Tensor | None, Tensor | None]:
-    """The tensors' constants, the floats and the integers."""
+    """Joins the tensors end to end, and gives their layout constants, the floats and the
+    integers."""
     layout: list[int] = []
     floats: list[Tensor] = []
     integers: list[Tensor] = []
@@ -90,7 +92,7 @@ def with_bits(rounded: Tensor, bits: Tensor) -> Tensor:
 
 
 def _stored(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """Its elements in one line, with none twice, and the strides at which they are then read."""
+    """The tensor flattened with no element twice, and the strides at which it is then read."""
     # A gradient has an element for every index, and an exported program takes any strides.
     is_trained = tensor.requires_grad and torch.is_grad_enabled()
     if not (is_trained or tensor.is_contiguous() or eager.is_exporting()):
@@ -108,7 +110,7 @@ def _stored(tensor: Tensor) -> tuple[Tensor, list[int]]:
 
 
 def _span(sizes: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from the first to the last, gaps included."""
+    """The number of elements from the first to the last, gaps included."""
     if 0 in sizes:
         return 0
     return 1 + sum([(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)])

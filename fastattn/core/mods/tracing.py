@@ -38,16 +38,16 @@ _traces: dict[Hashable, tuple[Trace, list[int]]] = {}
 def trace(
     function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None = None
 ) -> Trace:
-    """With no `score_dtype`, this is a mask function, which takes the four indices alone."""
+    """Traces a score function, or with no `score_dtype` a mask function of the four indices."""
     return trace_with_places(function, device, score_dtype)[0]
 
 
 def trace_with_places(
     function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None = None
 ) -> tuple[Trace, list[int] | None]:
-    """Also gives where its tensors lie among those of `extension.describe`.
+    """As `trace`, and also the places of its tensors among those of `extension.describe`.
 
-    There are none unless the trace holds for every function of the same description.
+    The places are None unless the trace holds for every function of the same description.
     """
     described = None if eager.is_traced() else eager.extension.describe(function)
     if described is None:
@@ -73,7 +73,7 @@ def trace_with_places(
 
 
 def hides_a_gradient(function: Callable[..., Any], score: Tensor) -> bool:
-    """Whether a score function has a gradient of its own, which the compiler keeps from a trace.
+    """Whether a score function has a custom gradient, which the compiler hides from a trace.
 
     It shows a mode the forward pass of an autograd Function alone, with gradients switched off.
     """
@@ -91,7 +91,8 @@ def hides_a_gradient(function: Callable[..., Any], score: Tensor) -> bool:
 def _record(
     function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None
 ) -> tuple[Trace, bool]:
-    """Also gives whether the steps hold all that the function did with tensors."""
+    """Runs the function under a `Recorder`. The flag says whether the steps hold all that it did
+    with tensors."""
     name = "mask_mod" if score_dtype is None else "score_mod"
     if not callable(function):
         raise ArgumentTypeError(f"{name} must be a function, not {type(function).__name__}")
@@ -207,7 +208,8 @@ class Recorder(TorchFunctionMode):
         return isinstance(argument, Tensor) and _last_place(self.values, argument) is not None
 
     def _form_in(self, name: str, argument: Any, first: Any) -> Form:
-        """A number is part of the program where it decides which instructions serve."""
+        """The form of an argument. A number is fixed in the program if it selects the
+        instructions."""
         if type(argument) in (int, float):
             is_simple = "pow" in name and abs(argument) <= _LARGEST_FIXED_EXPONENT
             is_entry = name == "__getitem__" and _is_row(first)
@@ -237,7 +239,8 @@ class _Counter(TorchFunctionMode):
 
 
 def _run_on_zeros(user: str, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-    """At the first score, which may be hidden, an index may be out of range and a divisor 0."""
+    """Runs one operation with safe indices and divisors. At the first score, which may be hidden,
+    an index may be out of range and a divisor 0."""
     if name == "__getitem__":
         indices = args[1] if isinstance(args[1], tuple) else (args[1],)
         found = args[0][tuple([_at_zero(user, index) for index in indices])]
@@ -261,7 +264,8 @@ def _at_zero(user: str, index: Any) -> Any:
 
 @_torch.constant_when_compiled
 def _facts_of(function: Any) -> tuple[str, bool]:
-    """Its name, or that of the property that it reads, and whether it draws random numbers."""
+    """A function's name, or that of the property that it reads, and whether it draws random
+    numbers."""
     name = function.__name__
     if name == "__get__":
         return getattr(function.__self__, "__name__", name), False
@@ -301,7 +305,8 @@ def _as_one(argument: Any) -> Any:
 
 
 def _last_place(tensors: list[Tensor], tensor: Tensor) -> int | None:
-    """The last, since an operation in place gives the same tensor a new value."""
+    """The last place of `tensor` in the list. An operation in place gives it a new value each
+    time."""
     for place in range(len(tensors) - 1, -1, -1):
         if tensors[place] is tensor:
             return place

@@ -1,4 +1,5 @@
-"""Checks a block mask's cells and a score program that reach the operator, as in a stored graph."""
+"""Checks the block mask cells and score programs that reach the operator, as from a stored
+graph."""
 
 import torch
 

@@ -28,12 +28,13 @@ class PackedChunk(NamedTuple):
     packing: Packing
 
     def pack(self, padded: Tensor) -> Tensor:
-        """(B,L,...) to (tokens,...)."""
+        """Gathers (B,L,...) into (tokens,...)."""
         return padded[self.rows, self.columns]
 
 
 class PaddedBatch:
-    """Knows which tokens are real. Making one waits for the mask's device, once."""
+    """A padded batch, and which of its tokens are real. Making one waits for the mask's device,
+    once."""
 
     def __init__(self, real: Tensor, width: int, dtype: torch.dtype) -> None:
         """`real` is a (B,L) bool tensor. The stack's hidden states have this width and dtype."""
@@ -66,11 +67,11 @@ class PaddedBatch:
         return padded
 
     def zero_padding(self, padded: Tensor) -> Tensor:
-        """Makes a (B,L,width) result that was not worth packing look like one that was."""
+        """Zeroes the padding of a (B,L,width) result, as a packed run would have."""
         return padded.where(self.real.to(padded.device)[..., None], 0)
 
     def _chunks(self) -> Iterator[PackedChunk]:
-        """Whole rows, in chunks of about equal size."""
+        """Cuts the batch into chunks of whole rows, of about equal size."""
         rows, columns = self.real.nonzero().T.to(self.device)
         edges = [0, *itertools.accumulate(length for length in self.lengths if length)]
 
@@ -87,7 +88,8 @@ class PaddedBatch:
 
 
 def _tokens_a_chunk(real: Tensor, bytes_a_token: int) -> int:
-    """As many as keep the widest activation, four times the hidden state, in the cache."""
+    """The tokens in a chunk: as many as keep the widest activation, four times the hidden state, in
+    the cache."""
     if not real.is_cpu or torch.is_grad_enabled():
         # A GPU wants large launches. Training keeps every activation, so chunks would not help it.
         return max(1, real.numel())
@@ -96,7 +98,7 @@ def _tokens_a_chunk(real: Tensor, bytes_a_token: int) -> int:
 
 
 def is_small_and_full(mask: Tensor) -> bool:
-    """A quick test for calls, such as one sentence, that have neither padding nor two chunks."""
+    """Whether a mask has no padding and fits one chunk, as with a single sentence."""
     return mask.is_cpu and mask.numel() <= _FEWEST_TOKENS and bool(mask.all())
 
 

@@ -110,7 +110,7 @@ def _unpadding_of(module: nn.Module) -> list[Unpadding]:
 
 
 def _new_unpadding(original: Any, runner: Runner) -> Any:
-    """Models that release 0.2.0 pickled refer to this function."""
+    """Unpickles an unpadded module of release 0.2.0, whose files name this function."""
     return object.__new__(subclasses.subclass(original, (Unpadding(runner),)))
 
 

@@ -33,14 +33,16 @@ def why_padding_is_always_read(holder: Any) -> str | None:
 
 
 def runner_for(holder: Any) -> Any:
-    """For the holders, other than transformers' task heads, that read padding in some calls."""
+    """The runner for a holder, other than a task head of transformers, that reads padding in some
+    calls."""
     if isinstance(holder, torch.nn.Transformer):
         return run_torch_transformer
     return run_sentence_model if _is_sentence_model(holder) else None
 
 
 def run_sentence_model(model: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
-    """ColBERT's query expansion may be turned on after the patch."""
+    """Runs a sentence model, padded if ColBERT's query expansion reads the padding. That may be
+    turned on after the patch."""
     features = arguments.get("features", {})
     positions, mask = features.get("query_expansion_positions"), features.get("attention_mask")
     is_read = mask is not None and _hits_padding(positions, mask)
@@ -59,7 +61,7 @@ def run_hf_head(head: Any, arguments: Arguments, forward: Callable[..., Any]) ->
 
 
 def run_torch_transformer(model: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
-    """The decoder of an `nn.Transformer` reads all of the memory that it is not told to skip."""
+    """Runs an `nn.Transformer`, padded if its decoder is not told to skip the source's padding."""
     source, memory = (arguments.get(f"{name}_key_padding_mask") for name in ("src", "memory"))
     is_skipped = source is None or memory is source
     if not is_skipped and isinstance(source, Tensor) and isinstance(memory, Tensor):
@@ -110,7 +112,8 @@ def _positions_in_loss(head: Any, arguments: Arguments, mask: Tensor) -> Tensor 
 
 
 def _positions_in_scores(head: Any, arguments: Arguments, mask: Tensor) -> Tensor | None:
-    """A decoder generates from its last column, and classifies by its last token but padding."""
+    """The positions that the head scores. A decoder generates from its last column, and classifies
+    by its last token that is not padding."""
     kept = arguments.get("logits_to_keep", 0)
     is_classifier = _has_task(head, "GenericForSequenceClassification")
     if not is_classifier and not (isinstance(kept, int) and kept):
@@ -123,7 +126,8 @@ def _positions_in_scores(head: Any, arguments: Arguments, mask: Tensor) -> Tenso
 
 
 def _rule_out_answers_in_padding(out: Any, mask: Tensor) -> None:
-    """A trained head scores padding low, but it may score a state of zeros above every token."""
+    """Masks the answer logits at padding. A trained head scores padding low, but it may score a
+    state of zeros above every token."""
     logits = out[:2] if isinstance(out, tuple) else [out.get("start_logits"), out.get("end_logits")]
     for scores in logits:
         if getattr(scores, "shape", None) == mask.shape:

@@ -33,7 +33,7 @@ def can_fill(cache: Any) -> bool:
 
 
 def new(config: Any = None) -> Any:
-    """Without a config it has no sliding window, and so keeps every token."""
+    """A new `DynamicCache`. Without a config it has no sliding window, and so keeps every token."""
     from transformers import DynamicCache
 
     return DynamicCache(config=config)

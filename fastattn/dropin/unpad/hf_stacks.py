@@ -53,7 +53,8 @@ def refusal(model: Any) -> str | None:
 
 
 def run(model: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
-    """`forward()` makes the call as it was given, and `forward(arguments)` makes another."""
+    """Runs the model packed where it can. `forward()` makes the call as it was given, and
+    `forward(arguments)` makes another."""
     batch = _batch_of(model, arguments)
     if isinstance(batch, str):
         safeguards.runs_padded(model, batch)
@@ -139,7 +140,8 @@ def _why_not_these_arguments(model: Any, arguments: Arguments, shape: torch.Size
 
 
 def _rescales_rotary_positions(config: Any, positions: Tensor | None, length: int) -> bool:
-    """Past a limit, these kinds of RoPE choose their frequencies by the batch's last position."""
+    """Whether dynamic RoPE is past its limit, where it chooses its frequencies by the batch's last
+    position."""
     given = getattr(config, "rope_parameters", None) or {}
     for rope in (given, *(inner for inner in given.values() if isinstance(inner, dict))):
         kind = rope.get("rope_type", "")

@@ -43,7 +43,8 @@ def unknown_part(stack: nn.Module, sources: tuple[str, ...], config: Any = None)
 
 
 def unknown_activation(activation: Any) -> str | None:
-    """One that is a module is a part like any other."""
+    """Why an activation function is not known to be pointwise, or None. A module is left to
+    `unknown_part`."""
     if isinstance(activation, nn.Module) or any(activation is known for known in _FUNCTIONS):
         return None
     return "its activation is not known to treat each token on its own"
@@ -61,7 +62,8 @@ def runs_padded(stack: nn.Module, reason: str, warn: bool = False) -> None:
 
 
 def warn_of_padding(module: nn.Module, reason: str) -> None:
-    """For causes that the user can remove. Python shows each such warning once."""
+    """Warns that a stack runs padded, for a cause that the user can remove. Python shows each such
+    warning once."""
     warnings.warn(f"fastattn runs {type(module).__name__} with its padding: {reason}", stacklevel=1)
 
 
@@ -71,7 +73,8 @@ def _is_parametrized(part: nn.Module) -> bool:
 
 @functools.lru_cache(1024)
 def _is_known(kind: type, forward: Any, sources: tuple[str, ...]) -> bool:
-    """`forward` counts too, since some libraries replace it in the class itself."""
+    """Whether a class and its `forward` are on the allow list. Some libraries replace the method in
+    the class itself."""
     is_torchs = kind in (*_TORCH, *_NORMS, *_CONTAINERS, *_ACTIVATIONS)
     is_listed = is_torchs or kind.__module__ in sources or _is_from_peft(kind)
     return is_listed and stock.is_from(forward, ("torch.nn.", "peft.", *sources))

@@ -36,14 +36,15 @@ def refusal(encoder: Any) -> str | None:
 
 
 def _is_torchs(module: nn.Module, kind: type) -> bool:
-    """`_run_layer` stands in for the methods of such a module, so none may be overridden."""
+    """Whether the module is a `kind` with no foreign overrides, since `_run_layer` stands in for
+    its methods."""
     classes = type(module).__mro__[:-1]
     is_known = all(stock.is_from(each, ("torch.nn.", "fastattn.")) for each in classes)
     return isinstance(module, kind) and is_known
 
 
 def run(encoder: Any, arguments: Arguments, forward: Callable[..., Any]) -> Any:
-    """`forward()` makes the call as it was given."""
+    """Runs the encoder packed where it can. `forward()` makes the call as it was given."""
     if "src_key_padding_mask" not in arguments:
         safeguards.runs_padded(encoder, "it has no padding mask")
         return forward()
@@ -92,7 +93,7 @@ def _why_not_these_arguments(arguments: Arguments, batch_first: bool) -> str | N
 
 
 def _only_hides(mask: Tensor) -> bool:
-    """torch's masks hide where they are true or -inf. Other floats are a bias."""
+    """Whether a mask of torch's only hides, by true or -inf. Other floats are a bias."""
     if mask.dtype == torch.bool:
         return True
     is_bias = mask.requires_grad or not mask.is_floating_point()
@@ -106,7 +107,8 @@ def _is_causal(mask: Any, length: int) -> bool:
 
 
 def _run_layer(layer: Any, x: Tensor, chunk: PackedChunk, causal: bool) -> Tensor:
-    """torch's layer has no argument that could carry the sequences' boundaries to attention."""
+    """Runs a layer on packed tokens. torch's own `forward` cannot pass their boundaries to
+    attention."""
     if (out := torch_layers.on_packed_tokens(layer, x, chunk.packing, causal)) is not None:
         return out
 

@@ -60,7 +60,8 @@ def refuse_to_save(*args: Any) -> None:
 
 
 class Dropout(nn.Module):
-    """torch's CPU dropout draws a number for each element. This cuts one draw into four."""
+    """Dropout that cuts each random draw into four. torch's, on a CPU, draws a number for each
+    element."""
 
     def __init__(self, p: float) -> None:
         super().__init__()
@@ -110,7 +111,7 @@ class CrossAttention(nn.Module):
         self.out = Linear(config.heads * self.head_dim, config.width, config.bias)
 
     def keys_and_values(self, memory: Tensor) -> Tensor:
-        """(tokens, 2 * key heads, head dim), the keys first."""
+        """Projects the memory to (tokens, 2 * key heads, head dim), the keys first."""
         return self.kv(memory).unflatten(1, (-1, self.head_dim))
 
     def forward(self, x: Tensor, attend: AttendSource) -> Tensor:
@@ -156,7 +157,8 @@ class Layer(nn.Module):
         attend_source: AttendSource | None = None,
         planned: tuple[Attention, ...] | None = None,
     ) -> Tensor:
-        """`planned` are the same attentions, in the form that a fused layer runs fastest."""
+        """Runs the layer. `planned` are the same attentions, in the form that a fused layer runs
+        fastest."""
         # What the two functions read may need gradients, so only the mode can rule them out.
         fused = None if torch.is_grad_enabled() else fusing.description_of(self, x, _describe)
         if fused is not None and (attend_source is not None) == (len(fused) == 3):

@@ -13,7 +13,8 @@ from fastattn.models.config import TransformerConfig
 
 
 class EncoderDecoder(nn.Module):
-    """All three attentions run on packed tokens, so padding costs nothing and no mask is built.
+    """The network. All three attentions run on packed tokens, so padding costs nothing and no mask
+    is built.
 
     The names of the parameters are part of the checkpoint format.
     """

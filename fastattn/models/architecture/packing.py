@@ -24,7 +24,7 @@ def pack(sequences: Sequence[Sequence[int] | np.ndarray], device: torch.device) 
 
 
 def pack_padded(name: str, ids: Tensor, mask: Tensor | None, config: TransformerConfig) -> Packed:
-    """The tokens of a (batch, length) tensor where `mask` is nonzero."""
+    """Checks and packs the tokens of a (batch, length) tensor where `mask` is nonzero."""
     checks.dense_tensor(name, ids, ids)
     checks.shape(name, ids, [(None, None)])
     if ids.dtype not in (torch.int32, torch.int64):

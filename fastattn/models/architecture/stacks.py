@@ -59,7 +59,7 @@ class Stack(nn.Module):
         return self.dropout(self.embedding_norm(x))
 
     def attention_options(self) -> dict[str, Any]:
-        """What all of this stack's attentions have in common."""
+        """The options that all of this stack's attentions share."""
         dropout_p = self.config.attention_dropout if self.training else 0.0
         return {"scale": self.config.attention_scale, "dropout_p": dropout_p}
 
@@ -84,7 +84,8 @@ class Encoder(Stack):
     causal = False
 
     def forward(self, source: Tensor, mask: Tensor | None = None) -> Tensor:
-        """(B,S) ids give (B,S,width). `mask` is nonzero at tokens; padding gives zeros."""
+        """Encodes (B,S) ids as (B,S,width). `mask` is nonzero at tokens, and padding gives
+        zeros."""
         return unpack(self.packed(pack_padded("source", source, mask, self.config)), source, mask)
 
     def packed(self, source: Packed, kernel: Kernel = varlen_attention) -> Tensor:
@@ -110,7 +111,7 @@ class Decoder(Stack):
         return self.finish(x)
 
     def finish(self, x: Tensor) -> Tensor:
-        """From the last layer's output to the output layer's input."""
+        """Turns the last layer's output into the output layer's input."""
         x = self.final_norm(x)
         return x * self.config.width**-0.5 if self.config.scale_output else x
 

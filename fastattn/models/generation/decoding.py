@@ -19,7 +19,7 @@ from fastattn.models.generation.prefix_tree import Hypothesis, PrefixTreeCache
 
 
 class IncrementalDecoder:
-    """Holds the keys and values of the sentences in hand, at most `batch_size` of them.
+    """Decodes step by step, and holds the keys and values of at most `batch_size` sentences.
 
     In cross-attention a sentence's hypotheses stand as its queries, so they share the source's
     keys, and a sentence that is finished or has not begun just has no queries.
@@ -85,7 +85,8 @@ class IncrementalDecoder:
         return Packing(edges[0], edges[1], max(queries), max(keys))
 
     def _planned(self, x: Tensor, packing: Packing, layers: int) -> list[Any] | None:
-        """Each layer's two attentions at this step."""
+        """Plans each layer's two attentions at this step, or gives None if the layers cannot run
+        fused."""
         own = None if product.why_torch(x) else self._cache.planned(x.dtype, layers)
         if own is None:
             return None

@@ -130,7 +130,8 @@ class PrefixTreeCache:
         return out if step.from_grid is None else out.index_select(0, step.from_grid)
 
     def planned(self, dtype: torch.dtype, layers: int) -> list[Attention] | None:
-        """What `attend` does at this step, for each layer. None if the rows must be rearranged."""
+        """Plans what `attend` does at this step, for each layer. None if the rows must be
+        rearranged."""
         step, config = self._step, self._config
         if step.to_grid is not None:
             return None
@@ -156,7 +157,7 @@ class PrefixTreeCache:
         return self._storage[layer]
 
     def _assign_slots(self, sentences: list[int]) -> None:
-        """A sentence keeps its slot to its end. A new one takes the lowest that is free."""
+        """Gives each new sentence the lowest free slot, which it keeps to its end."""
         old = {sentence: self._slots[sentence] for sentence in sentences if sentence in self._slots}
         free = iter(sorted(set(range(len(self._positions))).difference(old.values())))
         self._slots = {s: old[s] if s in old else next(free) for s in sentences}

@@ -84,7 +84,7 @@ def _tokens(
 
 
 def evaluating(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Without dropout or gradients, and afterwards as it was."""
+    """Turns off dropout and gradients within the block."""
     return _evaluating(list(model.modules()))
 
 
@@ -102,7 +102,8 @@ def _evaluating(modules: list[torch.nn.Module]) -> Iterator[None]:
 
 
 class _Batch:
-    """The search for sources of like length, the longest first, of which some run at a time."""
+    """The search over sources of like length, of which a batch runs at a time, the longest
+    first."""
 
     def __init__(
         self,
@@ -143,7 +144,8 @@ class _Batch:
 
 
 def _groups(lengths: list[int]) -> Iterator[list[int]]:
-    """Sources within a factor of two, the longest first, so that a lack of memory shows at once."""
+    """Groups sources whose lengths are within a factor of two. The longest come first, so that a
+    lack of memory shows at once."""
     order = sorted(range(len(lengths)), key=lambda i: -lengths[i])
     for _, group in itertools.groupby(order, lambda i: (lengths[i] // _SHORT).bit_length()):
         yield list(group)

@@ -78,7 +78,8 @@ class Sampling(Greedy):
 
 
 class BeamSearch(Search):
-    """Scores and stops as transformers does, so that a checkpoint's settings mean the same."""
+    """Beam search that scores and stops as transformers does, so that a checkpoint's settings mean
+    the same."""
 
     def __init__(self, settings: GenerationConfig, end_id: int, limits: list[int]) -> None:
         super().__init__(settings, end_id, limits)
@@ -112,7 +113,7 @@ class BeamSearch(Search):
     def _next_beams(
         self, sentence: int, candidates: list[tuple[float, int, int]], running: list[Hypothesis]
     ) -> list[Hypothesis]:
-        """Empty when the sentence is done."""
+        """The best candidates that are not complete. Empty when the sentence is done."""
         width, finished, beams = self.settings.beams, self._finished[sentence], []
         for rank, (log_probability, row, token) in enumerate(sorted(candidates, reverse=True)):
             longer = Hypothesis(sentence, [*running[row].history, token], row, log_probability)

@@ -26,12 +26,13 @@ class ParallelText(NamedTuple):
     targets: list[str]
 
     def fingerprint(self) -> str:
-        """The same for the same lines, however they were saved."""
+        """A hash of the lines, which does not depend on how they were saved."""
         return hashlib.sha256(json.dumps([self.sources, self.targets]).encode()).hexdigest()
 
 
 def read_parallel(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> ParallelText:
-    """Blank lines after the last text of both files do not count."""
+    """Reads two files that pair up line by line. Blank lines after the last text of both do not
+    count."""
     sources, targets = read_lines(source), read_lines(target)
     count = max(_through_last_text(sources), _through_last_text(targets))
     if min(len(sources), len(targets)) < count:
@@ -45,7 +46,7 @@ def read_parallel(source: str | os.PathLike[str], target: str | os.PathLike[str]
 
 
 def read_tab_separated(path: str | os.PathLike[str]) -> ParallelText:
-    """Each line holds a source, a tab and a target. There is no header."""
+    """Reads a file in which each line holds a source, a tab and a target. There is no header."""
     sources, targets = [], []
     for number, cells in enumerate(read_table(path), 1):
         source, target, *more = [*cells, "", ""]
@@ -63,7 +64,8 @@ def read_tab_separated(path: str | os.PathLike[str]) -> ParallelText:
 
 
 def hold_out(text: ParallelText) -> tuple[ParallelText, ParallelText]:
-    """The training part and the validation part. Blank lines keep the numbering of both.
+    """Splits the text into a training part and a validation part. Blank lines keep the numbering of
+    both.
 
     The choice depends on the text alone, so a resumed run makes the same. All copies of a source
     go to the same part, so that validation measures text that training never saw.
@@ -96,7 +98,8 @@ class Pairs:
     """A parallel text as token ids."""
 
     def __init__(self, text: ParallelText, model: TextModel, allow_unknown: bool = True) -> None:
-        """Without `allow_unknown`, a target's character that the vocabulary lacks is an error."""
+        """Encodes the text. Without `allow_unknown`, a target's character that the vocabulary lacks
+        is an error."""
         prefix = model.model.generation_config.prefix
         sources = model.encode(text.sources, text.source_name, prefix)
         targets = model.encode(text.targets, text.target_name)

@@ -23,7 +23,7 @@ def smoothed_loss(
 
 
 def validation_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-    """The same without smoothing, for validation."""
+    """The summed cross-entropy, with no smoothing and no gradient."""
     total = torch.zeros((), device=hidden.device)
     for rows in _chunks(hidden, weight):
         logits = functional.linear(hidden[rows], weight, bias).float()

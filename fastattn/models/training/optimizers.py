@@ -47,7 +47,8 @@ class Muon(torch.optim.Optimizer):
             _torch.foreach_add_(matrices, updates, alpha=-group["lr"])
 
     def _orthogonalised(self, x: Tensor) -> Tensor:
-        """Newton-Schulz iterations lift the singular values of each matrix to about one."""
+        """Orthogonalises each matrix: Newton-Schulz iterations bring its singular values to about
+        one."""
         if x.shape[1] > x.shape[2]:
             return self._orthogonalised(x.mT).mT
         a, b, c = self.POLYNOMIAL
@@ -90,7 +91,8 @@ class Optimizers:
             optimizer.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        """Keyed as "parameter/kind", so that it does not depend on how torch numbers them."""
+        """The optimisers' state, keyed as "parameter/kind" so that it does not depend on how torch
+        numbers them."""
         return {
             f"{name}/{kind}": tensor
             for name, parameter in self._parameters.items()

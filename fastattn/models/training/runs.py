@@ -207,7 +207,8 @@ class Run:
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Signals only set the event, so that a run stops between steps, when its state is whole."""
+    """Turns SIGINT and SIGTERM into an event, so that a run stops between steps, when its state is
+    whole."""
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():

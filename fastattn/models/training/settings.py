@@ -13,7 +13,8 @@ LIMITS = ("minutes", "steps", "epochs")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
-    """Checkpoints store these, so the rules for the fields of `TransformerConfig` hold here too.
+    """The settings of a run. Checkpoints store them, so the rules for the fields of
+    `TransformerConfig` hold here too.
 
     The defaults are for fine-tuning.
     """
@@ -61,7 +62,7 @@ class TrainingSettings:
         checks.number("dropout_epochs", self.dropout_epochs, 0)
 
     def updated(self, **options: Any) -> "TrainingSettings":
-        """Any limit among `options` replaces all three."""
+        """A copy with `options` in force. Any limit among them replaces all three."""
         limits: dict[str, Any] = dict.fromkeys(LIMITS) if options.keys() & set(LIMITS) else {}
         return dataclasses.replace(self, **(limits | options))
 
@@ -76,7 +77,7 @@ _PAPER_TRAINING = TrainingSettings(vocab_size=37000, epochs=30, batch_tokens=250
 
 
 def _quick(width: int, layers: tuple[int, int], **training: Any) -> Preset:
-    """A model and an optimiser that learn much from few steps."""
+    """A preset whose model and optimiser learn much from few steps."""
     config = TransformerConfig(
         encoder_layers=layers[0],
         decoder_layers=layers[1],

@@ -106,7 +106,7 @@ class Trainer:
         return part.item()
 
     def learning_rate(self) -> float:
-        """Rises, then falls to zero at the end of the run, both in a straight line."""
+        """The current rate: a linear warm-up, then a linear decay to zero at the end of the run."""
         done, warmup = self.progress(steps_ahead=0.5), self.settings.warmup
         return self.settings.learning_rate * min(done / warmup, (1 - done) / (1 - warmup))
 
