@@ -18,7 +18,7 @@ FULL_TILE = "|".join((*PRODUCTS, *ASYNCHRONOUS_COPIES, r"REDG?\.", "STS"))
 PARTIAL_TILE = rf"{FULL_TILE}|LDG\.E\.(64|128)"
 BIASED_TILE = rf"{FULL_TILE}|LDG\.E\.U16"
 
-_MANGLED = re.compile(r"\d([a-z_]+)_kernel.*?Variant.*?(Half|BFloat16)ELi(\d+)ELb([01])E")
+_MANGLED = re.compile(r"\d([a-z_]+)_kernel.*?KernelTraits.*?(Half|BFloat16)ELi(\d+)ELb([01])E")
 _NARROW_DISPATCH = """#include "cuda/launch/dispatch.cuh"
 template <class Run> void with_chosen_variants(Run run) {{
   using namespace fastattn::gpu;
@@ -29,7 +29,7 @@ template <class Run> void with_chosen_variants(Run run) {{
 """
 
 
-class Variant(NamedTuple):
+class KernelTraits(NamedTuple):
     """As in csrc/cuda/launch/dispatch.cuh."""
 
     element: str  # "Half" or "BFloat16"
@@ -38,13 +38,15 @@ class Variant(NamedTuple):
 
 
 def compile_kernel(
-    name: str, architecture: int, variants: Sequence[Variant] | None, folder: Path
-) -> dict[Variant, Kernel]:
+    name: str, architecture: int, variants: Sequence[KernelTraits] | None, folder: Path
+) -> dict[KernelTraits, Kernel]:
     """The machine code of csrc/cuda/kernels/`name`.cu. With no `variants`, of all that it has."""
     folder = folder / f"{name}-sm_{architecture}"
     command = [*recipe.nvcc_command(recipe.find_nvcc()), f"-arch=sm_{architecture}"]
     if variants is not None:
-        calls = (f"run(Variant<{v.element}, {v.dim}, {int(v.general)}>{{}});" for v in variants)
+        calls = (
+            f"run(KernelTraits<{v.element}, {v.dim}, {int(v.general)}>{{}});" for v in variants
+        )
         text, header = _NARROW_DISPATCH.format(calls=" ".join(calls)), folder / "variants.cuh"
         if not header.exists() or header.read_text(encoding="utf-8") != text:
             folder.mkdir(parents=True, exist_ok=True)
@@ -52,7 +54,7 @@ def compile_kernel(
         command += ["-include", str(header)]
     (binary,) = compile_units([Unit(name, CSRC / f"cuda/kernels/{name}.cu", command)], folder)
     return {
-        Variant(parts[2], int(parts[3]), parts[4] == "1"): kernel
+        KernelTraits(parts[2], int(parts[3]), parts[4] == "1"): kernel
         for kernel in read_kernels(Path(binary))
         if (parts := _MANGLED.search(kernel.name))
     }
@@ -80,7 +82,7 @@ def rows(
     except recipe.CannotBuild as reason:
         yield f"{title}: {reason}", {}
         return
-    variants = [Variant("BFloat16", dim, False) for dim in head_dims if dim in BUCKETS]
+    variants = [KernelTraits("BFloat16", dim, False) for dim in head_dims if dim in BUCKETS]
     folder = CSRC.parent / "build" / "gpu-counts"
     passes = {
         step: compile_kernel(name, architecture, variants, folder)

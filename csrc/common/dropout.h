@@ -38,7 +38,7 @@ FASTATTN_INLINE DropoutKeys dropout_keys(int64_t seed, uint32_t b, uint32_t h) {
   return {mix(first + h), second};
 }
 
-// `threshold` has 31 bits.
+// Whether dropout keeps a score. `threshold` has 31 bits.
 FASTATTN_INLINE bool dropout_keeps(uint32_t row_key, uint32_t column_key, uint32_t threshold) {
   const uint32_t bits = (row_key ^ column_key) * kMixFirst;
   return (bits ^ (bits >> 16)) * kMixSecond >= 2 * threshold;

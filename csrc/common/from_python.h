@@ -39,8 +39,9 @@ T* read_pointer(py::handle object) {
   return object.is_none() ? nullptr : static_cast<T*>(data_of(read_tensor(object)));
 }
 
-// `axes` has a dot for each of the view's four axes that the tensor lacks. None gives no view.
-// A matrix, or a stack of them, broadcasts over the leading axes that it lacks as well.
+// Reads a tensor as a view, and None as no view. `axes` has a dot for each of the view's four axes
+// that the tensor lacks. A matrix, or a stack of them, broadcasts over the leading axes that it
+// lacks as well.
 inline View read_view(py::handle object, const char* axes = "BHLD") {
   View view;
   if (object.is_none()) return view;
@@ -141,7 +142,7 @@ inline void read_field(py::handle value, const char*, Offset& to) {
   if (!to.p.align_ends) to.p.q_offset = int(read_integer(value));
 }
 
-// As fastattn/core/dropout.py has them.
+// Derives the threshold and the factor as fastattn/core/dropout.py does.
 inline void read_field(py::handle value, const char*, DropoutRate& to) {
   const double rate = read_real(value), top = 2147483648.0;
   to.p.dropout_threshold = uint32_t(lesser(std::nearbyint(rate * top), top - 1));
@@ -168,7 +169,8 @@ struct FieldPlace {
 // In the order of `for_each_field`.
 inline std::vector<FieldPlace> field_places;
 
-// Refuses a table that has other fields than this build, so that none is ignored in silence.
+// Reads Python's field table. It refuses one with other fields than this build, so that none is
+// ignored in silence.
 inline void read_field_table() {
   const py::dict table = py::module_::import("fastattn.core.problem").attr("FIELDS");
   const py::list names(table);

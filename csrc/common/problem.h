@@ -9,6 +9,8 @@ namespace fastattn {
 
 constexpr int kMaxLength = 1 << 28;
 constexpr int kUnbounded = 1 << 30;
+// A bias at or below this is taken for an additive mask. Only speed depends on the value.
+constexpr float kMaskingBias = -5000;
 
 // A block mask's cells have this side. One that is not full and has no bits is empty.
 constexpr int kMaskCell = 64;
@@ -48,8 +50,9 @@ struct View {
   }
 };
 
-// In the packed layout the batch axis of q, k, v, the output and the gradients has size 1, and so
-// stride 0: `at(b, h, sequence.q_start + i)` is right for dense and packed alike.
+// The fields of a call. In the packed layout the batch axis of q, k, v, the output and the
+// gradients has size 1, and so stride 0: `at(b, h, sequence.q_start + i)` is right for dense and
+// packed alike.
 struct Problem {
   View q, k, v, bias, mask;
   View relative_bias;          // (1, H, 1, 2R+1)

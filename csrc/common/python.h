@@ -25,10 +25,12 @@ inline int64_t read_integer(py::handle value) { return checked(PyLong_AsLongLong
 inline double read_real(py::handle value) { return checked(PyFloat_AsDouble(value.ptr())); }
 inline bool read_flag(py::handle value) { return checked(PyObject_IsTrue(value.ptr())); }
 
-// Not a function's static, whose lock could deadlock with the GIL that an import releases.
+// torch's DLPack API. Not a function's static, whose lock could deadlock with the GIL that an
+// import releases.
 inline const dlpack::ExchangeApi* exchange_api = nullptr;
 
-// False, with a Python error set, for what is not a strided tensor with memory of its own.
+// Reads a strided tensor with memory of its own. For anything else it gives false, with a Python
+// error set.
 inline bool try_read_tensor(py::handle object, dlpack::Tensor& tensor) {
   if (!exchange_api) {
     const py::object capsule =

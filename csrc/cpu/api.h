@@ -5,7 +5,7 @@
 
 namespace fastattn::cpu {
 
-// The same for every instruction set, so that each can read another's scan.
+// The tile sizes are the same for every instruction set, so that each can read another's scan.
 constexpr int kQueryTile = 64;
 constexpr int kKeyTile = 96;
 // A partly masked tile is scanned again in strips of this many queries.
@@ -15,19 +15,19 @@ constexpr int kMaxHeadDim = 1024;
 
 // What a mask or a bias does to one tile. Keys count from the start of the tile.
 //
-// A key is soft-masked if its bias is hugely negative but finite, and live if it is neither that
+// A key is suppressed if its bias is hugely negative but finite, and live if it is neither that
 // nor hidden.
 struct TileScan {
   uint8_t begin, end;            // Every key outside this range is hidden.
-  uint8_t live_begin, live_end;  // Every key outside this range is hidden or soft-masked.
+  uint8_t live_begin, live_end;  // Every key outside this range is hidden or suppressed.
   bool is_full;                  // The live range is all true, or all zero, and need not be read.
-  float soft_mask_max;           // The largest bias of a soft-masked key, or -inf.
+  float suppressed_max;          // The largest bias of a suppressed key, or -inf.
   struct {
     uint8_t begin, end;
   } strips[kQueryTile / kStrip];  // The live range of each strip.
 };
 
-// A mask or bias has one `TileScan` for each tile of its own, unexpanded shape.
+// The number of `TileScan`s of a mask or bias: one for each tile of its own, unexpanded shape.
 FASTATTN_INLINE int64_t scanned_tiles(const View& view) {
   if (!view) return 0;
   return view.size[0] * view.size[1] * ceil_div<int64_t>(view.size[2], kQueryTile) *
@@ -47,7 +47,7 @@ FASTATTN_INLINE int64_t scanned_tiles(const Problem& p) {
   return scanned_tiles(mask_shape(p)) + scanned_tiles(p.bias);
 }
 
-struct Call {
+struct AttentionCall {
   Problem problem;
   View out;
   View stats;                 // (2, B, H, L), or none
@@ -59,7 +59,7 @@ struct Call {
   bool rounds_at_any_size = false;  // for tests: integers even where floats are faster
 };
 
-// Any but `d_out` may be none. All that are written have a last stride of 1.
+// A backward pass's tensors. Any but `d_out` may be none. Those written have a last stride of 1.
 struct Gradients {
   View d_out;
   View d_lse;  // (B, H, L, 1)
@@ -73,20 +73,20 @@ struct Gradients {
   View score_floats;  // (1, 1, copies, N) zeros to add to, in fp64
 };
 
-struct Description {
+struct KernelDescription {
   double skipped;
   bool decodes;
   Precision precision;  // the lowest that any sequence runs in
 };
 
-// These throw std::bad_alloc when memory runs out, and std::out_of_range for a score function's
-// fault.
+// One instruction set's entry points. They throw std::bad_alloc when memory runs out, and
+// std::out_of_range for a score function's fault.
 struct Kernels {
   const char* instruction_set;
-  void (*forward)(const Call&);
-  void (*backward)(const Call&, const Gradients&);
-  Description (*describe)(const Call&);  // reads `stats` where there is a bias
-  bool (*rounds)(const Call&);           // whether any sequence would run in integers
+  void (*forward)(const AttentionCall&);
+  void (*backward)(const AttentionCall&, const Gradients&);
+  KernelDescription (*describe)(const AttentionCall&);  // reads `stats` where there is a bias
+  bool (*rounds)(const AttentionCall&);  // whether any sequence would run in integers
   double (*multiply_add)(int repeats);   // keeps the FMA units busy, and counts the operations
 };
 

@@ -9,6 +9,7 @@
 #include "common/from_python.h"
 #include "cpu/api.h"
 #include "cpu/runtime/runtime.h"
+#include "cpu/vectors/elements.h"
 
 namespace fastattn::cpu {
 
@@ -44,23 +45,18 @@ inline float quantize(const float* row, int64_t width, int8_t* codes) {
   // Magnitudes are in the order of their bits, with NaN at the top.
   int32_t top = 0;
   for (int64_t d = 0; d < width; ++d) {
-    int32_t bits;
-    std::memcpy(&bits, row + d, sizeof bits);
-    top = greater(top, bits & INT32_MAX);
+    top = greater(top, bit_cast<int32_t>(row[d]) & INT32_MAX);
   }
-  float scale;
-  std::memcpy(&scale, &top, sizeof scale);
+  float scale = bit_cast<float>(top);
   scale = scale / 127 < FLT_MIN ? FLT_MIN : scale / 127;
   for (int64_t d = 0; d < width; ++d) {
     const float shifted = row[d] / scale + 0x1.8p23f;  // its low bits are the nearest integer
-    int32_t bits;
-    std::memcpy(&bits, &shifted, sizeof bits);
-    codes[d] = int8_t(bits);
+    codes[d] = int8_t(bit_cast<int32_t>(shifted));
   }
   return scale;
 }
 
-// `append` of fastattn/cache/writing.py documents the members.
+// One append to a cache. `append` of fastattn/cache/writing.py documents the members.
 struct Append {
   std::vector<TokenRows> caches, sources;  // with int8 caches, their scales follow them
   int64_t* lengths = nullptr;
@@ -80,7 +76,7 @@ struct Append {
     if (!is_valid) throw py::value_error("only dense rows of fp32 are rounded to int8");
   }
 
-  // The first sequence that has no room, or -1 after all have been written.
+  // Writes every sequence and gives -1, or writes nothing and gives the first that has no room.
   int64_t run(int threads) const {
     const int64_t batch = sources[0].size[0], heads = sources[0].size[1];
     int64_t tokens = 0;
@@ -167,7 +163,7 @@ inline py::object append(const py::handle* arguments) {
 class FlashStep {
  public:
   // (k cache, v cache, k, v, the caches' int32 or int64 lengths). It turns `call` into our layout.
-  FlashStep(const py::handle* arguments, Call& call) {
+  FlashStep(const py::handle* arguments, AttentionCall& call) {
     Problem& p = call.problem;
     for (View* view : {&p.q, &p.k, &p.v, &call.out}) {
       std::swap(view->size[1], view->size[2]);
@@ -187,7 +183,7 @@ class FlashStep {
     append_.capacity = p.max_k;
   }
 
-  // False, with nothing written, if a sequence has no room.
+  // Appends the new tokens. False, with nothing written, if a sequence has no room.
   bool append(int threads) const { return append_.run(threads) < 0; }
 
  private:

@@ -28,7 +28,8 @@ struct InstructionSet {
 // Tests and benchmarks change these, to reach every integer kernel on one processor.
 bool uses_dot_products = true, rounds_at_any_size = false;
 
-// Best first. Each starts as a copy of the one before it, for the dtypes it does no better.
+// The instruction sets that can run here, best first. Each inherits the kernels of the next for the
+// dtypes that it does no better.
 std::vector<InstructionSet> find_instruction_sets() {
   std::vector<InstructionSet> sets{{&portable::kKernels, &portable::kKernels,
                                     &portable_fp64::kKernels, &portable::kLayerKernels}};
@@ -64,8 +65,8 @@ const InstructionSet& instruction_set(std::string_view name) {
   throw std::invalid_argument("this processor cannot run " + std::string(name));
 }
 
-// Also tells the call what those kernels may use.
-const Kernels& kernels_for(py::handle name, Call& call) {
+// Picks the kernels for a call, and tells the call what they may use.
+const Kernels& kernels_for(py::handle name, AttentionCall& call) {
   const InstructionSet& set = instruction_set(name.cast<std::string_view>());
   const Problem& p = call.problem;
   call.has_dot_products = set.has_dot_products && uses_dot_products;
@@ -79,8 +80,8 @@ const Kernels& kernels_for(py::handle name, Call& call) {
 }
 
 // (problem, out, stats, tiles, whether they are scanned, threads)
-Call read_call(const py::handle* arguments) {
-  Call call;
+AttentionCall read_call(const py::handle* arguments) {
+  AttentionCall call;
   call.problem = read_problem(arguments[0]);
   call.out = read_view(arguments[1]);
   call.stats = read_view(arguments[2]);
@@ -102,7 +103,7 @@ py::object scan_bytes(const py::handle* problem) {
 
 // (instruction set, the six of `read_call`)
 py::object forward(const py::handle* arguments) {
-  Call call = read_call(arguments + 1);
+  AttentionCall call = read_call(arguments + 1);
   const Kernels& kernels = kernels_for(arguments[0], call);
   without_gil([&] { kernels.forward(call); });
   return py::none();
@@ -110,7 +111,7 @@ py::object forward(const py::handle* arguments) {
 
 // As `forward`, and then the five of `FlashStep`. It gives whether the step had room.
 py::object flash_step(const py::handle* arguments) {
-  Call call = read_call(arguments + 1);
+  AttentionCall call = read_call(arguments + 1);
   const FlashStep step(arguments + 7, call);
   if (!without_gil([&] { return step.append(call.threads); })) return py::bool_(false);
   const Kernels& kernels = kernels_for(arguments[0], call);
@@ -120,7 +121,7 @@ py::object flash_step(const py::handle* arguments) {
 
 // As `forward`, and then contiguous room for the probabilities. `out` may be None.
 py::object weights(const py::handle* arguments) {
-  Call call = read_call(arguments + 1);
+  AttentionCall call = read_call(arguments + 1);
   call.weights = read_view(arguments[7]);
   const Kernels& kernels = kernels_for(arguments[0], call);
   without_gil([&] { kernels.forward(call); });
@@ -129,7 +130,7 @@ py::object weights(const py::handle* arguments) {
 
 // As `forward`, and then the nine members of `Gradients`.
 py::object backward(const py::handle* arguments) {
-  Call call = read_call(arguments + 1);
+  AttentionCall call = read_call(arguments + 1);
   const Kernels& kernels = kernels_for(arguments[0], call);
   const py::handle* views = arguments + 7;
   Gradients g;
@@ -148,9 +149,9 @@ py::object backward(const py::handle* arguments) {
 
 // As `forward`.
 py::object describe(const py::handle* arguments) {
-  Call call = read_call(arguments + 1);
+  AttentionCall call = read_call(arguments + 1);
   const Kernels& kernels = kernels_for(arguments[0], call);
-  const Description found = without_gil([&] { return kernels.describe(call); });
+  const KernelDescription found = without_gil([&] { return kernels.describe(call); });
   return py::make_tuple(kernels.instruction_set, found.skipped, found.decodes,
                         int(found.precision));
 }
@@ -177,13 +178,14 @@ py::object move_heads(const py::handle* arguments) {
 // (instruction set, threads, the three of `WholeLayer`)
 py::object run_layer(const py::handle* arguments) {
   const InstructionSet& set = instruction_set(arguments[0].cast<std::string_view>());
-  WholeLayer layer(arguments + 2, [&](Call& call) { return &kernels_for(arguments[0], call); });
+  WholeLayer layer(arguments + 2,
+                   [&](AttentionCall& call) { return &kernels_for(arguments[0], call); });
   const int threads = int(read_integer(arguments[1]));
   without_gil([&] { layer.run(*set.layers, threads, set.has_dot_products && uses_dot_products); });
   return layer.out;
 }
 
-// In GFLOP/s, over some milliseconds.
+// Measures the multiply-add rate in GFLOP/s, over some milliseconds.
 double fma_rate(const std::string& set, int threads) {
   const Kernels& kernels = *instruction_set(set).general;
   const py::gil_scoped_release unlocked;

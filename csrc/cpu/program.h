@@ -31,7 +31,8 @@ enum class Varies : int64_t { kNever = 0, kByQuery = 1, kByKey = 2, kByDistance 
 
 enum class ValueType : int64_t { kFloat, kInteger, kDouble };  // flags are floats
 
-// The forward part ends with its kResult. The backward part follows, and counts from its own start.
+// One encoded instruction. The forward part ends with its kResult. The backward part follows, and
+// counts from its own start.
 struct Instruction {
   Operation operation;
   ValueType type;  // of its last operand, or with no operand, of its value

@@ -114,7 +114,7 @@ py::object hold_their_values(const py::handle* arguments) {
   return py::bool_(true);
 }
 
-py::object are_ordinary(const py::handle* arguments) {
+py::object is_plain_eager(const py::handle* arguments) {
   return any_holds(tracers) ? py::bool_(false) : hold_their_values(arguments);
 }
 
@@ -160,7 +160,7 @@ PYBIND11_MODULE(_plans, module) {
   define_fast<signature, 4>(module, "signature");
   define_fast<run, 5>(module, "run");
   define_fast<hold_their_values, 1>(module, "hold_their_values");
-  define_fast<are_ordinary, 1>(module, "are_ordinary");
+  define_fast<is_plain_eager, 1>(module, "is_plain_eager");
   define_fast<lacks_storage, 1>(module, "lacks_storage");
   define_fast<fingerprint, 2>(module, "fingerprint");
   define_fast<stamp, 1>(module, "stamp");

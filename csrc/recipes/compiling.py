@@ -43,7 +43,8 @@ def include_flags() -> list[str]:
 
 
 def compile_units(units: list[Unit], directory: Path) -> list[str]:
-    """The object files. Raises CalledProcessError if a compiler fails. MAX_JOBS limits the jobs."""
+    """Compiles the units, at most MAX_JOBS at a time, and gives the object files. Raises
+    CalledProcessError if a compiler fails."""
     directory.mkdir(parents=True, exist_ok=True)
     rules = [_rule(unit) for unit in units]
     (directory / "build.ninja").write_text("\n".join(rules), encoding="utf-8")

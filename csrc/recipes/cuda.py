@@ -26,7 +26,7 @@ FAMILIES = {
 
 
 class CannotBuild(Exception):
-    """The message finishes the sentence "it was not built, because ..."."""
+    """The extension cannot be built. The message finishes "it was not built, because ..."."""
 
 
 class Architecture(NamedTuple):
@@ -114,7 +114,7 @@ def _build(extension: Extension, directory: Path) -> None:
 
 
 def _static_runtime(nvcc: str) -> Path:
-    """nvcc on the PATH may be a wrapper, so ask it where its toolkit lies."""
+    """Finds the static CUDA runtime by asking nvcc, which on the PATH may be a wrapper."""
     settings = _output([nvcc, "--dryrun", "-c", "any.cu"])
     folders = [Path(path) for path in re.findall(r'(?:-L|/LIBPATH:)([^"\n]+)', settings)]
     for top in re.findall(r"^#\$ TOP=(.+)$", settings, re.MULTILINE):

@@ -45,7 +45,7 @@ def is_exporting() -> bool:
 
 def is_plain_eager(tensors: tuple[torch.Tensor | None, ...]) -> bool:
     """Whether kernels may read these tensors directly, with no tracer, mode or subclass between."""
-    return not is_compiling() and extension.are_ordinary(tensors)
+    return not is_compiling() and extension.is_plain_eager(tensors)
 
 
 def is_capturing(device: torch.device) -> bool:

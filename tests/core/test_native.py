@@ -10,7 +10,7 @@ import torch
 from csrc.recipes.compiling import CSRC
 from fastattn.backends import cpu
 from fastattn.core.arguments import build_problem
-from fastattn.core.problem import DIFFERENTIABLE, Gradients, Wanted
+from fastattn.core.problem import DIFFERENTIABLE, MASKING_BIAS, Gradients, Wanted
 from tests.cpu.builds import tool
 
 Q = torch.ones(1, 2, 3, 8)
@@ -51,3 +51,8 @@ fastattn.attention(*torch.ones(3, 1, 1, 2, 8))
 
 def test_the_gradients_are_those_of_the_table():
     assert Wanted._fields == Gradients._fields == DIFFERENTIABLE
+
+
+def test_every_back_end_takes_the_same_bias_for_a_mask():
+    header = (CSRC / "common" / "problem.h").read_text("utf-8")
+    assert f"kMaskingBias = {MASKING_BIAS:g};" in header

@@ -78,7 +78,7 @@ def test_a_strip_keeps_a_key_that_could_outweigh_its_bias(rival):
     q, k, v = (t.detach() for t in inputs(64, 128))
     q, k[:, :, 90] = q.abs(), rival
     bias = additive(torch.ones(1, 1, 64, 128).tril(32) > 0, -1e4)
-    bias[..., 96:] = -math.inf  # so that only the strips have soft-masked keys
+    bias[..., 96:] = -math.inf  # so that only the strips have suppressed keys
     out = fastattn.attention(q, k, v, bias=bias)
     expected = v[:, :, 90:91].expand_as(out) * (rival / rival)
     torch.testing.assert_close(out, expected, equal_nan=True)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.gpu_counts.cuda_kernels import (
     PARTIAL_TILE,
     TILED_KERNELS,
-    Variant,
+    KernelTraits,
     compile_kernel,
     count,
     main_loop,
@@ -24,10 +24,11 @@ def compiled(name, architecture, everything=False):
     building.nvcc()
     element = "BFloat16" if architecture >= 80 else "Half"
     if name == "decode":
-        variants = [Variant(element, 128, True)]
+        variants = [KernelTraits(element, 128, True)]
     else:
         variants = [
-            Variant(element, dim, False) for dim in ((64, 128) if architecture == 80 else (128,))
+            KernelTraits(element, dim, False)
+            for dim in ((64, 128) if architecture == 80 else (128,))
         ]
     folder = building.BUILD / ("all" if everything else "sample")
     with building.lock():

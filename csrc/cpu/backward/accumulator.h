@@ -7,42 +7,43 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 
 class Accumulator {
  public:
-  enum Kind {
+  enum Placement {
     kInPlace,    // the gradient itself
     kPerThread,  // one head for each thread, which writes it out when it is done
     kWhole,      // copies of the whole gradient, which `combine` adds up
   };
 
-  const Kind kind;
+  const Placement placement;
 
   // `rows` is the length of a thread's head.
-  Accumulator(const View& gradient, Kind wanted, int copies, int rows)
-      : kind(gradient ? wanted : kInPlace),
+  Accumulator(const View& gradient, Placement wanted, int copies, int rows)
+      : placement(gradient ? wanted : kInPlace),
         gradient_(gradient),
         view_(gradient),
-        copies_(kind == kInPlace ? 1 : copies),
-        copy_size_(kind == kInPlace ? 0 : lay_out(rows)),
+        copies_(placement == kInPlace ? 1 : copies),
+        copy_size_(placement == kInPlace ? 0 : lay_out(rows)),
         memory_(copies_ * copy_size_) {}
 
-  // What a part of the work, run by a thread, adds to.
+  // The buffer to which this part of the work, on this thread, adds.
   View view(int part, int thread) const {
     View copy = view_;
-    if (kind != kInPlace) {
-      copy.data = memory_.data() + (kind == kPerThread ? thread : part % copies_) * copy_size_;
+    if (placement != kInPlace) {
+      copy.data = memory_.data() + (placement == kPerThread ? thread : part % copies_) * copy_size_;
     }
     return copy;
   }
 
-  // Null where the gradient is not wanted.
+  // One head's rows in that buffer, or null where the gradient is not wanted.
   Lines<Real> head(int part, int thread, int b, int h, int first_row) const {
     if (!gradient_) return {nullptr, 0};
-    return {view(part, thread).at<Real>(b, h, kind == kPerThread ? 0 : first_row), view_.stride[2]};
+    return {view(part, thread).at<Real>(b, h, placement == kPerThread ? 0 : first_row),
+            view_.stride[2]};
   }
 
   // Writes the gradient of the schedule's sequences. `rows_of_sequence(b)` gives their rows.
   template <class F>
   void combine(int threads, const Schedule& schedule, F rows_of_sequence) const {
-    if (kind != kWhole) return;
+    if (placement != kWhole) return;
     const int64_t heads = view_.size[1], pitch = view_.stride[2], slices = schedule.parts;
     parallel_for(threads, schedule.member_count * heads * slices, [&](int64_t job, int) {
       const int b = schedule.members[job / slices / heads], h = int(job / slices % heads);
@@ -64,7 +65,7 @@ class Accumulator {
 
  private:
   int64_t lay_out(int rows) {
-    if (kind == kPerThread) {
+    if (placement == kPerThread) {
       view_.size[0] = view_.size[1] = 1;
       view_.size[2] = greater(rows, 1);
     }

@@ -8,10 +8,10 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// The sequences of one schedule.
+// The backward pass over the sequences of one schedule.
 class BackwardPass {
  public:
-  BackwardPass(const Call& call, const Gradients& g, const Batch& batch,
+  BackwardPass(const AttentionCall& call, const Gradients& g, const Batch& batch,
                const Visibility& visibility, const Schedule& schedule)
       : call_(call),
         g_(g),
@@ -26,7 +26,7 @@ class BackwardPass {
         table_count_(int64_t(schedule_.batch_groups) * schedule_.parts),
         tables_(table_count_ * table_size_) {}
 
-  // Adds the gradient of the relative bias to `table_sums`.
+  // Runs all rounds, and adds the gradient of the relative bias to `table_sums`.
   void run(double* table_sums) const {
     fill(tables_.data(), table_count_ * table_size_, 0.0);
     // Any job may add to any of a score function's tensors, so those that share a copy of their
@@ -61,7 +61,7 @@ class BackwardPass {
     int b, kv_head, query_part, key_part;
   };
 
-  // A block sums q's gradient in scratch, so this only keeps it from one round or part to the next.
+  // Holds q's gradient from one round or part to the next. Within a block, it is summed in scratch.
   Accumulator query_accumulator() const {
     const int copies = schedule_.parts / schedule_.query_parts;
     const bool in_place = copies == 1 && (schedule_.rounds() == 1 || g_.q.dtype == kRealDType);
@@ -117,8 +117,8 @@ class BackwardPass {
             block = next;
           }
         });
-        if (d_k_.kind == Accumulator::kPerThread) write_out(sums.k, g_.k, share);
-        if (d_v_.kind == Accumulator::kPerThread) write_out(sums.v, g_.v, share);
+        if (d_k_.placement == Accumulator::kPerThread) write_out(sums.k, g_.k, share);
+        if (d_v_.placement == Accumulator::kPerThread) write_out(sums.v, g_.v, share);
       }
     }
   }
@@ -131,7 +131,7 @@ class BackwardPass {
     return {share.b, share.kv_head, first, tiles, share.key_part, schedule_.key_parts};
   }
 
-  // What this thread will probably do next.
+  // The share that this thread will probably take next, for prefetching.
   Share likely_after(Share share, int member, Range group) const {
     if (schedule_.head_groups > 1 && member + 1 < group.end) {
       share.b = schedule_.members[member + 1];
@@ -161,7 +161,7 @@ class BackwardPass {
                  sums.pitch);
   }
 
-  const Call& call_;
+  const AttentionCall& call_;
   const Gradients& g_;
   const Problem& p_;
   const Batch& batch_;
@@ -172,7 +172,7 @@ class BackwardPass {
   const Buffer<double> tables_;  // the relative bias's gradient, from each batch group and part
 };
 
-inline void backward(const Call& call, const Gradients& g) {
+inline void backward(const AttentionCall& call, const Gradients& g) {
   const Problem& p = call.problem;
   const Batch batch(call);
   const Visibility visibility(call, batch, true);

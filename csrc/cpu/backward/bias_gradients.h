@@ -5,7 +5,7 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// `room` holds a tile.
+// Adds a tile to the bias's gradient, summed along any broadcast axis. `room` holds a tile.
 inline void add_bias_gradient(const View& gradient, const ScoreTile& tile, const Sequence& s,
                               Real* room) {
   const int keys = tile.lines(), queries = tile.lanes();
@@ -25,7 +25,8 @@ inline void add_bias_gradient(const View& gradient, const ScoreTile& tile, const
   add_to_matrix(target, room, kKeyPitch);
 }
 
-// `table` has 2 * radius + 1 sums. The lanes past the tile's queries hold zeros.
+// Adds a tile's diagonals to the 2 * radius + 1 sums of `table`. The lanes past the tile's queries
+// hold zeros.
 inline void add_relative_gradient(double* table, int radius, const ScoreTile& tile,
                                   const Sequence& s) {
   Diagonals diagonals(tile, s);

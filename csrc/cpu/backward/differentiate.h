@@ -17,8 +17,8 @@ struct KeySums {
 template <class Arithmetic>
 class TiledGradients {
  public:
-  TiledGradients(const Call& call, const Gradients& gradients, const Arithmetic& arithmetic,
-                 const Visibility& visibility, int most_tiles)
+  TiledGradients(const AttentionCall& call, const Gradients& gradients,
+                 const Arithmetic& arithmetic, const Visibility& visibility, int most_tiles)
       : call_(call),
         g_(gradients),
         arithmetic_(arithmetic),
@@ -45,7 +45,7 @@ class TiledGradients {
     }
   }
 
-  // The gradient of q goes to `d_q`, or with `resume` is added to what that holds.
+  // Differentiates one block. The gradient of q goes to `d_q`, or with `resume` is added to it.
   void run(const QueryBlock& block, const QueryBlock& next_block, const KeySums& sums,
            const View& d_q, bool resume) {
     const int b = block.b, kv_head = block.kv_head, count = block.tiles, stride = block.parts;
@@ -55,7 +55,7 @@ class TiledGradients {
       Item& item = items_[t];
       item.tile = batch_.query_tile(b, kv_head, block.first_tile + t);
       item.is_unwritten = !resume;
-      item.with_soft_masked = false;
+      item.with_suppressed = false;
       if (item.tile.rows.empty()) continue;
       load_item(item);
       if (d_q && resume) load_matrix(batch_.queries(d_q, item.tile), item.d_q, key_pitch_);
@@ -83,7 +83,7 @@ class TiledGradients {
         const auto take = [&](int lane, Range rows, Span span) {
           step(item, lane, rows, span, span.keys.begin - visit.keys.begin, sums);
         };
-        visibility_.in_strips(item.tile, visit.spans[t], item.with_soft_masked, take);
+        visibility_.in_strips(item.tile, visit.spans[t], item.with_suppressed, take);
         item.is_unwritten = false;
       }
     }
@@ -102,7 +102,7 @@ class TiledGradients {
     Real *few_q, *few_d_out;  // the rows as floats, if there are few queries
     Real* d_q;
     Real max[kQueryTile], log_sum[kQueryTile], delta[kQueryTile];
-    bool with_soft_masked;
+    bool with_suppressed;
     bool is_unwritten;  // whether d_q is yet to be written
   };
 
@@ -135,7 +135,7 @@ class TiledGradients {
         item.log_sum[i] = item.delta[i] = 0;
       }
     }
-    item.with_soft_masked = visibility_.needs_soft_masked_keys(tile, item.max);
+    item.with_suppressed = visibility_.needs_suppressed_keys(tile, item.max);
   }
 
   void prefetch_next_block(const QueryBlock& block, const QueryBlock& next) {
@@ -154,7 +154,8 @@ class TiledGradients {
     if (g_.v) ahead_.add(rows_of(g_.v, next.b, next.kv_head, s.k_start, keys));
   }
 
-  // The rows start at the item's `lane`, and the span at line `first` of the keys that were read.
+  // Differentiates one tile of scores. Its rows start at the item's `lane`, and its span at line
+  // `first` of the keys that were read.
   void step(const Item& item, int lane, Range rows, const Span& span, int first,
             const KeySums& sums) {
     Real* d_q = item.d_q + lane * key_pitch_;
@@ -200,7 +201,7 @@ class TiledGradients {
     add_to_matrix(buffer_matrix(d_q, key_pitch_, queries, p_.head_dim), row_room_, key_pitch_);
   }
 
-  // From the logits and the weights' gradients to the weights and the products' gradients.
+  // Turns the logits into weights, and the weights' gradients into those of the products.
   void differentiate(const Item& item, const ScoreTile& tile, const KeySums& sums) {
     const bool in_steps = g_.bias || g_.relative_bias || kept_;
     const Real scale = Real(p_.scale);
@@ -255,7 +256,7 @@ class TiledGradients {
     }
   }
 
-  const Call& call_;
+  const AttentionCall& call_;
   const Gradients& g_;
   const Arithmetic arithmetic_;
   const Batch& batch_;

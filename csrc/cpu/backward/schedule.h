@@ -76,7 +76,7 @@ struct Schedule {
   int64_t jobs() const { return int64_t(batch_groups) * head_groups * parts; }
   int rounds() const { return lesser(query_parts, key_parts); }
 
-  // Back and forth, so that the parts are level under a causal mask too.
+  // Zigzag assignment balances causal work.
   int part_of_block(int64_t block) const {
     const int turn = int(block % (2 * query_parts));
     return turn < query_parts ? turn : 2 * query_parts - 1 - turn;

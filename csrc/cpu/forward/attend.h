@@ -76,12 +76,12 @@ class TiledAttention {
       items[t].queries.read(batch_.queries(p_.q, items[t].tile), kForScores);
     }
 
-    // The rows' largest scores are known only afterwards, so a tile whose soft-masked keys turn out
+    // The rows' largest scores are known only afterwards, so a tile whose suppressed keys turn out
     // to matter starts again.
     attend(items, block_.tiles, key_tiles, false);
     int again = 0;
     for (int t = 0; t < block_.tiles; ++t) {
-      if (visibility_.needs_soft_masked_keys(items[t].tile, items[t].rows.max)) {
+      if (visibility_.needs_suppressed_keys(items[t].tile, items[t].rows.max)) {
         items[again++] = items[t];
       } else {
         output_.write(items[t].tile, block_, items[t].rows);
@@ -96,16 +96,16 @@ class TiledAttention {
     QueryTile tile;
     typename Arithmetic::Queries queries;
     SoftmaxState rows;
-    bool with_soft_masked;
+    bool with_suppressed;
     bool is_unwritten;  // whether it has met no key yet
   };
 
-  void attend(Item* items, int count, Range key_tiles, bool with_soft_masked) {
+  void attend(Item* items, int count, Range key_tiles, bool with_suppressed) {
     for (int t = 0; t < count; ++t) {
       fill(items[t].rows.max, kQueryTile, -kInfinity);
       fill(items[t].rows.sum, kQueryTile, Real(0));
       items[t].is_unwritten = true;
-      items[t].with_soft_masked = with_soft_masked;
+      items[t].with_suppressed = with_suppressed;
     }
     Visit next = visibility_.first_visit(items, count, key_tiles, 1);
     while (!next.keys.empty()) {
@@ -125,7 +125,7 @@ class TiledAttention {
         const auto take = [&](int lane, Range rows, Span span) {
           step(item, lane, rows, span, span.keys.begin - visit.keys.begin);
         };
-        visibility_.in_strips(item.tile, visit.spans[t], item.with_soft_masked, take);
+        visibility_.in_strips(item.tile, visit.spans[t], item.with_suppressed, take);
         item.is_unwritten = false;
       }
     }
@@ -143,7 +143,8 @@ class TiledAttention {
     }
   }
 
-  // The rows start at the item's `lane`, and the span at line `first` of the keys that were read.
+  // Attends to one tile of keys. The rows start at the item's `lane`, and the span at line `first`
+  // of the keys that were read.
   void step(const Item& item, int lane, Range rows, const Span& span, int first) {
     const SoftmaxState running{item.rows.max + lane, item.rows.sum + lane,
                                item.rows.values + lane * output_.pitch};

@@ -35,13 +35,13 @@ FASTATTN_INLINE Real row_softmax_step(Real* scores, int keys, Real& row_max, Rea
   in_pieces<4>(ceil_div(keys, kLanes), [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
     exponentiate_vectors<decltype(size)::value>(scores + first * kLanes, kLanes, top, sum);
   });
-  const Real rescale = row_sum == 0 || new_max == row_max ? 1 : share(row_max, new_max);
+  const Real rescale = row_sum == 0 || new_max == row_max ? 1 : weight_of(row_max, new_max);
   row_sum = row_sum * rescale + sum_of_lanes(sum);
   row_max = new_max;
   return rescale;
 }
 
-// What both decoders keep for a job's rows.
+// The state of a job's rows, which both decoders share.
 class DecodeRows {
  public:
   void finish() {
@@ -130,7 +130,7 @@ class DecodeRows {
   Real max_[kMostDecodeRows], sum_[kMostDecodeRows], rescale_[kMostDecodeRows];
 };
 
-// Has the keys on the lanes, and reads K and V in place.
+// The decoder for few rows. It has the keys on the lanes, and reads K and V in place.
 class Decoder : public DecodeRows {
  public:
   Decoder(const Batch& batch, const Visibility& visibility, const Output& output,
@@ -153,7 +153,8 @@ class Decoder : public DecodeRows {
   }
 
  private:
-  // Each tile is summed by itself first, which keeps the rounding small over a long cache.
+  // Adds the weighted values. Each tile is summed by itself first, which keeps the rounding small
+  // over a long cache.
   void weigh(Range keys) {
     const int pitch = output_.pitch;
     if (is_unwritten_) {
@@ -174,7 +175,8 @@ class Decoder : public DecodeRows {
   bool is_unwritten_ = true;  // whether `totals_` still holds zeros
 };
 
-// For rows enough to be bound by arithmetic. It has them on the lanes, as `TiledAttention` does.
+// The decoder for enough rows to be compute-bound. It has them on the lanes, as `TiledAttention`
+// does.
 class WideDecoder : public DecodeRows {
  public:
   static constexpr int kLeastRows = 12;
@@ -206,7 +208,7 @@ class WideDecoder : public DecodeRows {
     const Weights weights{weights_, {0, count}, {0, rows_}};
     keys_.score(ahead_, columns_, Real(p_.scale), weights, nullptr);
     if (changes_scores(keys)) {
-      // A row's options go by its own head and sequence, so the tile is turned round for them.
+      // A row's options go by its own head and sequence, so the tile is transposed for them.
       load_matrix(buffer_matrix(weights_, kQueryPitch, count, rows_).transposed(), scores_,
                   kKeyPitch);
       to_logits(keys);
@@ -224,8 +226,9 @@ class WideDecoder : public DecodeRows {
   Lookahead ahead_;
 };
 
-// `heads` key heads, from the job's on, take turns at each tile of keys. A backward pass needs the
-// very scores of `FewQueries` again, so `may_be_wide` is for calls that cannot have one.
+// Runs a decode job. `heads` key heads, from the job's on, take turns at each tile of keys. A
+// backward pass needs the very scores of `FewQueries` again, so `may_be_wide` is for calls that
+// cannot have one.
 inline void decode(const Batch& batch, const Visibility& visibility, const Output& output,
                    const DecodeJob& job, int heads, bool may_be_wide) {
   const Range tiles = job.key_tiles;

@@ -90,8 +90,8 @@ class ForwardJobs {
 
   explicit ForwardJobs(const Batch& batch)
       : shared(batch), batch_(batch), p_(batch.p), ends_(p_.batch) {
-    // As many tiles as stay in the second-level cache, if that leaves enough jobs to end level.
-    // Integers take less room, and each block has to round the keys again.
+    // As many tiles as stay in the second-level cache, if that leaves enough jobs to balance the
+    // threads. Integers take less room, and each block has to round the keys again.
     const bool rounds = has_integer_sequences(batch);
     const int most = rounds ? kMostTilesInBlock : kMostTilesInBlock / 2;
     tiles_in_block_ = clamp(128 * most / (p_.head_dim + p_.value_dim), 4, most);
@@ -120,8 +120,9 @@ class ForwardJobs {
 
   bool decodes(int b) const { return has_few_queries(batch_[b]); }
 
-  // In small pages, or in a (B,S,H,D) cache, the heads' rows lie side by side. A job that takes one
-  // head would walk the page tables and open the rows of memory once for each.
+  // How many key heads a job takes. In small pages, or in a (B,S,H,D) cache, the heads' rows lie
+  // side by side. A job that takes one head would walk the page tables and open the rows of memory
+  // once for each.
   int heads_in_job(int b) const {
     const bool has_small_pages = p_.page_table && p_.k.size[2] < kKeyTile;
     if (!decodes(b) || !(has_small_pages || p_.k.stride[1] < p_.k.stride[2])) return 1;
@@ -185,7 +186,7 @@ class ForwardJobs {
   Buffer<int64_t> ends_;  // of each sequence's jobs
 };
 
-inline void forward(const Call& call) {
+inline void forward(const AttentionCall& call) {
   if (call.weights) return write_weights(call);
   const Batch batch(call);
   const ForwardJobs jobs(batch);
@@ -231,7 +232,7 @@ inline void forward(const Call& call) {
 }
 
 // Counts the tiles that a forward pass visits.
-inline Description describe(const Call& call) {
+inline KernelDescription describe(const AttentionCall& call) {
   const Batch batch(call);
   const Problem& p = batch.p;
   const ForwardJobs jobs(batch);
@@ -242,13 +243,13 @@ inline Description describe(const Call& call) {
     all += double(batch.query_tiles(b)) * p.kv_heads * ceil_div(s.k_extent, kKeyTile);
     for (int64_t number = 0; number < batch.query_tiles(b) * p.kv_heads; ++number) {
       const QueryTile tile = batch.query_tile(b, int(number % p.kv_heads), number / p.kv_heads);
-      const bool with_soft_masked =
+      const bool with_suppressed =
           p.bias && (jobs.decodes(b) ||
-                     visibility.needs_soft_masked_keys(
+                     visibility.needs_suppressed_keys(
                          tile, call.stats.at<Real>(0, b, tile.h, s.q_start + tile.rows.begin)));
       const Range key_tiles = visibility.key_tiles(tile);
       for (int key_tile = key_tiles.begin; key_tile < key_tiles.end; ++key_tile) {
-        visited += !visibility.span(tile, key_tile, with_soft_masked).keys.empty();
+        visited += !visibility.span(tile, key_tile, with_suppressed).keys.empty();
       }
     }
   }

@@ -19,7 +19,7 @@ class Output {
 
   // `parts_of(b)` is the number of parts into which sequence b's keys are split.
   template <class F>
-  Output(const Call& call, const Batch& batch, bool splits_keys, F parts_of)
+  Output(const AttentionCall& call, const Batch& batch, bool splits_keys, F parts_of)
       : pitch(pitch_for(batch.p.value_dim)),
         call_(call),
         batch_(batch),
@@ -35,7 +35,7 @@ class Output {
 
   const View& view() const { return call_.out; }
 
-  // Takes one part's result, which it may change.
+  // Finishes a tile, or saves one part of it for `merge`. It may change `rows`.
   void write(const QueryTile& tile, const QueryBlock& block, const SoftmaxState& rows) const {
     if (block.parts == 1) return finish(tile, rows);
     const SoftmaxState saved = partial(tile, block.part);
@@ -45,7 +45,7 @@ class Output {
     memcpy(saved.values, rows.values, bytes * pitch);
   }
 
-  // After all the parts of a tile are written.
+  // Merges and finishes a tile, once all its parts are written.
   void merge(const QueryTile& tile, int parts) const {
     const SoftmaxState total = partial(tile, 0);
     for (int part = 1; part < parts; ++part) {
@@ -55,7 +55,7 @@ class Output {
         Real* values = total.values + i * pitch;
         if (total.sum[i] == 0) fill(values, pitch, Real(0));
         const Real top = greater(total.max[i], other.max[i]);
-        const Real mine = share(total.max[i], top), theirs = share(other.max[i], top);
+        const Real mine = weight_of(total.max[i], top), theirs = weight_of(other.max[i], top);
         total.max[i] = top;
         total.sum[i] = total.sum[i] * mine + other.sum[i] * theirs;
         for (int d = 0; d < p_.value_dim; d += kLanes) {
@@ -118,7 +118,7 @@ class Output {
     for (int i = 0; i < owned; ++i) log_sum[i] = logarithm(sum[i]);
   }
 
-  const Call& call_;
+  const AttentionCall& call_;
   const Batch& batch_;
   const Problem& p_;
   Buffer<int64_t> first_partial_row_;  // of each sequence

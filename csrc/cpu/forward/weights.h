@@ -12,7 +12,7 @@ namespace fastattn::cpu::FASTATTN_UNIT {
 // Some queries of one sequence, against all the keys, a head at a time.
 class WeightRows {
  public:
-  // In numbers. Beside a tile's, this room grows with the keys, so it cannot be scratch memory.
+  // The numbers of room that a job needs. That grows with the keys, so it cannot be scratch memory.
   static int64_t room_for(const Problem& p, int rows, bool averages) {
     return rows * pitch_of(p) * (averages ? 2 : 1) + int64_t(key_tiles_of(p)) * kQueryTile;
   }
@@ -190,8 +190,8 @@ class WeightRows {
   const SoftmaxState state_;
 };
 
-// The weights are (B,H,L,S), or (B,1,L,S) for the mean over the heads. The problem is dense.
-FASTATTN_NOINLINE void write_weights(const Call& call) {
+// Writes a dense problem's weights as (B,H,L,S), or as (B,1,L,S) for the mean over the heads.
+FASTATTN_NOINLINE void write_weights(const AttentionCall& call) {
   const View& weights = call.weights;
   const Batch batch(call);
   const Problem& p = batch.p;

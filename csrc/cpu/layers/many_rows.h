@@ -78,7 +78,7 @@ class ManyRows {
     product.word = kWord;
     product.depth = block.lanes / kPerWord;
     product.overwrite = first_word == 0;
-    product.row_steps = ones_;
+    product.row_scales = ones_;
     for (int feature = 0; feature < block.lines; feature += kBlockRows) {
       const Matrix strip = strip_of(block, feature);
       product.rows = strip.lines;

@@ -60,7 +60,7 @@ class WholeLayer {
     LinearCall inner, outer;
     bool moves_heads = false;
     HeadsCall heads;
-    Call attention;
+    AttentionCall attention;
     const Kernels* kernels = nullptr;
   };
 

@@ -126,7 +126,7 @@ void load_dense_columns(const Matrix from, Real* to, int64_t pitch) {
   }
 }
 
-// For a matrix whose lanes are all the same.
+// Loads a matrix in which each line repeats one element.
 template <class T>
 void load_repeated(const Matrix from, Real* to, int64_t pitch) {
   Real values[kLanes];
@@ -153,7 +153,7 @@ void load_elements(const Matrix& from, Real* to, int64_t pitch) {
   }
 }
 
-// Fills up the last vector of each line with zeros.
+// Copies a matrix to a buffer, and pads the last vector of each line with zeros.
 FASTATTN_NOINLINE void load_matrix(const Matrix& from, Real* to, int64_t pitch) {
   if (from.lanes == 0) return;
   with_element_type(from.dtype, [&](auto t) { load_elements<decltype(t)>(from, to, pitch); });
@@ -173,7 +173,7 @@ FASTATTN_INLINE void for_each_line(const Matrix to, F f) {
 #endif
 }
 
-// Each line times its factor, if there are factors.
+// Copies a buffer to a matrix, with each line times its factor, if there are factors.
 FASTATTN_NOINLINE void store_matrix(const Matrix& to, const Real* from, int64_t pitch,
                                     const Real* factors = nullptr) {
   for_each_line(to, [=, lanes = to.lanes](auto* elements, int line) {

@@ -12,7 +12,7 @@ class Lookahead {
 
   void clear() { next_ = count_ = 0; }
 
-  // Only a hint: what does not fit, or has no dense lines, is left out.
+  // Queues rows. It is only a hint: what does not fit, or has no dense lines, is left out.
   void add(const Matrix& rows) {
     if (count_ < kCapacity && rows.lines > 0 && rows.has_dense_lines()) queue_[count_++] = rows;
   }

@@ -69,10 +69,10 @@ struct Product {
   Real scale = 1;                     // for floats
   const Real* row_factors = nullptr;  // none means ones
 
-  // An integer sum stands for sum * row_step. With column steps, which need `overwrite`, it stands
-  // for sum * column_step * row_step, or in 8 bits for
-  // (sum * column_step + column_zero) * row_step + column_offset.
-  const Real *row_steps = nullptr, *column_steps = nullptr;
+  // An integer sum stands for sum * row_scale. With column scales, which need `overwrite`, it
+  // stands for sum * column_scale * row_scale, or in 8 bits for (sum * column_scale + column_zero)
+  // * row_scale + column_offset.
+  const Real *row_scales = nullptr, *column_scales = nullptr;
   const Real *column_zeros = nullptr, *column_offsets = nullptr;
 };
 
@@ -81,33 +81,33 @@ template <Word kWord, class V, int kRows, int kVectors>
 FASTATTN_INLINE void store_integer_sums(const Product& p, int row, int column,
                                         V (&sums)[kRows][kVectors]) {
   const int64_t pitch = p.result.pitch;
-  const Real* steps = p.row_steps + row;
+  const Real* row_scales = p.row_scales + row;
   Real* result = p.result.data + row * pitch + column;
-  if (p.column_steps) {
+  if (p.column_scales) {
     FASTATTN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int at = column + v * kLanes;
-      const Vec column_step = load(p.column_steps + at);
+      const Vec column_scale = load(p.column_scales + at);
       const Vec column_zero = kWord == Word::kInt8 ? load(p.column_zeros + at) : zero();
       const Vec offset = kWord == Word::kInt8 ? load(p.column_offsets + at) : zero();
       FASTATTN_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Vec sum = from_integers(sums[r][v]), step = splat(steps[r]);
+        const Vec sum = from_integers(sums[r][v]), row_scale = splat(row_scales[r]);
         store(result + r * pitch + v * kLanes,
-              kWord == Word::kInt8 ? fma(fma(sum, column_step, column_zero), step, offset)
-                                   : sum * column_step * step);
+              kWord == Word::kInt8 ? fma(fma(sum, column_scale, column_zero), row_scale, offset)
+                                   : sum * column_scale * row_scale);
       }
     }
     return;
   }
   FASTATTN_UNROLL
   for (int r = 0; r < kRows; ++r, result += pitch) {
-    const Vec step = splat(steps[r]);
+    const Vec row_scale = splat(row_scales[r]);
     const auto add_to = [&](auto before) FASTATTN_INLINE_LAMBDA {
       FASTATTN_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         store(result + v * kLanes,
-              fma(from_integers(sums[r][v]), step, before(result + v * kLanes)));
+              fma(from_integers(sums[r][v]), row_scale, before(result + v * kLanes)));
       }
     };
     if (p.overwrite) {
@@ -200,7 +200,8 @@ FASTATTN_NOINLINE void multiply_rows(const Product& product, Lookahead& ahead, i
   }
 }
 
-// A panel of `right` stays in the first-level cache while all the rows pass over it.
+// Multiplies a panel of `right` at a time, which stays in the first-level cache while all the rows
+// pass over it.
 template <Word kWord, int kVectors = kBlockVectors>
 void multiply_panels(Lookahead& ahead, const Product& p, int column = 0) {
   const auto next = [&] { return next_block(ceil_div(p.columns - column, kLanes), kBlockVectors); };

@@ -1,7 +1,7 @@
 // Rounds floats to words of 16-bit or 8-bit integers. `kPerWord` is 2 or 4.
 //
-// Every row of q, k, v and d_out has a step of its own, and so has every row of weights. No step is
-// shared between tokens, so a hidden token cannot change a bit of any result.
+// Every row of q, k, v and d_out has a scale of its own, and so has every row of weights. No scale
+// is shared between tokens, so a hidden token cannot change a bit of any result.
 #pragma once
 
 #include "cpu/matrices/product.h"
@@ -16,9 +16,9 @@ constexpr Real kLargestInt8 = 127;
 // What makes a left operand's bytes unsigned, where the instruction needs that.
 constexpr Real kLeftByteOffset = kHasUnsignedLeftBytes ? 128 : 0;
 
-// Rounds x * inverse_step + offset, and leaves the integer in the low bits of each lane.
-FASTATTN_INLINE Vec round_to_bits(Vec x, Vec inverse_step, Real offset = 0) {
-  return fma(x, inverse_step, splat(0x1.8p23f + offset));
+// Rounds x * inverse_scale + offset, and leaves the integer in the low bits of each lane.
+FASTATTN_INLINE Vec round_to_bits(Vec x, Vec inverse_scale, Real offset = 0) {
+  return fma(x, inverse_scale, splat(0x1.8p23f + offset));
 }
 
 template <int kPerWord>
@@ -30,11 +30,11 @@ FASTATTN_INLINE Vec pack_word(const Vec (&bits)[kPerWord]) {
   }
 }
 
-// How to round up to a tile of rows. A row that integers cannot hold has a step of 0 and an
+// The scales of up to a tile of rows. A row that integers cannot hold has a scale of 0 and an
 // infinite error, and is left to floats.
-struct RowSteps {
+struct RowScales {
   static constexpr int kMostRows = 96;
-  Real step[kMostRows], inverse[kMostRows];
+  Real scale[kMostRows], inverse[kMostRows];
   // Rounding moves the product of two rows by about 0.41 * error * error, as a root mean square.
   Real error[kMostRows];
   Real least_error, most_error;
@@ -57,11 +57,12 @@ FASTATTN_INLINE void for_each_vector(Lines<const Real> rows, int count, int widt
   }
 }
 
-// Rows are left to floats if they are not finite or are near the ends of fp32's range. With
-// `guard_small`, so are those in which a quarter of the elements would keep only a few bits.
+// Finds each row's scale and error. Rows are left to floats if they are not finite or are near the
+// ends of fp32's range. With `guard_small`, so are those in which a quarter of the elements would
+// keep only a few bits.
 template <int kPerWord>
-FASTATTN_NOINLINE void find_steps(Lines<const Real> rows, int count, int width, bool guard_small,
-                                  RowSteps& found) {
+FASTATTN_NOINLINE void find_scales(Lines<const Real> rows, int count, int width, bool guard_small,
+                                   RowScales& found) {
   const Vec infinity = splat(kInfinity);
   Vec least = infinity, most = zero();
   for (int first = 0; first < count; first += kLanes) {
@@ -74,9 +75,9 @@ FASTATTN_NOINLINE void find_steps(Lines<const Real> rows, int count, int width, 
                       largest[i] = max(abs(x), largest[i]);
                     });
     const Vec norm = square_root(sum_each(squares)), top = max_each(largest);
-    const Vec step =
+    const Vec scale =
         kPerWord == 2 ? norm * splat(1 / kLargestInt16) : top * splat(1 / kLargestInt8);
-    Vec error = where_less(norm, splat(0x1p40f), square_root(step * norm), infinity);
+    Vec error = where_less(norm, splat(0x1p40f), square_root(scale * norm), infinity);
     error = where_less(zero(), top, where_less(top, splat(0x1p-40f), infinity, error), error);
     if (guard_small) {
       const Vec small = top * splat(kPerWord == 2 ? 0x1p-8f : 0x1p-5f);
@@ -91,8 +92,8 @@ FASTATTN_NOINLINE void find_steps(Lines<const Real> rows, int count, int width, 
                       });
       error = where_less(sum_each(clipped), small * splat(0.75f * width), infinity, error);
     }
-    const Vec kept = where_less(error, infinity, step, zero());
-    store(found.step + first, kept);
+    const Vec kept = where_less(error, infinity, scale, zero());
+    store(found.scale + first, kept);
     store(found.inverse + first, where_less(zero(), kept, splat(1) / kept, zero()));
     store(found.error + first, error);
     least = min(least, error), most = max(most, error);
@@ -111,23 +112,23 @@ FASTATTN_INLINE void store_integers(Real* words, int lane, Vec bits) {
   kPerWord == 2 ? store_halves(words + lane / 2, bits) : store_bytes(words + lane / 4, bits);
 }
 
-// Words for a sum along each row. The words of a row that is left to floats mean nothing.
+// Rounds rows to words for a sum along each. Those of a row that is left to floats mean nothing.
 template <int kPerWord>
 FASTATTN_NOINLINE void round_along_rows(Lines<const Real> rows, int count, int width,
-                                        const RowSteps& steps, Real offset, Lines<Real> to) {
+                                        const RowScales& scales, Real offset, Lines<Real> to) {
   for (int i = 0; i < count; ++i) {
     const Real* row = rows.from(i).data;
-    const Vec inverse = splat(steps.inverse[i]);
+    const Vec inverse = splat(scales.inverse[i]);
     for (int d = 0; d < width; d += kLanes) {
       store_integers<kPerWord>(to.from(i).data, d, round_to_bits(load(row + d), inverse, offset));
     }
   }
 }
 
-// Words for a sum over the rows.
+// Rounds rows to words for a sum over the rows.
 template <int kPerWord>
 FASTATTN_NOINLINE void round_across_rows(Lines<const Real> rows, int count, int width,
-                                         const RowSteps& steps, Lines<Real> to) {
+                                         const RowScales& scales, Lines<Real> to) {
   for (int first = 0; first < count; first += kPerWord) {
     const Real* row[kPerWord];
     Vec inverse[kPerWord];
@@ -135,7 +136,7 @@ FASTATTN_NOINLINE void round_across_rows(Lines<const Real> rows, int count, int 
     for (int i = 0; i < kPerWord; ++i) {
       // Past the end, the weights are zeros and any integers will do.
       const int line = lesser(first + i, count - 1);
-      row[i] = rows.from(line).data, inverse[i] = splat(steps.inverse[line]);
+      row[i] = rows.from(line).data, inverse[i] = splat(scales.inverse[line]);
     }
     Real* words = to.from(first / kPerWord).data;
     for (int d = 0; d < width; d += kLanes) {
@@ -147,26 +148,26 @@ FASTATTN_NOINLINE void round_across_rows(Lines<const Real> rows, int count, int 
   }
 }
 
-// The step for weights of this largest magnitude and this sum of magnitudes. 16-bit weights may be
+// The scale for weights of this largest magnitude and this sum of magnitudes. 16-bit weights may be
 // negative, and a NaN in their sum gives NaN.
 template <int kPerWord>
-FASTATTN_INLINE Vec step_of_weights(Vec largest, Vec sum) {
-  const Vec least = splat(0x1p-108f);  // keeps the step's inverse finite
+FASTATTN_INLINE Vec scale_of_weights(Vec largest, Vec sum) {
+  const Vec least = splat(0x1p-108f);  // keeps the scale's inverse finite
   if (kPerWord == 4) return max(least, largest) * splat(1 / (kLargestInt8 + kLeftByteOffset));
   return max(max(least, largest), sum * splat(0.5f)) * splat(1 / kLargestInt16);
 }
 
 // Turns weights into words for a sum over the lines, in place, after `lead` lines of zeros. Each
-// line is first multiplied by the step of the row that it weighs. Each lane gets a step.
+// line is first multiplied by the scale of the row that it weighs. Each lane gets a scale.
 template <int kPerWord>
 FASTATTN_NOINLINE void round_weights_across_lines(Lines<Real> weights, int lines, int lanes,
-                                                  int lead, const Real* row_steps,
-                                                  Real* lane_steps) {
+                                                  int lead, const Real* row_scales,
+                                                  Real* lane_scales) {
   const int64_t pitch = weights.pitch;
   for (int lane = 0; lane < lanes; lane += kLanes) {
     Real* column = weights.data + lane;
     const auto scaled = [=](int line) {
-      return load(column + line * pitch) * splat(row_steps[line]);
+      return load(column + line * pitch) * splat(row_scales[line]);
     };
     Vec largest = zero(), sum = zero();
     in_pieces<4>(lines, [&](auto size, int first) FASTATTN_INLINE_LAMBDA {
@@ -178,8 +179,8 @@ FASTATTN_NOINLINE void round_weights_across_lines(Lines<Real> weights, int lines
       }
       largest = max(largest, top), sum = sum + total;
     });
-    const Vec step = step_of_weights<kPerWord>(largest, sum), inverse = splat(1) / step;
-    store(lane_steps + lane, step);
+    const Vec scale = scale_of_weights<kPerWord>(largest, sum), inverse = splat(1) / scale;
+    store(lane_scales + lane, scale);
     Real* words = column;
     const auto write_word = [&](int first, bool is_whole) FASTATTN_INLINE_LAMBDA {
       Vec bits[kPerWord];
@@ -199,9 +200,9 @@ FASTATTN_NOINLINE void round_weights_across_lines(Lines<Real> weights, int lines
 }
 
 // Turns weights into 16-bit words for a sum along each line. Each lane is first multiplied by the
-// step of the row that it weighs. Each line gets a step. The lanes past `lanes` must hold zeros.
+// scale of the row that it weighs. Each line gets a scale. The lanes past `lanes` must hold zeros.
 FASTATTN_NOINLINE void round_weights_along_lines(Lines<const Real> weights, int lines, int lanes,
-                                                 const Real* row_steps, Real* line_steps,
+                                                 const Real* row_scales, Real* line_scales,
                                                  Lines<Real> to) {
   for (int first = 0; first < lines; first += kLanes) {
     const int count = lesser(lines - first, kLanes);
@@ -209,24 +210,24 @@ FASTATTN_NOINLINE void round_weights_along_lines(Lines<const Real> weights, int 
     FASTATTN_UNROLL
     for (int i = 0; i < kLanes; ++i) sums[i] = zero();
     for (int lane = 0; lane < lanes; lane += kLanes) {
-      const Vec steps = load(row_steps + lane);
+      const Vec scales = load(row_scales + lane);
       FASTATTN_UNROLL
       for (int i = 0; i < kLanes; ++i) {
         if (i < count)
-          sums[i] = fma(abs(load(weights.from(first + i).data + lane)), steps, sums[i]);
+          sums[i] = fma(abs(load(weights.from(first + i).data + lane)), scales, sums[i]);
       }
     }
     // The sum stands in for the largest weight, which would take a second pass across the lanes.
-    const Vec sum = sum_each(sums), step = step_of_weights<2>(sum, sum);
+    const Vec sum = sum_each(sums), scale = scale_of_weights<2>(sum, sum);
     Real inverse[kLanes];
-    store(line_steps + first, step);
-    store(inverse, splat(1) / step);
+    store(line_scales + first, scale);
+    store(inverse, splat(1) / scale);
     for (int lane = 0; lane < lanes; lane += kLanes) {
-      const Vec steps = load(row_steps + lane);
+      const Vec scales = load(row_scales + lane);
       FASTATTN_UNROLL
       for (int i = 0; i < kLanes; ++i) {
         if (i >= count) break;
-        const Vec x = load(weights.from(first + i).data + lane) * steps;
+        const Vec x = load(weights.from(first + i).data + lane) * scales;
         store_integers<2>(to.from(first + i).data, lane, round_to_bits(x, splat(inverse[i])));
       }
     }

@@ -41,7 +41,8 @@ constexpr bool is_built(Word word) {
   return built;
 }
 
-// `V` is a parameter so that only the instructions of the words that are built need exist.
+// Adds the dot product of each lane's two words to `sum`. `V` is a parameter so that only the
+// instructions of the words that are built need exist.
 template <Word kWord, class V>
 FASTATTN_INLINE V dot_words(V a, V b, V sum) {
   if constexpr (kWord == Word::kInt16) {
@@ -59,7 +60,8 @@ FASTATTN_INLINE V dot_words(V a, V b, V sum) {
 
 // The rest makes words of floats, which without pairs are the floats themselves.
 
-// Words for a sum over the lines, in place. With `lead` 1, a line of zeros comes first.
+// Packs floats, in place, into words for a sum over the lines. With `lead` 1, a line of zeros comes
+// first.
 inline void pair_lines([[maybe_unused]] Real* values, [[maybe_unused]] int pitch,
                        [[maybe_unused]] int lines, [[maybe_unused]] int lanes,
                        [[maybe_unused]] int lead = 0) {

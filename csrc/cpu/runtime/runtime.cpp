@@ -27,7 +27,8 @@
 namespace fastattn::cpu {
 namespace {
 
-// Tiny probabilities make denormal products, which take some x86 processors a hundred cycles each.
+// Flushes denormals to zero within its scope. Tiny probabilities make denormal products, which take
+// some x86 processors a hundred cycles each.
 class FlushDenormals {
 #if defined(__x86_64__) || defined(_M_X64)
  public:
@@ -60,7 +61,8 @@ bool pool_has(int threads) {
   return pool.size && pool.size(&size) == 0 && size >= uint32_t(threads);
 }
 
-// A thread that is handed several numbers takes the first, and finds the others' jobs by itself.
+// Runs `work` on torch's pool. A thread that is handed several numbers takes the first, and finds
+// the others' jobs by itself.
 template <class F>
 void on_the_pool(int useful, F work) {
   const auto call = [](int64_t first, int64_t, void* f) { (*static_cast<F*>(f))(int(first)); };

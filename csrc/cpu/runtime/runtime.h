@@ -10,12 +10,11 @@ namespace fastattn::cpu {
 constexpr int kCacheLine = 64;
 constexpr size_t kScratchBytes = size_t(16) << 20;  // address space: little of it is ever touched
 
-// Aligned to a cache line. Throws std::bad_alloc.
+// Allocates memory that is aligned to a cache line. Throws std::bad_alloc.
 void* allocate(int64_t count, size_t size);
 void release(void* memory);
 
-// A hint for a large result that is about to be written. Its page faults can cost more than its
-// sums.
+// Asks for huge pages under a large result, whose page faults can cost more than its sums.
 void prefer_huge_pages(void* memory, int64_t bytes);
 
 // Memory of the calling thread that lasts until its job ends.
@@ -38,7 +37,7 @@ class ScratchScope {
 // Jobs flush denormal results to zero. This turns that off for the thread's remaining jobs.
 void keep_denormals();
 
-// Sets the same, and gives whether they were flushed until now.
+// Turns flushing on or off, and gives whether it was on.
 bool flush_denormals(bool flush);
 
 // How many jobs this process has run, which tests compare with the work.
@@ -56,8 +55,8 @@ void use_pool(ThreadPool pool);
 
 using Job = void (*)(const void* closure, int64_t index, int thread);
 
-// Each thread starts on its own run of neighbouring jobs, and then helps with the others' runs.
-// No thread has a number above that of the last job. If a job throws, so does this.
+// Runs `count` jobs. Each thread starts on its own run of neighbouring jobs, and then steals from
+// the others'. No thread has a number above that of the last job. If a job throws, so does this.
 void run_jobs(int threads, int64_t count, Job job, const void* closure);
 
 template <class F>

@@ -10,7 +10,8 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// Rounding a row costs about what integers save on 30 scores, so short sequences stay in floats.
+// The word in which sequence b is multiplied. Rounding a row costs about what integers save on 30
+// scores, so short sequences stay in floats.
 inline Word word_for(const Batch& batch, int b) {
   const Problem& p = batch.p;
   const Sequence& s = batch[b];
@@ -29,7 +30,7 @@ inline bool has_integer_sequences(const Batch& batch) {
   return false;
 }
 
-inline bool rounds(const Call& call) { return has_integer_sequences(Batch(call)); }
+inline bool rounds(const AttentionCall& call) { return has_integer_sequences(Batch(call)); }
 
 // Calls f with `Floats` or `Integers`, of at most `kMostPerWord` numbers a word.
 template <int kMostPerWord, class F>

@@ -25,7 +25,7 @@ struct QueryBlock {
   int tiles;
   int part, parts;
 
-  // A forward pass cuts the keys into runs. A backward pass deals their tiles out in turn.
+  // This part's run of key tiles in a forward pass. A backward pass takes them round-robin.
   Range own_run(Range key_tiles) const {
     const int64_t count = length(key_tiles);
     return {key_tiles.begin + int(count * part / parts),
@@ -42,7 +42,7 @@ class Batch {
   const Word word;  // for the sequences that gain from it
   const bool rounds_at_any_size;
 
-  explicit Batch(const Call& call)
+  explicit Batch(const AttentionCall& call)
       : p(call.problem),
         word(fastest_word(call)),
         rounds_at_any_size(call.rounds_at_any_size),
@@ -68,7 +68,7 @@ class Batch {
     return (double(s.q_length) * p.heads + 8.0 * p.kv_heads) * keys * (p.head_dim + p.value_dim);
   }
 
-  // The query tiles that share a key head are numbered with the heads innermost.
+  // The number of query tiles that share a key head. They are numbered with the heads innermost.
   int64_t query_tiles(int b) const {
     return int64_t(ceil_div(sequences_[b].q_extent, kQueryTile)) * p.group_size();
   }
@@ -159,7 +159,7 @@ class Batch {
     return {room, pitch};
   }
 
-  // Queues the keys and their values.
+  // Queues the keys and their values for prefetching.
   void look_ahead(Lookahead& ahead, int b, int kv_head, Range keys) const {
     keys.end = lesser(keys.end, sequences_[b].k_length);
     if (keys.empty()) return;
@@ -168,7 +168,7 @@ class Batch {
     for_each_run(p.v, b, kv_head, keys, add);
   }
 
-  // Unchecked offsets of a packed batch can leave rows that no sequence owns. Those get NaN.
+  // Fills a tensor with NaN if the unchecked offsets of a packed batch leave rows unowned.
   void poison_gaps(const View& view, const int64_t* cu_seqlens) const {
     if (!view || !has_gaps(cu_seqlens, view.size[2])) return;
     for (int h = 0; h < view.size[1]; ++h) {
@@ -183,7 +183,7 @@ class Batch {
     return !tiled;
   }
 
-  // Kernels flush denormals to zero. An extreme scale would bring some back into range.
+  // Stops flushing denormals under an extreme scale, which would bring some back into range.
   void keep_denormals_if_scaled() const {
     if (has_extreme_scale()) keep_denormals();
   }
@@ -205,7 +205,7 @@ class Batch {
     return size > 0x1p30 || (size < 0x1p-30 && size > 0);
   }
 
-  Word fastest_word(const Call& call) const {
+  Word fastest_word(const AttentionCall& call) const {
     if (p.precision == Precision::kExact || has_extreme_scale()) return Word::kFloat;
     if (call.has_dot_products) {
       if (p.precision == Precision::kInt8 && is_built(Word::kInt8)) return Word::kInt8;

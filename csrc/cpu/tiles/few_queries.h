@@ -103,7 +103,7 @@ FASTATTN_NOINLINE void weigh_values(const Real* weights, const void* const* valu
   }
 }
 
-// Up to a tile of keys at a time.
+// Multiplies few queries with up to a tile of keys at a time.
 class FewQueries {
  public:
   // The caller goes through this many key heads before it moves on to the next keys.
@@ -114,7 +114,8 @@ class FewQueries {
         prefetches_(gains_from_prefetching(batch)),
         room_(scratch(kKeyTile * pitch_for(greater(p_.head_dim, p_.value_dim)))) {}
 
-  // Times the rows of k or v. The result for a pair does not depend on which others come with it.
+  // Multiplies the queries by rows of k or v. A pair's result does not depend on which others come
+  // with it.
   void score(const View& view, int b, int kv_head, Range keys, const Real* queries, int count,
              Real scale, Real* scores) {
     const int width = int(view.size[3]), pitch = pitch_for(width);
@@ -160,14 +161,15 @@ class FewQueries {
   }
 
  private:
-  // Keys that are read more than once go in runs that stay in the first-level cache. Short runs
-  // pace the prefetches better, and long ones suit work that is bound by arithmetic.
+  // How many keys to take at a time. Keys that are read more than once go in runs that stay in the
+  // first-level cache. Short runs pace the prefetches better, and long ones suit compute-bound
+  // work.
   int run_of_keys(size_t element_size) const {
     if (element_size == 1 && p_.head_dim <= 128) return kKeyTile;
     return prefetches_ && element_size > 2 ? greater(kLanes, 8) : 32;
   }
 
-  // An int8 row's scale goes on its score or its weight, not on each of its elements.
+  // Applies each int8 row's scale to its score or weight, not to each of its elements.
   void apply_scales(const Real* from, int rows, int keys, Real* to) const {
     for (int row = 0; row < rows * kKeyPitch; row += kKeyPitch) {
       for (int j = 0; j < keys; j += kLanes) {
@@ -180,7 +182,7 @@ class FewQueries {
     return prefetches_ && row == 0 ? ahead_ + key : nullptr;
   }
 
-  // The rows of some keys, and then zeros up to `count`.
+  // Sets `pointers` to the rows of some keys, and then to zeros up to `count`.
   FASTATTN_INLINE void point(const View& view, int b, int kv_head, Range keys, int count,
                              const void** pointers) const {
     if (!keys.empty()) {
@@ -234,9 +236,10 @@ class FewQueries {
     return kRealDType;
   }
 
-  // The processor's own prefetcher keeps up with a sequential walk over what its caches can hold.
-  // It does not work ahead during the longer arithmetic of grouped heads, and in a model those keys
-  // are cold at any size, since the other layers are read between two calls.
+  // Whether to prefetch in software. The processor's own prefetcher keeps up with a sequential walk
+  // over what its caches can hold. It does not work ahead during the longer arithmetic of grouped
+  // heads, and in a model those keys are cold at any size, since the other layers are read between
+  // two calls.
   static bool gains_from_prefetching(const Batch& batch) {
     const Problem& p = batch.p;
     if (batch.keys <= int64_t(p.batch) * kKeyTile) return false;

@@ -60,7 +60,7 @@ inline Product product_for_sums(Word word, Left weights, int count, Lines<const 
 class FloatQueries;
 class FloatKeys;
 
-// What a job's tiles are computed in. The passes take this, or `Integers`, as a parameter.
+// Float arithmetic. The passes take this, or `Integers`, as a template parameter.
 struct Floats {
   using Queries = FloatQueries;
   using Keys = FloatKeys;

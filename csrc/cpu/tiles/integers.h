@@ -9,7 +9,7 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-static_assert(RowSteps::kMostRows >= greater(kKeyTile, kQueryTile));
+static_assert(RowScales::kMostRows >= greater(kKeyTile, kQueryTile));
 
 template <int kPerWord>
 class IntegerQueries;
@@ -53,12 +53,12 @@ struct Integers {
   }
 };
 
-// What queries and keys have in common.
+// A tile of rounded rows: the part that queries and keys have in common.
 template <int kPerWord>
 struct RoundedRows {
   Lines<const Real> numbers;  // as they were read
   int count, width, pitch;
-  RowSteps steps;
+  RowScales scales;
   Real *number_room, *line_words, *float_rows;
 
   void allocate(const View& view, int most_rows, Uses uses) {
@@ -70,10 +70,10 @@ struct RoundedRows {
   }
 
   void prepare_for_weighing() {
-    round_across_rows<kPerWord>(numbers, count, width, steps, {line_words, pitch});
-    for (int i = steps.float_rows.begin; i < steps.float_rows.end; ++i) {
+    round_across_rows<kPerWord>(numbers, count, width, scales, {line_words, pitch});
+    for (int i = scales.float_rows.begin; i < scales.float_rows.end; ++i) {
       for (int d = 0; d < width; d += kLanes) {
-        const bool is_float = steps.error[i] == kInfinity;
+        const bool is_float = scales.error[i] == kInfinity;
         store(float_rows + i * pitch + d, is_float ? load(numbers.from(i).data + d) : zero());
       }
     }
@@ -83,7 +83,7 @@ struct RoundedRows {
   // of row `summed.begin` comes first in `weights`.
   Sums weigh_float_rows(Lookahead& ahead, Left weights, int lists, Range summed,
                         const Sums& sums) const {
-    const Range rows = intersection(summed, steps.float_rows);
+    const Range rows = intersection(summed, scales.float_rows);
     if (rows.empty()) return sums;
     weights.words += (rows.begin - summed.begin) * weights.depth_step;
     multiply(ahead, product_for_sums(Word::kFloat, weights, lists, {float_rows, pitch}, rows, width,
@@ -91,11 +91,11 @@ struct RoundedRows {
     return {sums.result};
   }
 
-  void weigh_words(Lookahead& ahead, Word word, Left weights, const Real* weight_steps, int lists,
+  void weigh_words(Lookahead& ahead, Word word, Left weights, const Real* weight_scales, int lists,
                    Range summed, const Sums& sums) const {
     Product product =
         product_for_sums(word, weights, lists, {line_words, pitch}, summed, width, sums);
-    product.row_steps = weight_steps;
+    product.row_scales = weight_scales;
     multiply(ahead, product);
   }
 };
@@ -115,11 +115,11 @@ class IntegerQueries {
     const int count = rows_.count = rows.lines, width = rows_.width,
               words = ceil_div(width, kPerWord);
     rows_.numbers = read_lines(rows, INT32_MAX, rows_.number_room, rows_.pitch);
-    find_steps<kPerWord>(rows_.numbers, count, width, !is_q_, rows_.steps);
+    find_scales<kPerWord>(rows_.numbers, count, width, !is_q_, rows_.scales);
     // The room for floats is free until a score needs them.
     has_float_columns_ = false;
     const int pitch = pitch_for(words);
-    round_along_rows<kPerWord>(rows_.numbers, count, width, rows_.steps, 0,
+    round_along_rows<kPerWord>(rows_.numbers, count, width, rows_.scales, 0,
                                {float_columns_, pitch});
     load_matrix(buffer_matrix(float_columns_, pitch, count, words).transposed(), columns_,
                 kQueryPitch);
@@ -139,10 +139,10 @@ class IntegerQueries {
     const Sums rest =
         rows_.weigh_float_rows(ahead, {tile.data, kQueryPitch, 1}, keys, tile.queries, sums);
     constexpr int pitch = pitch_for(kQueryTile / kPerWord);
-    Real steps[kKeyTile];
+    Real scales[kKeyTile];
     round_weights_along_lines({tile.data, kQueryPitch}, keys, queries,
-                              rows_.steps.step + tile.queries.begin, steps, {room, pitch});
-    rows_.weigh_words(ahead, arithmetic_->batch.word, {room, pitch, 1}, steps, keys, tile.queries,
+                              rows_.scales.scale + tile.queries.begin, scales, {room, pitch});
+    rows_.weigh_words(ahead, arithmetic_->batch.word, {room, pitch, 1}, scales, keys, tile.queries,
                       rest);
   }
 
@@ -152,12 +152,12 @@ class IntegerQueries {
   // What the keys' unsigned bytes add to each integer sum, and their mean takes from each score.
   void find_offsets(int words) {
     const uint32_t bytes = 0x01010101u * uint32_t(kLeftByteOffset);
-    const Real step = 1;
+    const Real one = 1;
     Real word;
     memcpy(&word, &bytes, sizeof word);
     Product product = product_for_sums(Word::kInt8, {&word, 0, 0}, 1, {columns_, kQueryPitch},
                                        {0, words * kPerWord}, rows_.count, {{excess_, 0}, true});
-    product.row_steps = &step;
+    product.row_scales = &one;
     Lookahead nothing;
     multiply(nothing, product);
     fill(mean_products_, kQueryTile, Real(0));
@@ -211,10 +211,10 @@ class IntegerKeys {
       }
       rounded = {centred_, pitch};
     }
-    find_steps<kPerWord>(rounded, count, width, !is_k_, rows_.steps);
+    find_scales<kPerWord>(rounded, count, width, !is_k_, rows_.scales);
     if (uses_ & kForScores) {
       const Real offset = kPerWord == 4 ? kLeftByteOffset : 0;
-      round_along_rows<kPerWord>(rounded, count, width, rows_.steps, offset,
+      round_along_rows<kPerWord>(rounded, count, width, rows_.scales, offset,
                                  {row_words_, word_pitch_});
     }
     if (uses_ & kForWeighing) rows_.prepare_for_weighing();
@@ -222,7 +222,7 @@ class IntegerKeys {
 
   void score(Lookahead& ahead, const IntegerQueries<kPerWord>& queries, Real scale,
              const Weights& tile, Real* room) const {
-    const RowSteps &own = rows_.steps, &theirs = queries.rows_.steps;
+    const RowScales &own = rows_.scales, &theirs = queries.rows_.scales;
     // A score is in integers if the errors of its two rows multiply to less than this.
     const Real limit =
         is_k_ ? arithmetic_.most_score_error() / (0.41f * ::fabsf(scale)) : kInfinity;
@@ -257,29 +257,29 @@ class IntegerKeys {
     const int queries = length(tile.queries);
     const Left weights{tile.data, 1, kQueryPitch};
     const Sums rest = rows_.weigh_float_rows(ahead, weights, queries, tile.keys, sums);
-    Real steps[kQueryTile];
+    Real scales[kQueryTile];
     round_weights_across_lines<kPerWord>({tile.data, kQueryPitch}, length(tile.keys), queries,
                                          tile.keys.begin % kPerWord,
-                                         rows_.steps.step + tile.keys.begin, steps);
-    rows_.weigh_words(ahead, arithmetic_.batch.word, weights, steps, queries, tile.keys, rest);
+                                         rows_.scales.scale + tile.keys.begin, scales);
+    rows_.weigh_words(ahead, arithmetic_.batch.word, weights, scales, queries, tile.keys, rest);
   }
 
  private:
   void in_integers(Lookahead& ahead, const IntegerQueries<kPerWord>& queries, Real scale,
                    const Weights& tile) const {
-    Real steps[kQueryTile], zeros[kQueryTile], offsets[kQueryTile];
+    Real scales[kQueryTile], zeros[kQueryTile], offsets[kQueryTile];
     for (int lane = 0; lane < length(tile.queries); lane += kLanes) {
       const int query = tile.queries.begin + lane;
-      const Vec step = load(queries.rows_.steps.step + query) * splat(scale);
-      store(steps + lane, step);
+      const Vec query_scale = load(queries.rows_.scales.scale + query) * splat(scale);
+      store(scales + lane, query_scale);
       if (kPerWord != 4) continue;
-      store(zeros + lane, zero() - load(queries.excess_ + query) * step);
+      store(zeros + lane, zero() - load(queries.excess_ + query) * query_scale);
       store(offsets + lane, load(queries.mean_products_ + query) * splat(scale));
     }
     Product product = product_for_scores(arithmetic_.batch.word, {row_words_, word_pitch_},
                                          queries.columns_, rows_.width, tile);
-    product.row_steps = rows_.steps.step + tile.keys.begin;
-    product.column_steps = steps, product.column_zeros = zeros, product.column_offsets = offsets;
+    product.row_scales = rows_.scales.scale + tile.keys.begin;
+    product.column_scales = scales, product.column_zeros = zeros, product.column_offsets = offsets;
     multiply(ahead, product);
   }
 

@@ -8,8 +8,6 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-// A bias below this is probably meant as a mask. Only speed depends on the choice.
-constexpr Real kSoftMaskLevel = -5000;
 // Keys scanned together: long runs of each row keep the processor's prefetcher ahead.
 constexpr int kScanKeys = 48 * kKeyTile;
 
@@ -55,7 +53,7 @@ inline void scan_mask(const Matrix mask, TileScan* tiles) {
     tile.live_begin = tile.begin;
     tile.live_end = tile.end;
     tile.is_full = least != 0;
-    tile.soft_mask_max = -INFINITY;
+    tile.suppressed_max = -INFINITY;
     *tiles++ = tile;
   }
 }
@@ -68,17 +66,17 @@ inline TileScan summarise_bias(const Real* largest, const Real* size, int count)
     return [=](int j) { return largest[j] > level || size[j] != size[j]; };
   };
   trim(count, tile.begin, tile.end, above(-kInfinity));
-  trim(count, tile.live_begin, tile.live_end, above(kSoftMaskLevel));
-  Real soft_mask_max = -kInfinity;
+  trim(count, tile.live_begin, tile.live_end, above(kMaskingBias));
+  Real suppressed_max = -kInfinity;
   tile.is_full = true;
   for (int j = tile.begin; j < tile.end; ++j) {
     if (tile.live_begin <= j && j < tile.live_end) {
       tile.is_full &= size[j] == 0;
     } else {
-      soft_mask_max = greater(soft_mask_max, greater(largest[j], Real(-FLT_MAX)));
+      suppressed_max = greater(suppressed_max, greater(largest[j], Real(-FLT_MAX)));
     }
   }
-  tile.soft_mask_max = float(soft_mask_max);
+  tile.suppressed_max = float(suppressed_max);
   return tile;
 }
 
@@ -105,7 +103,8 @@ void fold_bias(const Matrix bias, int line, Real* largest, Real* size) {
   }
 }
 
-// `room` holds 2 * kScanKeys numbers. Says whether the first row was enough.
+// Scans a row of tiles of a bias, and says whether its first row was enough. `room` holds 2 *
+// kScanKeys numbers.
 inline bool scan_bias(const Matrix& bias, TileScan* tiles, Real* room) {
   Real *largest = room, *size = room + kScanKeys;
   fill(largest, whole_vectors(bias.lanes), -kInfinity);
@@ -149,10 +148,10 @@ inline void scan_tiles(const Matrix& part, TileScan* tiles, Real* room) {
       scan({part.at(row, key), part.dtype, lesser(kStrip, part.lines - row),
             lesser(kKeyTile, part.lanes - key), part.line_step, part.lane_step},
            &strip);
-      // Over one tile of keys, bounding the soft-masked ones would cost more than visiting them.
+      // Over one tile of keys, bounding the suppressed ones would cost more than visiting them.
       if (part.lanes > kKeyTile) {
         tile.strips[row / kStrip] = {strip.live_begin, strip.live_end};
-        tile.soft_mask_max = greater(tile.soft_mask_max, strip.soft_mask_max);
+        tile.suppressed_max = greater(tile.suppressed_max, strip.suppressed_max);
       } else {
         tile.strips[row / kStrip] = {strip.begin, strip.end};
       }
@@ -160,7 +159,7 @@ inline void scan_tiles(const Matrix& part, TileScan* tiles, Real* room) {
   }
 }
 
-// One tile of a block mask, whose keys start at `first`.
+// Scans the tile of a block mask whose keys start at `first`.
 inline TileScan scan_block_mask(const Problem& p, int b, int h, Range rows, int first) {
   static_assert(kQueryTile == kMaskCell && kKeyTile == 3 * 32);
   constexpr int kWords = kKeyTile / 32, kStrips = kQueryTile / kStrip;
@@ -181,7 +180,7 @@ inline TileScan scan_block_mask(const Problem& p, int b, int h, Range rows, int 
     }
   }
   TileScan tile{};
-  tile.soft_mask_max = -INFINITY;
+  tile.suppressed_max = -INFINITY;
   const auto range_of = [count](const uint32_t* words, uint8_t& begin, uint8_t& end) {
     if (!(words[0] | words[1] | words[2])) return;
     trim(count, begin, end, [=](int j) { return words[j / 32] >> j % 32 & 1; });
@@ -212,10 +211,10 @@ class TileMap {
                   (columns_ > 1 ? key_tile : 0)];
   }
 
-  bool has_soft_masked_keys() const {
+  bool has_suppressed_keys() const {
     const int64_t count = scanned_tiles(view_);
     for (int64_t i = 0; i < count; ++i) {
-      if (tiles_[i].soft_mask_max > -INFINITY) return true;
+      if (tiles_[i].suppressed_max > -INFINITY) return true;
     }
     return false;
   }

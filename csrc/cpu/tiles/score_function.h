@@ -45,7 +45,7 @@ class Interpreter : ScoreValues {
       generate<Integer>([=](int i) { return lesser(range.begin + i, range.end - 1); });
     };
     const auto real = [&](Integer bits) {
-      generate<Real>([=](int) { return Real(with_same_bits<double>(bits)); });
+      generate<Real>([=](int) { return Real(bit_cast<double>(bits)); });
     };
     switch (now_->operation) {
       case O::kScore:
@@ -224,7 +224,7 @@ class Interpreter : ScoreValues {
       case O::kToDouble:
         return one_by_one<double, I, I>([](I x, I) { return double(x); });
       case O::kAsDouble:
-        return one_by_one<double, I, I>([](I x, I) { return with_same_bits<double>(x); });
+        return one_by_one<double, I, I>([](I x, I) { return bit_cast<double>(x); });
       case O::kLoadDouble:
         return look_up<double, double>(p_.score_integers, 1);
       case O::kLess:
@@ -291,8 +291,8 @@ class Interpreter : ScoreValues {
     }
   }
 
-  // Those whose address and stride are operands `first` and the next. There is one for each line or
-  // lane if they vary so.
+  // The captured rows whose address and stride are operands `first` and the next. There is one for
+  // each line or lane if they vary so.
   CapturedRows rows(int first) const {
     const Value& address = values_[now_->operands[first]];
     return {p_.score_floats, static_cast<const Integer*>(address.data),
@@ -362,7 +362,7 @@ class Interpreter : ScoreValues {
     }
   }
 
-  // The lanes past the tile's get zeros, whatever the function made of them.
+  // Writes the result to the tile, with zeros in the lanes past its end.
   void write_out() {
     result_->spread = Spread::kByScore;
     const Lines<const Real> result = operand<Real>(0);
@@ -374,7 +374,7 @@ class Interpreter : ScoreValues {
     });
   }
 
-  // The terms of one address are summed before they are added to it.
+  // Adds to the table's gradient. The terms of one address are summed first.
   FASTATTN_NOINLINE void add_gradient(double* sums) {
     const Value& address = values_[now_->operands[0]];
     const Real* terms = operand<Real>(1).data;  // a whole tile, since it comes from d_result
@@ -419,8 +419,8 @@ inline int forward_length(const Problem& p) {
   return count;
 }
 
-// `products`, if given, takes the tile as it was. Gives the flags of the scores that met a fault,
-// in `fault_room`, or null if none did.
+// Applies the score function to a tile, which `products`, if given, takes as it was. Gives the
+// flags of the scores that met a fault, in `fault_room`, or null if none did.
 FASTATTN_NOINLINE const uint8_t* apply_score_function(const Batch& batch, const ScoreTile& tile,
                                                       Real* products, uint8_t* fault_room) {
   const Problem& p = batch.p;
@@ -431,7 +431,7 @@ FASTATTN_NOINLINE const uint8_t* apply_score_function(const Batch& batch, const 
   return interpreter.has_faults() ? fault_room : nullptr;
 }
 
-// A fault where the score is hidden changes nothing.
+// Throws for a fault at a visible score. One at a hidden score changes nothing.
 inline void refuse_visible_faults(const ScoreTile& tile, const uint8_t* faults) {
   for (int line = 0; line < tile.lines(); ++line) {
     for (int at = line * tile.pitch(); at < line * tile.pitch() + tile.lanes(); ++at) {

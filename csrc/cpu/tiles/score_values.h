@@ -114,14 +114,14 @@ class ScoreValues {
     }
   }
 
-  // f takes and gives a Vec.
+  // Applies f, which takes and gives a Vec.
   template <int... kOperands, class F>
   FASTATTN_INLINE void on_floats(F f) {
     by_vector<Real>([=](Real* result, auto*... x) { store(result, f(load(x)...)); },
                     operand<Real>(kOperands)...);
   }
 
-  // f takes and gives one element, and the compiler vectorises what it can.
+  // Applies f to each element, and the compiler vectorises what it can.
   template <class Result, class F, class... Operands>
   FASTATTN_INLINE void by_element(F f, Lines<const Operands>... operands) {
     by_vector<Result>(
@@ -143,7 +143,7 @@ class ScoreValues {
     by_element<Result>(f, operand<double>(kOperands)...);
   }
 
-  // For an f that takes long, and so is called only once for a single value.
+  // Applies a slow f, which for a single value is called only once.
   template <class Result, class First, class Second = First>
   FASTATTN_NOINLINE void one_by_one(Result (*f)(First, Second), int second = 0) {
     const Lines<const First> a = operand<First>(0);

@@ -68,9 +68,9 @@ inline bool has_score_options(const Problem& p) {
   return p.score_program || p.softcap != 0 || p.alibi_slopes || p.relative_bias;
 }
 
-// From scaled products to logits, in the formula's own order: under a huge bias the order decides
-// the rounding. `room` holds a tile. `kept`, if given, takes what a backward pass needs: the soft
-// cap's derivatives, or the products that a score function was given.
+// Turns scaled products into logits, in the formula's own order: under a huge bias the order
+// decides the rounding. `room` holds a tile. `kept`, if given, takes what a backward pass needs:
+// the soft cap's derivatives, or the products that a score function was given.
 FASTATTN_NOINLINE void make_logits(const Batch& batch, const ScoreTile& tile, const Span& span,
                                    Real* room, Real* kept = nullptr) {
   const Problem& p = batch.p;
@@ -136,7 +136,7 @@ class Dropout {
   uint32_t line_keys_[kKeyTile], lane_keys_[kKeyTile];
 };
 
-// The survivors are scaled up later, with the output.
+// Zeroes the weights that dropout drops. The survivors are scaled up later, with the output.
 FASTATTN_NOINLINE void drop(const Problem& p, const ScoreTile& tile) {
   const Dropout dropout(p, tile);
   tile.update([&](Vec x, int line, int lane) { return dropout.kept(x, line, lane); });

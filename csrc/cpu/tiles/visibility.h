@@ -1,6 +1,6 @@
 // Which keys a tile of queries must visit.
 //
-// Keys are soft-masked where a huge but finite bias covers them. They are left out only when a
+// Keys are suppressed where a huge but finite bias covers them. They are left out only when a
 // bound on their scores shows that each of their probabilities would come out as exactly 0.
 #pragma once
 
@@ -28,8 +28,9 @@ struct Visit {
 
 class Visibility {
  public:
-  // Bounding the scores reads all of k and v, which pays only where many queries share them.
-  Visibility(const Call& call, const Batch& batch, bool bound_scores)
+  // Scans the mask and bias. `bound_scores` reads all of k and v, which pays only where many
+  // queries share them.
+  Visibility(const AttentionCall& call, const Batch& batch, bool bound_scores)
       : batch_(batch),
         p_(batch.p),
         own_tiles_(call.tiles ? 0 : scanned_tiles(p_)),
@@ -41,8 +42,8 @@ class Visibility {
       p_.mask_cells ? mask_.scan_cells(p_, call.threads) : mask_.scan(call.threads);
       bias_.scan(call.threads);
     }
-    has_soft_masked_keys_ = bound_scores && bias_.has_soft_masked_keys();
-    if (has_soft_masked_keys_) bound_keys();
+    has_suppressed_keys_ = bound_scores && bias_.has_suppressed_keys();
+    if (has_suppressed_keys_) bound_keys();
   }
 
   // The key tiles that the queries see by position.
@@ -52,14 +53,14 @@ class Visibility {
     return {keys.begin / kKeyTile, ceil_div(keys.end, kKeyTile)};
   }
 
-  Span span(const QueryTile& tile, int key_tile, bool with_soft_masked) const {
+  Span span(const QueryTile& tile, int key_tile, bool with_suppressed) const {
     const int first = key_tile * kKeyTile;
     Range keys = batch_[tile.b].keys_seen_by_any(tile.rows.begin, tile.rows.end);
     keys = intersection(keys, {first, first + kKeyTile});
     if (keys.empty()) return {keys, false, false};
     const auto narrow = [&](const TileMap& map) {
       const TileScan& scan = map.at(tile.b, tile.h, tile.index, key_tile);
-      const bool widened = with_soft_masked && scan.soft_mask_max > -INFINITY;
+      const bool widened = with_suppressed && scan.suppressed_max > -INFINITY;
       const Range kept =
           widened ? Range{scan.begin, scan.end} : Range{scan.live_begin, scan.live_end};
       keys = intersection(keys, {first + kept.begin, first + kept.end});
@@ -72,7 +73,7 @@ class Visibility {
   // Calls f(first lane, queries, span) for the whole tile, or, where the edge of what is visible
   // runs through it, for strips of its queries with their own keys. These may be none.
   template <class F>
-  FASTATTN_INLINE void in_strips(const QueryTile& tile, const Span& span, bool with_soft_masked,
+  FASTATTN_INLINE void in_strips(const QueryTile& tile, const Span& span, bool with_suppressed,
                                  F f) const {
     constexpr int kHeight = greater(kStrip, 2 * kLanes);
     const int queries = length(tile.rows);
@@ -80,7 +81,7 @@ class Visibility {
     int scores = 0;
     for (int lane = 0; lane < queries; lane += kHeight) {
       const int end = lesser(lane + kHeight, queries);
-      keys[lane / kHeight] = keys_of_strip(tile, span, with_soft_masked, {lane, end});
+      keys[lane / kHeight] = keys_of_strip(tile, span, with_suppressed, {lane, end});
       scores += (end - lane) * length(keys[lane / kHeight]);
     }
     // Smaller products run a little slower.
@@ -99,7 +100,7 @@ class Visibility {
     for (int tile = key_tiles.begin; tile < key_tiles.end && visit.keys.empty(); tile += stride) {
       visit.key_tile = tile;
       for (int t = 0; t < count; ++t) {
-        visit.spans[t] = span(items[t].tile, tile, items[t].with_soft_masked);
+        visit.spans[t] = span(items[t].tile, tile, items[t].with_suppressed);
         visit.keys = hull(visit.keys, visit.spans[t].keys);
       }
     }
@@ -131,19 +132,19 @@ class Visibility {
     return {0, 0};
   }
 
-  // Whether the soft-masked keys can matter, given a lower bound on each row's largest score.
-  bool needs_soft_masked_keys(const QueryTile& tile, const Real* row_max) const {
-    if (!has_soft_masked_keys_) return false;
-    double soft_mask_max = -INFINITY;
+  // Whether the suppressed keys can matter, given a lower bound on each row's largest score.
+  bool needs_suppressed_keys(const QueryTile& tile, const Real* row_max) const {
+    if (!has_suppressed_keys_) return false;
+    double suppressed_max = -INFINITY;
     const Range tiles = key_tiles(tile);
     for (int key_tile = tiles.begin; key_tile < tiles.end; ++key_tile) {
-      soft_mask_max = greater<double>(soft_mask_max,
-                                      bias_.at(tile.b, tile.h, tile.index, key_tile).soft_mask_max);
+      suppressed_max = greater<double>(
+          suppressed_max, bias_.at(tile.b, tile.h, tile.index, key_tile).suppressed_max);
     }
-    if (soft_mask_max == -INFINITY) return false;
+    if (suppressed_max == -INFINITY) return false;
     // The factors leave room for rounding.
     const double ceiling =
-        0.999 * soft_mask_max + 1.001 * (product_bound(tile) + position_bound(tile));
+        0.999 * suppressed_max + 1.001 * (product_bound(tile) + position_bound(tile));
     for (int i = 0; i < length(tile.rows); ++i) {
       if (!(ceiling - row_max[i] < kUnderflow - 1)) return true;
     }
@@ -151,7 +152,7 @@ class Visibility {
   }
 
  private:
-  Range keys_of_strip(const QueryTile& tile, const Span& span, bool with_soft_masked,
+  Range keys_of_strip(const QueryTile& tile, const Span& span, bool with_suppressed,
                       Range lanes) const {
     const int row = tile.rows.begin, key_tile = span.keys.begin / kKeyTile;
     Range keys = batch_[tile.b].keys_seen_by_any(row + lanes.begin, row + lanes.end);
@@ -165,12 +166,12 @@ class Visibility {
       keys = intersection(keys, {first + kept.begin, first + kept.end});
     };
     if (span.masked) narrow(mask_);
-    if (span.biased && !with_soft_masked) narrow(bias_);
+    if (span.biased && !with_suppressed) narrow(bias_);
     return intersection(keys, span.keys);
   }
 
-  // The largest magnitude in each head of k. A value that is not finite, in v too, makes it NaN:
-  // it would reach the output through a probability of 0.
+  // Finds the largest magnitude in each head of k. A value that is not finite, in v too, makes it
+  // NaN: it would reach the output through a probability of 0.
   void bound_keys() {
     parallel_for(batch_.threads, int64_t(p_.batch) * p_.kv_heads, [&](int64_t job, int) {
       constexpr int step = 16;
@@ -236,7 +237,7 @@ class Visibility {
   Buffer<TileScan> own_tiles_;
   TileMap mask_, bias_;
   Buffer<Real> key_bounds_;
-  bool has_soft_masked_keys_;
+  bool has_suppressed_keys_;
 };
 
 }  // namespace fastattn::cpu::FASTATTN_UNIT

@@ -106,7 +106,7 @@ FASTATTN_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// Combining after each round of shuffles halves what the next one has to move.
+// Reduces each row to one lane. Combining after each round of shuffles halves what the next moves.
 template <class F>
 FASTATTN_INLINE Vec fold_each(Vec (&rows)[kLanes], F combine) {
   const auto fold = [=](__m512 a, __m512 b) { return combine(Vec{a}, Vec{b}).v; };

@@ -53,7 +53,7 @@ FASTATTN_INLINE Exponent split_exponent(Vec x) {
   return {fma(x, log2e, shifter - biased), biased - shifter, biased};
 }
 
-// For x <= 0 or NaN. Several at once, since one alone is a long chain of dependent steps.
+// e^x for x <= 0 or NaN. Several at once, since one alone is a long chain of dependent steps.
 template <const auto& kSeries = kExpSeries, int N>
 FASTATTN_INLINE void exponentiate(Vec (&x)[N]) {
   Exponent parts[N];
@@ -92,7 +92,7 @@ FASTATTN_INLINE void exponentiate_vectors(Real* scores, int step, Vec top, Vec& 
   sum = sum + x[0];
 }
 
-// Through e^y - 1, which keeps its digits near 0.
+// tanh through e^y - 1, which keeps its digits near 0.
 FASTATTN_INLINE Vec tanh(Vec x) {
   const Exponent parts = split_exponent(abs(x) * splat(-2));
   Vec series = splat(kTanhSeries.term[kTanhSeries.kTerms - 1]);
@@ -112,7 +112,7 @@ FASTATTN_INLINE Vec finite_max(Vec row_max) {
 }
 
 // e^(score - row_max), for one row.
-inline Real share(Real score, Real row_max) {
+inline Real weight_of(Real score, Real row_max) {
   return first_lane(exp(splat(score) - finite_max(splat(row_max))));
 }
 

@@ -5,18 +5,10 @@
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
-template <class To, class From>
-FASTATTN_INLINE To with_same_bits(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 #ifdef FASTATTN_FP64
 inline Vec log(Vec x) { return by_library(x, logarithm); }
 #else
-// Within two ulp.
+// The natural logarithm, within two ulp.
 FASTATTN_INLINE Vec log(Vec x) {
   // x = 2^n * m, with m between the roots of 1/2 and 2. The compiler vectorises this loop.
   constexpr uint32_t kRootOfHalf = 0x3F3504F3;
@@ -24,9 +16,9 @@ FASTATTN_INLINE Vec log(Vec x) {
   float m[kLanes], n[kLanes];
   store(m, x * where_less(x, smallest, splat(0x1p24f), one));
   for (int i = 0; i < kLanes; ++i) {
-    const uint32_t bits = with_same_bits<uint32_t>(m[i]) - kRootOfHalf;
+    const uint32_t bits = bit_cast<uint32_t>(m[i]) - kRootOfHalf;
     n[i] = float(int32_t(bits) >> 23);
-    m[i] = with_same_bits<float>((bits & 0x7FFFFF) + kRootOfHalf);
+    m[i] = bit_cast<float>((bits & 0x7FFFFF) + kRootOfHalf);
   }
   // log m = 2 atanh(s) = f - s * (f - rest), where f = m - 1 is exact.
   constexpr Series<4> kRest{{2 / 3.f, 2 / 5.f, 2 / 7.f, 2 / 9.f}};
@@ -38,7 +30,7 @@ FASTATTN_INLINE Vec log(Vec x) {
 }
 #endif
 
-// For any x.
+// e^x for x of either sign.
 FASTATTN_INLINE Vec signed_exp(Vec x) {
   const Vec small = exp(zero() - abs(x));
   return where_less(zero(), x, splat(1) / small, small);
@@ -48,7 +40,7 @@ inline Real power(Real x, Real y) {
   return kIsFloat ? ::powf(float(x), float(y)) : Real(::pow(x, y));
 }
 
-// The error of e^(y log x) grows with its exponent, so the library takes the large ones.
+// x^y as e^(y log x). That errs more as its exponent grows, so the library takes the large ones.
 inline void power_of_lanes(Real* result, const Real* x, const Real* y) {
   const Vec exponent = load(y) * log(load(x)), limit = splat(16);
   store(result, signed_exp(exponent));
@@ -67,15 +59,15 @@ inline int64_t integer_power(int64_t x, int64_t y) {
 }
 
 FASTATTN_INLINE float round_to_bf16(float x) {
-  const uint32_t bits = with_same_bits<uint32_t>(x);
-  return x != x ? x : with_same_bits<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  return x != x ? x : bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
 }
 
 FASTATTN_INLINE float round_to_fp16(float x) {
   // Floats near `shifter` are spaced as fp16 is near x, so the sum does the rounding.
-  const uint32_t bits = with_same_bits<uint32_t>(x);
+  const uint32_t bits = bit_cast<uint32_t>(x);
   const uint32_t exponent = clamp(int(bits >> 23 & 0xFF), 127 - 14, 127 + 15);
-  const float shifter = with_same_bits<float>((exponent + 13) << 23);
+  const float shifter = bit_cast<float>((exponent + 13) << 23);
   const float size = (::fabsf(x) + shifter) - shifter;
   return ::copysignf(size > 65504 ? float(kInfinity) : size, x);
 }

@@ -44,13 +44,6 @@ FASTATTN_INLINE V each_lane(F f) {
   return result;
 }
 
-template <class To, class From>
-FASTATTN_INLINE To bit_cast(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
 inline float widen(Half half) {
   const uint32_t sign = (uint32_t(half) & 0x8000) << 16, size = uint32_t(half) & 0x7FFF;
   if (size < 0x400) return bit_cast<float>(sign | bit_cast<uint32_t>(float(size) * 0x1p-24f));

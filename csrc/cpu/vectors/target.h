@@ -74,7 +74,7 @@ FASTATTN_INLINE void in_pieces(int count, F f, int first = 0) {
 
 FASTATTN_INLINE Vec zero() { return splat(0); }
 
-// An instruction set may have its own.
+// The generic |x|. An instruction set may have its own.
 template <class V>
 FASTATTN_INLINE V abs(V x) {
   return max(zero() - x, x);
@@ -123,7 +123,7 @@ inline Real sum_of_lanes(Vec x) {
   return reduce(x, [](Real a, Real b) { return a + b; });
 }
 
-// Into the second-level cache, which leaves the first to the products.
+// Prefetches into the second-level cache, which leaves the first to the products.
 FASTATTN_INLINE void prefetch([[maybe_unused]] const void* address) {
 #if defined(__GNUC__)
   __builtin_prefetch(address, 0, 2);

@@ -76,7 +76,7 @@ FASTATTN_DEVICE T* separate(T* global) {
   return global;
 }
 
-// Never fused with a later addition, so that every kernel rounds a score alike.
+// a * b, never fused with a later addition, so that every kernel rounds a score alike.
 FASTATTN_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
 FASTATTN_DEVICE float fast_exp2(float x) {
@@ -111,7 +111,7 @@ FASTATTN_DEVICE float widen(uint16_t bits) {
 
 // Global memory
 
-// Only for memory that the running kernel does not write.
+// Loads through the read-only cache, so only from memory that the running kernel does not write.
 template <class T>
 FASTATTN_DEVICE T load_global(const T* source) {
   if constexpr (sizeof(T) == 16) {
@@ -240,7 +240,7 @@ class DeviceGuard {
   int device_, previous_;
 };
 
-// `kernel` shows which of the compiled architectures the driver picks for this device.
+// Describes a device. `kernel` shows which of the compiled architectures the driver picks for it.
 template <auto kernel>
 Device inspect_device(int index) {
   const DeviceGuard guard(index);
@@ -255,7 +255,7 @@ Device inspect_device(int index) {
   return device;
 }
 
-// On one device, a kernel must always ask for the same `shared_bytes`.
+// Launches a kernel. On one device, it must always ask for the same `shared_bytes`.
 template <auto kernel, class Arguments>
 void launch_kernel(const Queue& queue, int blocks, int threads, int shared_bytes,
                    const Arguments& arguments) {

@@ -49,7 +49,7 @@ struct Queue {
   bool turing() const { return architecture < 80; }
 };
 
-// From the bits of a float, for hardware with no such instruction.
+// Rounds the bits of a float to bf16, for hardware with no such instruction.
 FASTATTN_INLINE uint32_t round_to_bfloat16(uint32_t bits) {
   const bool is_nan = (bits & 0x7FFFFFFFu) > 0x7F800000u;
   return is_nan ? 0x7FFFu : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;

@@ -17,7 +17,7 @@ struct Partial {
   float max = -kInfinity, sum = 0;
   FourFloats out = {};
 
-  // `stats` starts with the other side's max and sum.
+  // Merges another partial result, whose max and sum are the first two of `stats`.
   FASTATTN_DEVICE void absorb(const FourFloats& stats, const FourFloats& other) {
     const float top = fmaxf(max, stats.x[0]), shift = shift_for(top);
     const float ours = fast_exp(max - shift), theirs = fast_exp(stats.x[0] - shift);
@@ -89,7 +89,7 @@ struct GroupPlace {
     return !ballot(bits & ((1u << kDecodeTile) - 1));
   }
 
-  // So few queries are not worth a scan, so this reads the caller's mask itself.
+  // Applies the caller's mask directly: so few queries are not worth a scan.
   template <int kN>
   FASTATTN_DEVICE void hide_by_mask(float (&scores)[1][kN][4], const Problem& p) const {
     if (p.mask_cells) {

@@ -92,8 +92,8 @@ FASTATTN_KERNEL(kScanWarps* kWarpSize, 1) scan_mask_kernel(FASTATTN_ARGUMENTS Sc
   cell.store(result.mask_cells, state);
 }
 
-// The caller's block mask says all that a scan would find, and only has to be rewritten in the
-// kernels' layout. A thread takes one cell and one word of bits.
+// Rewrites the caller's block mask in the kernels' layout, in place of a scan. A thread takes one
+// cell and one word of bits.
 FASTATTN_KERNEL(kCellWords, 1) convert_block_mask_kernel(FASTATTN_ARGUMENTS Scan a) {
   const Problem& p = a.problem;
   const BlockMask& result = a.buffers.block_mask;
@@ -186,7 +186,7 @@ void launch_scan(const Queue& queue, const Scan& arguments, const View& cells) {
   launch_kernel<kernel>(queue, blocks, kScanWarps * kWarpSize, 0, arguments);
 }
 
-// A warp takes the walk that a block of the forward pass would.
+// Counts tiles: a warp takes the walk that a block of the forward pass would.
 FASTATTN_KERNEL(kWarpSize, 1) count_kernel(FASTATTN_ARGUMENTS TileCount a) {
   const Problem& p = a.problem;
   int b = block_index();

@@ -95,7 +95,8 @@ class QueryProof {
     return load_bias(p_.bias, p_.bias.offset(b_, h_, i_, j));
   }
 
-  // On the scaled products with keys whose elements are at most `key_bound`. A softcap lowers them.
+  // A bound on the scaled products with keys whose elements are at most `key_bound`. A softcap only
+  // lowers them.
   FASTATTN_DEVICE float product_bound(float key_bound) const {
     const Element* query = p_.q.at<Element>(b_, h_, s_.q_start + i_);
     float norm = 0;
@@ -106,7 +107,7 @@ class QueryProof {
     return product < 1e38f ? product * fabsf(float(p_.scale)) : kInfinity;
   }
 
-  // On what ALiBi and the relative bias add.
+  // A bound on what ALiBi and the relative bias add.
   FASTATTN_DEVICE float position_bound(Range keys) const {
     float alibi = 0, relative = 0;
     if (p_.alibi_slopes) {
@@ -127,7 +128,8 @@ class QueryProof {
   int b_, h_, i_;
 };
 
-// A block takes one row of cells of one head, and a thread one of its queries.
+// Hides the masking cells where the proof holds. A block takes one row of cells of one head, and a
+// thread one of its queries.
 FASTATTN_KERNEL(kCellSide, 1) prove_kernel(FASTATTN_ARGUMENTS UnderflowProof a) {
   const View& result = a.buffers.block_mask.bias_cells;
   int b = block_index();

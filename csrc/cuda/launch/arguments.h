@@ -53,7 +53,7 @@ struct BackwardStart {
   float* d_q_sums;  // as tiles/query_sums.cuh lays them out, or null
 };
 
-// A gradient that nobody wants is an empty view.
+// The arguments of the query kernel. A gradient that nobody wants is an empty view.
 struct QueryGradients {
   Problem problem;
   BlockMask block_mask;

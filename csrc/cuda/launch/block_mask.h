@@ -17,9 +17,6 @@ static_assert(kCellSide == kMaskCell);
 constexpr uint8_t kShowsSome = 1;    // not all false, not all -inf, and not sure to underflow
 constexpr uint8_t kChangesSome = 2;  // not all true, or not all zero
 
-// A cell whose bias is nowhere above this is taken for part of an additive mask.
-constexpr float kMaskingBias = -5000;
-
 // A cell of the mask has a bit for each score: bit j % 32 of this word. Queries i and i + 8 are
 // neighbours, since one thread holds both.
 constexpr int kCellWords = kCellSide * kCellSide / 32;

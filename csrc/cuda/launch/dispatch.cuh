@@ -10,7 +10,7 @@
 namespace fastattn::gpu {
 
 template <class T, int kBucket, bool kIsGeneral>
-struct Variant {
+struct KernelTraits {
   using Type = T;
   static constexpr int kDim = kBucket;
   static constexpr bool kGeneral = kIsGeneral;
@@ -23,11 +23,11 @@ void with_element_type(const Problem& p, Run run) {
   p.q.dtype == DType::kFloat16 ? run(Half{}) : run(BFloat16{});
 }
 
-// Calls run(Variant<...>{}) with the one of kDims that `dim` is.
+// Calls run(KernelTraits<...>{}) with the one of kDims that `dim` is.
 template <bool kGeneral, int... kDims, class Run>
 void with_type_and_dim(const Problem& p, int dim, Run run) {
   with_element_type(p, [&](auto element) {
-    ((dim == kDims ? run(Variant<decltype(element), kDims, kGeneral>{}) : void()), ...);
+    ((dim == kDims ? run(KernelTraits<decltype(element), kDims, kGeneral>{}) : void()), ...);
   });
 }
 
@@ -44,7 +44,7 @@ void with_decode_variant(const Problem& p, Run run) {
   with_type_and_dim<true, 64, 128, 256>(p, decode_bucket(greater(p.head_dim, p.value_dim)), run);
 }
 
-// Grids have one axis, since the other two end at 65535.
+// The blocks of a flattened grid. It has one axis, since the other two end at 65535.
 inline int block_count(std::initializer_list<int64_t> sizes) {
   int64_t blocks = 1;
   for (const int64_t size : sizes) {

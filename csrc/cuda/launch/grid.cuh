@@ -5,14 +5,15 @@
 
 namespace fastattn::gpu {
 
-// A `first_row` past the end of its sequence means that there is nothing to do.
+// A block's tile. A `first_row` past the end of its sequence means that there is nothing to do.
 struct Work {
   int b, h, first_row;
 };
 
-// As a rule every sequence gets the tiles of the longest. In a packed batch with very unequal
-// lengths, or no bound on them but the total, nearly all those blocks would be idle. There the
-// tiles follow the tokens instead: sequence b has the slots from its start / rows + b on.
+// Maps blocks to tiles. As a rule every sequence gets the tiles of the longest. In a packed batch
+// with very unequal lengths, or no bound on them but the total, nearly all those blocks would be
+// idle. There the tiles follow the tokens instead: sequence b has the slots from its start / rows +
+// b on.
 class TileGrid {
  public:
   static FASTATTN_INLINE TileGrid of_queries(const Problem& p, int rows) {
@@ -28,7 +29,8 @@ class TileGrid {
                             : block_count({batch_, heads_, tiles()});
   }
 
-  // Under a causal mask late queries and early keys take longest, and should go first.
+  // This block's tile. Under a causal mask late queries and early keys take longest, and should go
+  // first.
   FASTATTN_DEVICE Work work(bool last_first) const {
     const int count = follows_tokens() ? slots() : tiles();
     int rest = block_index();

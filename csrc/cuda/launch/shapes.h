@@ -10,13 +10,13 @@ namespace fastattn::gpu {
 // The rows of one product on a tensor core, and the smallest page.
 constexpr int kDecodeTile = 16;
 
-// Every variant takes positions, sinks, a mask and a bias. The other options need registers that
-// only the smaller tiles of the general variant can spare. `explain` calls the others "plain".
+// Whether an option needs the registers that only the general variant's smaller tiles can spare.
+// The "plain" variants take positions, sinks, a mask and a bias.
 FASTATTN_INLINE bool needs_general_variant(const Problem& p) {
   return p.relative_bias || p.alibi_slopes || p.seed || p.page_table || p.softcap != 0;
 }
 
-// Decoding waits for memory, and padding is never read, so it needs no finer buckets than these.
+// The head dim that decode pads to. It is memory-bound and reads no padding, so three suffice.
 FASTATTN_INLINE int decode_bucket(int dim) { return dim <= 64 ? 64 : dim <= 128 ? 128 : 256; }
 
 // The head dim that the tiled kernels pad to.
@@ -58,7 +58,7 @@ FASTATTN_INLINE constexpr Shape forward_shape(int dim, bool general, bool turing
   return {.rows = 64, .columns = columns, .warps = 4, .resident = turing || dim == 128 ? 1 : 3};
 }
 
-// q, and two stages of k and v.
+// The shared memory for q, and two stages of k and v.
 FASTATTN_INLINE constexpr int forward_bytes(Shape shape, int dim) {
   return tile_bytes(shape.rows + 4 * shape.columns, dim);
 }
@@ -71,12 +71,12 @@ FASTATTN_INLINE constexpr Shape query_gradient_shape(int dim, bool general, bool
   return wide_shape(turing, 32);
 }
 
-// Two kept tiles, and two stages of two streamed ones.
+// The shared memory for two kept tiles, and two stages of two streamed ones.
 FASTATTN_INLINE constexpr int query_gradient_bytes(Shape shape, int dim) {
   return tile_bytes(2 * shape.rows + 4 * shape.columns, dim);
 }
 
-// The more keys a block keeps, the fewer atomics the gradient of q takes.
+// The key kernel's tiles. The more keys a block keeps, the fewer atomics the gradient of q takes.
 FASTATTN_INLINE constexpr Shape key_gradient_shape(int dim, bool general, bool turing) {
   // Both gradients of 16 keys at dim 256 would fill a thread's registers, so two warps share them.
   if (dim == 256 && turing) return {.rows = 16, .columns = 16, .warps = 2, .parts = 2};
@@ -105,7 +105,7 @@ FASTATTN_INLINE constexpr int decode_warps(int dim, bool turing) {
   return dim == 128 && turing ? 3 : 4;
 }
 
-// q, and for each warp two stages of k and v.
+// The shared memory for q, and for each warp two stages of k and v.
 FASTATTN_INLINE constexpr int decode_bytes(int dim, bool turing) {
   return tile_bytes(kDecodeTile * (1 + 4 * decode_warps(dim, turing)), dim);
 }

@@ -7,7 +7,7 @@
 
 namespace fastattn::gpu {
 
-// For 16 kM queries and kKeys keys a step.
+// The online softmax and output of 16 kM queries, which take kKeys keys a step.
 template <class V, int kM, int kKeys>
 struct RunningAttention {
   using T = typename V::Type;

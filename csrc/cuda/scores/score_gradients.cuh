@@ -11,9 +11,9 @@ struct ScoreGradients {
   float weights[kM][kN][4] = {};    // q k^T, until `compute` makes it the weights that survive
   float gradients[kM][kN][4] = {};  // d_out v^T, until it becomes the gradient of the scores
 
-  // terms_of(r, c) gives the RowTerms of a slot's query. The weights lack dropout's factor, and the
-  // gradients the softcap's derivative: for that it calls note_slope(derivative, r, c), which may
-  // multiply it into `gradients` at once.
+  // Turns the products into weights and gradients. terms_of(r, c) gives the RowTerms of a slot's
+  // query. The weights lack dropout's factor, and the gradients the softcap's derivative: for that
+  // it calls note_slope(derivative, r, c), which may multiply it into `gradients` at once.
   template <class Place, class Terms, class NoteSlope>
   FASTATTN_DEVICE void compute(const Problem& p, const Sequence& s, const Place& place,
                                Checks checks, Terms terms_of, NoteSlope note_slope) {

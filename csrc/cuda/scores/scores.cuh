@@ -61,7 +61,7 @@ struct TilePlace {
     return {block_mask, head, opaque(first_row), first_column};
   }
 
-  // From the bits that the scan packed. A warp's scores lie within one cell.
+  // Applies the mask from the bits that the scan packed. A warp's scores lie within one cell.
   template <int kM, int kN>
   FASTATTN_DEVICE void hide_by_mask(float (&scores)[kM][kN][4], const Problem&) const {
     const unsigned i = kKeysInRows ? first_column : first_row;
@@ -145,7 +145,7 @@ struct Checks {
   bool position, mask, bias;
 };
 
-// Where the bias is contiguous along the keys, a thread needs one address a query.
+// Adds a bias that is contiguous along the keys, for which a thread needs one address a query.
 template <class Entry, int kM, int kN, class Place, class Widen>
 FASTATTN_DEVICE void add_contiguous_bias(float (&scores)[kM][kN][4], const Problem& p,
                                          const Place& place, Widen widen_entry) {
@@ -159,7 +159,7 @@ FASTATTN_DEVICE void add_contiguous_bias(float (&scores)[kM][kN][4], const Probl
   });
 }
 
-// Such a bias is rare, so this is a loop that keeps the code small and takes few registers.
+// Adds a bias with any strides. That is rare, so a loop keeps the code small and spares registers.
 template <int kM, int kN, class Place>
 FASTATTN_DEVICE void add_strided_bias(float (&scores)[kM][kN][4], const Problem& p,
                                       const Place& place) {
@@ -208,7 +208,7 @@ FASTATTN_DEVICE void add_position_biases(float (&scores)[kM][kN][4], const Probl
   }
 }
 
-// The steps after scale and softcap. Hiding comes last, and so also clears scores out of range.
+// Adds the biases, then hides scores. Hiding comes last, and so also clears scores out of range.
 template <bool kGeneral, int kM, int kN, class Place>
 FASTATTN_DEVICE void bias_and_hide(float (&scores)[kM][kN][4], const Problem& p, const Sequence& s,
                                    const Place& place, Checks checks) {

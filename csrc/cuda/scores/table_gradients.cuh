@@ -10,7 +10,7 @@
 
 namespace fastattn::gpu {
 
-// For one tile of queries of one head. Every member is called by the whole block.
+// The sums for one tile of queries of one head. Every member is called by the whole block.
 template <int kRows, int kKeys, int kWarps>
 class TableGradients {
  public:
@@ -20,7 +20,8 @@ class TableGradients {
 
   FASTATTN_DEVICE bool wanted() const { return a_.d_bias || a_.d_relative_bias; }
 
-  // `scratch` has room for the tile in fp32, and other warps may be reading it until they get here.
+  // Adds one tile. `scratch` has room for it in fp32, and other warps may be reading that until
+  // they get here.
   template <int kN>
   FASTATTN_DEVICE void add_tile(float (&gradients)[1][kN][4], int first_key,
                                 SharedAddress scratch) {

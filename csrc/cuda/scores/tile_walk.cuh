@@ -37,7 +37,7 @@ class TileWalk {
     unclassified_ = {seen.begin / shape.columns * shape.columns, seen.empty() ? 0 : seen.end};
   }
 
-  // A whole warp calls this.
+  // The next tile to visit. A whole warp calls this.
   FASTATTN_DEVICE Visit next() {
     for (;;) {
       const int first = warp_min(lane_visit_.column_and_flags);

@@ -10,7 +10,7 @@
 namespace fastattn::gpu {
 
 FASTATTN_DEVICE int lane_index() { return thread_index() & (kWarpSize - 1); }
-// A whole warp calls this, and seldom: it costs a shuffle.
+// The warp's index, as a uniform value. A whole warp calls this, and seldom: it costs a shuffle.
 FASTATTN_DEVICE int warp_index() { return from_first_lane(unsigned(thread_index()) / kWarpSize); }
 
 // A slot's row is lane_row() + slot_row(r), and likewise for columns.
@@ -75,7 +75,7 @@ FASTATTN_DEVICE float warp_max(float x) {
   return x;
 }
 
-// Over each run of kLanes lanes. All of them get the same bits.
+// Sums over each run of kLanes lanes. All of them get the same bits.
 template <int kLanes>
 FASTATTN_DEVICE float sum_over_lanes(float x) {
   FASTATTN_UNROLL

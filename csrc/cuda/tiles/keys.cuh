@@ -6,7 +6,7 @@
 
 namespace fastattn::gpu {
 
-// Pages have a power of two of rows.
+// A key's slot in the page table. Pages have a power of two of rows.
 FASTATTN_DEVICE int page_slot(const Problem& p, int key) { return key >> lowest_bit(p.k.size[2]); }
 
 FASTATTN_DEVICE int64_t page_in_slot(const Problem& p, int b, int slot) {
@@ -36,7 +36,7 @@ class KeyReader {
   FASTATTN_DEVICE KeyReader(const Problem& p, const Sequence& s, int b, int kv_head)
       : p_(p), s_(s), b_(b), k_(p.k, b, kv_head, s.k_start), v_(p.v, b, kv_head, s.k_start) {}
 
-  // Without `masked`, the mask is known to show them all.
+  // Starts copying the keys and values. Without `masked`, the mask is known to show them all.
   template <int kDim>
   FASTATTN_DEVICE void copy(Tile<kDim> k_tile, Tile<kDim> v_tile, int tile_row, int first_key,
                             bool masked) const {

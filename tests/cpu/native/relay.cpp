@@ -23,8 +23,8 @@ Processor detect_processor() {
 }
 
 const Kernels neon::kKernels{
-    "neon", [](const Call& call) { relay({Request::kForward, call}); },
-    [](const Call& call, const Gradients& g) { relay({Request::kBackward, call, g}); }};
+    "neon", [](const AttentionCall& call) { relay({Request::kForward, call}); },
+    [](const AttentionCall& call, const Gradients& g) { relay({Request::kBackward, call, g}); }};
 const LayerKernels neon::kLayerKernels{
     [](const LinearCall& call) { relay({Request::kLinear, {}, {}, call}); },
     [](const HeadsCall& call) { relay({Request::kMoveHeads, {}, {}, {}, call}); }};

@@ -8,7 +8,7 @@ namespace fastattn::cpu {
 
 struct Request {
   enum { kForward, kBackward, kLinear, kMoveHeads } kernel;
-  Call call;
+  AttentionCall call;
   Gradients gradients;
   LinearCall linear;
   HeadsCall heads;
