@@ -41,6 +41,5 @@ class Missing:
         self._refuse()
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
-        """Lets a class derive from a missing `autograd.Function`. It is then defined, but cannot
-        run."""
+        """Lets a class derive from a missing `autograd.Function`, though it cannot run."""
         return (type("Missing", (), {"apply": self._refuse}),)

@@ -89,8 +89,7 @@ def _writer(path: Path, mode: str, name: Path) -> Iterator[Callable[[bytes], Non
 
 
 def _sync_folder(folder: Path) -> None:
-    """Syncs a folder so that a rename survives a crash. Windows and some network file systems
-    cannot."""
+    """Makes a rename durable. Windows and some network file systems cannot sync a folder."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

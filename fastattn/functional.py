@@ -184,8 +184,7 @@ def attend_packed(
 
 
 def without_casting_keys(q: Tensor, k: Tensor, attend: Any) -> Any:
-    """Calls `attend` with q in the cache's dtype, and casts the output. Autocast would copy the
-    whole cache."""
+    """Attends with q in the cache's dtype and casts the output, so autocast copies no cache."""
     checks.dense_tensor("q", q, q)
     checks.dense_tensor("k", k, q)
     dtype = eager.autocast_dtype(q.device.type) if _torch.is_any_autocast_enabled() else None

@@ -112,8 +112,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return out, weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
-        """Projects to q, k and v, as (...,heads,head dim) views of as few products as the inputs
-        allow."""
+        """Projects to (...,heads,head dim) views of q, k and v, in as few products as possible."""
         if self.in_proj_weight is not None and query is key and key is value:
             return self._split(_linear(self, "in_proj_weight", query, self.in_proj_bias))
         if self.in_proj_weight is not None and key is value:
@@ -193,8 +192,7 @@ def attend_heads(
     need_weights: bool = False,
     average_weights: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attends over the results of `_project`. Gives the input of `out_proj`, with the weights if
-    asked."""
+    """Attends over the results of `_project`. Gives the input of `out_proj`, and any weights."""
     q, k, v = qkv
     is_batched = q.dim() == 4
     length_first = is_batched and not module.batch_first
@@ -255,8 +253,7 @@ def _forward_nested(
     need_weights: bool,
     average_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Runs a nested tensor, which `nn.TransformerEncoder` makes of a padded batch in eval, as a
-    packed batch."""
+    """Runs the nested tensor that `nn.TransformerEncoder` makes in eval, as a packed batch."""
     nested = inputs[0]
     if (
         any(tensor is not nested for tensor in inputs)

@@ -134,8 +134,7 @@ _PLANS = PlanCache(
 
 
 def _viewer(name: str, given: Tensor, used: Tensor) -> Any:
-    """A function that views any tensor like `given` as `used`, or None if that takes more than a
-    view."""
+    """A function that views a tensor like `given` as `used`, or None if no view can."""
     if eager.is_traced() or given.dim() > 4:
         return None
     sizes, (batch, heads) = (1, 1, *given.shape)[-4:-2], used.shape[:2]
@@ -190,8 +189,7 @@ def _torch_fuses(p: Problem, attn_mask: Tensor | None, rank: int) -> bool:
 
 
 def _as_torch_on_a_gpu(run: function.Runner, mask_rank: int, problem: Problem) -> Tensor:
-    """Runs with the output layout of the GPU kernel that torch would choose, which depends on the
-    lengths."""
+    """Runs with the output layout of the GPU kernel that torch picks at these lengths."""
     kernel = torch_kernels.chosen_for(problem, mask_rank)
     is_fused = kernel != SDPBackend.MATH
     if function.needs_gradient(problem):
@@ -344,8 +342,7 @@ def _same_extents(k: Any, v: Any) -> bool:
 
 
 def _around_holes(nested: Any) -> tuple[Tensor, Tensor]:
-    """The offsets and lengths of a jagged tensor with holes. An empty sequence owns any hole at the
-    start."""
+    """A jagged tensor's offsets and lengths. An empty sequence owns any hole at the start."""
     offsets, lengths = nested.offsets(), nested.lengths()
     edges = pad(pad(offsets[:-1], (1, 0)), (0, 1), value=nested.values().shape[-2])
     return edges, pad(offsets.diff() if lengths is None else lengths, (1, 0))

@@ -55,16 +55,14 @@ def read_table(path: str | os.PathLike[str]) -> list[list[str]]:
 
 
 def _is_written_as(cells: list[str], text: str) -> bool:
-    """Whether a spreadsheet could have written these cells as `text`: no quotation mark lies
-    outside a quoted cell."""
+    """Whether `text` has no quotation mark outside a quoted cell, as from a spreadsheet."""
     outside = text.split('"')[::2]
     doubled = sum(not between for between in outside[1:-1])
     return text.count('"') % 2 == 0 and doubled == sum(cell.count('"') for cell in cells)
 
 
 def _has_a_reason_to_quote(plain: list[list[str]], rows: list[list[str]]) -> bool:
-    """Whether the quoting is a spreadsheet's: of the cells that need it, of all text, or of all
-    cells with a comma."""
+    """Whether a spreadsheet would quote so: where needed, all text, or all with a comma."""
     if any('"' in cell or "\t" in cell for cells in rows for cell in cells):
         return True
     cells = [cell for cells in plain for cell in cells if cell]
@@ -103,8 +101,7 @@ def arriving_lines(
 
 
 def is_unicode(text: str) -> bool:
-    """Whether the text has no surrogate, which is what Python makes of a byte that it cannot
-    decode."""
+    """Whether the text has no surrogate, which Python makes of a byte it cannot decode."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,5 +1,4 @@
-"""Runs attention on DTensors. Shards of the batch or the heads run apart, and shards of a sequence
-are refused."""
+"""Runs attention on DTensors that are sharded by batch or by head, and refuses others."""
 
 import math
 from collections.abc import Callable

@@ -31,8 +31,7 @@ Runner = Callable[[Problem], Any]
 
 
 def run(problem: Problem, with_lse: bool = False) -> Any:
-    """Runs a problem from `build_problem`. Gives the output, with the log-sum-exp if it is asked
-    for."""
+    """Runs a problem from `build_problem`. Gives the output, and the log-sum-exp if asked."""
     return runner(problem, with_lse)(problem)
 
 
@@ -90,8 +89,7 @@ def _record(with_lse: bool, problem: Problem) -> Any:
 class FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Problem, bool], *_: Tensor | None) -> Any:
-        """Runs the kernel. The problem's differentiable tensors are passed again, for autograd to
-        see."""
+        """Runs the kernel. The differentiable tensors come again, for autograd to see."""
         problem, with_lse = call
         out, stats, tiles = choice.forward(problem, True)
         assert stats is not None

@@ -103,8 +103,7 @@ def _applied(problem: Problem, weights: Tensor) -> Tensor:
 class _Weights(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Problem, bool], *_: Tensor | None) -> Tensor:
-        """Runs the kernel. The problem's differentiable tensors are passed again, for autograd to
-        see."""
+        """Runs the kernel. The differentiable tensors come again, for autograd to see."""
         problem, ctx.averaged = call
         ctx.save_for_backward(*tensors_of(problem))
         ctx.scalars = scalars_of(problem)

@@ -40,8 +40,7 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 def instruction_set() -> str:
-    """The instruction set in use: the best that `limit_instruction_set`, or else FASTATTN_CPU_ISA,
-    allows."""
+    """The best instruction set that `limit_instruction_set` or FASTATTN_CPU_ISA allows."""
     return _best_up_to(_limit)
 
 
@@ -97,8 +96,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
 
 
 def forward_into(out: Tensor, problem: Problem) -> None:
-    """Writes a dense call's output to `out`. It, q, k and v may lack leading axes, and k and v
-    broadcast."""
+    """A dense forward pass into `out`. Tensors may lack leading axes, and k and v broadcast."""
     problem = for_kernels(problem)
     _extension().forward(_best_up_to(_limit), problem, out, None, None, False, get_num_threads())
 
@@ -163,8 +161,7 @@ def linear(x: Tensor, projection: Any, residual: Tensor | None = None) -> Tensor
 
 
 def run_layer(x: Tensor, layer: Any, attentions: tuple[Any, ...]) -> Tensor:
-    """Runs a whole `layers.Layer`, given a planned attention for each of its blocks but the
-    last."""
+    """Runs a whole `layers.Layer`, given a planned attention for each block but the last."""
     return _extension().run_layer(_best_up_to(_limit), get_num_threads(), x, layer, attentions)
 
 
@@ -218,8 +215,7 @@ def _with_encoded_program(p: Problem, with_tables: bool = False) -> Problem:
 
 @functools.lru_cache(256)
 def _encoded(text: str, with_tables: bool) -> Tensor:
-    """Encodes a program's forward part, then its backward one, as rows of `Instruction` in
-    csrc/cpu/program.h."""
+    """Encodes the forward part, then the backward one, as csrc/cpu/program.h reads them."""
     rows = []
     for part in (program.forward_part(text), program.backward_part(text, with_tables)):
         decisive, tiles = program.decisive(part), program.tile_numbers(part)

@@ -196,8 +196,7 @@ def _zero_sums(p: Problem, table: Tensor) -> Tensor:
 
 
 def _scan(queue: Queue, p: Problem) -> Tensor | None:
-    """Scans the masks and bias into the block mask of csrc/cuda/launch/block_mask.h, by which the
-    kernels skip tiles."""
+    """Scans the masks and bias into the tile summary of csrc/cuda/launch/block_mask.h."""
     if p.mask is None and p.mask_cells is None and p.bias is None:
         return None
     kernels = extension()

@@ -45,14 +45,12 @@ def why_torch(q: Tensor, k: Tensor, v: Tensor, work: Work, dropout_p: float = 0.
 
 
 def is_for_another_runtime() -> bool:
-    """Whether the call is being traced for ONNX, or by `torch.jit.trace`, as OpenVINO's converter
-    does."""
+    """Whether the call is traced for ONNX, or by `torch.jit.trace`, as for OpenVINO."""
     return is_tracing() or (is_exporting() and torch.onnx.is_in_onnx_export())
 
 
 def work_of(mask: Tensor | None, causal: bool = False) -> Work:
-    """The kind of work in a call with this bool or additive mask. One that is trained hides
-    nothing."""
+    """The kind of work under this bool or additive mask. A trained one hides nothing."""
     if mask is None:
         return "causal" if causal else "dense"
     return "bias" if mask.requires_grad else "masked"
@@ -94,8 +92,7 @@ def _rule(
     decoding: bool,
     training: bool,
 ) -> tuple[str, float, int]:
-    """A reason to leave calls to torch, and the numbers of scores and of keys below which it
-    applies."""
+    """A reason to leave calls to torch, and the scores and keys below which it applies."""
     card = cards.at(device)
     tuned = card and tuning.for_card(card)
     kind = tuning.kind_of(work, dtype, max(head_dim, value_dim), decoding, training)

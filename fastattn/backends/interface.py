@@ -17,8 +17,7 @@ class Backend(Protocol):
     def describe(self, problem: Problem) -> KernelDescription: ...
 
     def forward(self, problem: Problem, with_stats: bool) -> Result:
-        """Runs the forward pass. Without `with_stats`, nobody will read the result's `stats` or
-        `tiles`."""
+        """The forward pass. Without `with_stats`, nobody reads its `stats` or `tiles`."""
 
     def backward(
         self, problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted

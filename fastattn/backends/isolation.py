@@ -33,8 +33,7 @@ class Stuck(Exception):
 
 
 def in_new_thread(function: Callable[..., T], *args: Any, limited: bool = True) -> T:
-    """Runs a function in a new thread, free of the caller's modes, transforms, autocast, checkpoint
-    hooks and profiler."""
+    """Runs a function free of the caller's modes, transforms, autocast, hooks and profiler."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -52,8 +51,7 @@ def in_new_thread(function: Callable[..., T], *args: Any, limited: bool = True) 
 
 
 def in_new_process(function: Callable[..., T], *args: Any) -> T:
-    """Runs a function in a new process, with its own CUDA context. The function and its arguments
-    are pickled."""
+    """Runs a function in a new CUDA context. It and its arguments are pickled."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise ProcessFailed("this program has no Python to start")
     try:

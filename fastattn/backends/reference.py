@@ -45,8 +45,7 @@ def forward(problem: Problem, with_stats: bool) -> Result:
 def backward(
     problem: Problem, result: Result, d_out: Tensor, d_lse: Tensor | None, wanted: Wanted
 ) -> Gradients:
-    """Runs the backward pass. The softmax comes from `result`, which may be merged over more keys
-    than `problem` has."""
+    """The backward pass. `result` may be merged over more keys than `problem` has."""
     assert result.stats is not None
     stats = result.stats.movedim(0, -1)
     names = [name for name in Wanted._fields if getattr(wanted, name)]

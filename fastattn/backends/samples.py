@@ -17,8 +17,7 @@ _BATCH, _PAGE = 2, 64
 
 
 def small_problems(variant: Variant) -> Iterator[Problem]:
-    """Sample problems on the CPU. Between them, they take each branch that a launcher takes by a
-    call's sizes."""
+    """Sample problems on the CPU, which between them take each of a launcher's branches."""
     # These odd sizes fill a pipeline of 128-key tiles, or are split among programs.
     queries, keys = (3, 1100) if variant.few_queries else (200, 450)
     yield _small_problem(variant, queries, keys)

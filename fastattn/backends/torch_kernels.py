@@ -18,8 +18,7 @@ _SAMPLE_LENGTH = 128
 
 
 def chosen_for(p: Problem, mask_rank: int) -> SDPBackend:
-    """The kernel that torch's `scaled_dot_product_attention` would run for `p`, given a mask of
-    this rank."""
+    """The kernel that torch's SDPA would run for `p`, given a mask of this rank."""
     mask = p.bias if p.mask is None else p.mask
     # torch does not treat a causal bias that aligns the last query and key as `is_causal`.
     # The branch turns a symbolic answer into a constant.

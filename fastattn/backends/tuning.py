@@ -87,8 +87,7 @@ class Timing(NamedTuple):
 
 
 class MeasuredTiles(NamedTuple):
-    """One tuned tile shape: the fields of the Triton kernels' `Slot`, then those of their
-    `Tiles`."""
+    """One tuned tile shape: the fields of the Triton kernels' `Slot`, then of their `Tiles`."""
 
     arch: str
     element_size: int
@@ -122,8 +121,7 @@ class Tuning:
         return any(backend in timing.wrong for timing in self.timings if timing.kind == kind)
 
     def least_scores(self, kind: CallKind) -> float | None:
-        """The number of scores from which we beat torch at every size measured. None if this kind
-        was not timed."""
+        """The scores from which we beat torch at every size timed, or None if none was."""
         rows = sorted((t for t in self.timings if t.kind == kind), key=lambda t: -t.scores)
         if not rows:
             return None

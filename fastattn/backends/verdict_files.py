@@ -19,8 +19,7 @@ _CODE = {"triton": "fastattn.kernels", "cuda": "fastattn._cuda"}
 
 
 class VerdictFile:
-    """The stored verdict on one variant. Where the folder cannot be written, it keeps nothing and
-    raises nothing."""
+    """The stored verdict on one variant. An unwritable folder keeps nothing, in silence."""
 
     def __init__(self, backend: str, card: Card, variant: Variant) -> None:
         self._subject = _subject(backend, card, variant)

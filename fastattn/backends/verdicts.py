@@ -117,8 +117,7 @@ def _check_elsewhere(backend: str, card: Card, variant: Variant) -> tuple[str | 
 
 
 def _check(backend: str, variant: Variant) -> tuple[str | None, bool]:
-    """Runs the self-check. Gives the fault or None, and whether that will hold in the next process
-    too."""
+    """Runs the self-check. Gives any fault, and whether the next process will find the same."""
     try:
         return selfcheck.find_fault(backend, variant), True
     except (selfcheck.Declined, MemoryError, torch.OutOfMemoryError):
@@ -135,8 +134,7 @@ def _check(backend: str, variant: Variant) -> tuple[str | None, bool]:
 def _set_up_and_check(
     backend: str, card: Card, variant: Variant, tuned: tuning.Tuning | None
 ) -> tuple[str | None, bool]:
-    """Runs `_check` in a new process, after restoring all settings that select the caller's
-    code."""
+    """Runs `_check` in a new process, with the settings that select the caller's code."""
     if cards.at(variant.device) not in (card, None):
         raise RuntimeError(f"{variant.device} is another card there")
     torch.backends.cuda.matmul.fp32_precision = "tf32" if variant.tf32 else "ieee"

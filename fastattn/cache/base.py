@@ -66,8 +66,7 @@ class BaseCache(RoundedStore):
         return plans.call((q, k, v, table, lengths, return_lse), options)
 
     def read(self, b: int) -> tuple[Tensor, Tensor]:
-        """Copies of sequence b's keys (Hk,n,D) and values (Hk,n,Dv). With a window, only the last
-        ones."""
+        """Copies of sequence b's keys (Hk,n,D) and values (Hk,n,Dv), within any window."""
         b = checks.integer("b", b, 0, self.batch - 1)
         end = valid_length(self._host_lengths()[b])
         start = 0 if self.window is None else max(end - self.window, 0)

@@ -58,8 +58,7 @@ def need_whole_keys(options: Mapping[str, Any]) -> bool:
 def attend(
     run: Callable[[dict[str, Any]], Any], q: Tensor, offsets: Tensor, options: dict[str, Any]
 ) -> Any:
-    """Attends as if the keys still had their offsets. `run` takes options, and attends without
-    them."""
+    """Attends as if the keys had their offsets. `run` takes options, and attends without."""
     sinks, with_lse = options.get("sinks"), options.get("return_lse", False)
     if sinks is None and with_lse is False:
         return run(options)

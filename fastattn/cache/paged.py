@@ -280,7 +280,6 @@ class PagedKVCache(BaseCache):
 
 
 class RingCache(PagedKVCache):
-    """The cache that `KVCache` makes for a window: each sequence has a whole ring of its own
-    pages."""
+    """What `KVCache` makes for a window: each sequence has a whole ring of its own pages."""
 
     _ALWAYS_RESERVED = MAX_LENGTH

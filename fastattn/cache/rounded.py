@@ -47,8 +47,7 @@ class RoundedStore(Store):
         return counts
 
     def _first_tokens(self, k: Tensor, counts: Tensor | None) -> Tensor | None:
-        """Which real tokens belong to a sequence's first append, as (B,n). None if they can have no
-        offsets."""
+        """Marks (B,n) the real tokens of new sequences. None if they can have no offsets."""
         self._may_be_empty = 0 in self._host_lengths()
         # A CUDA graph that was captured without offsets would go on ignoring them.
         is_fixed = self._offsets is None and self._host_may_lag and not self._is_on_cpu

@@ -248,8 +248,7 @@ def valid_length(length: int) -> int:
 
 
 def updated(tensor: Tensor, values: Tensor) -> Tensor:
-    """`tensor` with new values, in place where the shape allows, since a CUDA graph may hold the
-    address."""
+    """`tensor` with new values, in place if possible: a CUDA graph may hold the address."""
     return tensor.copy_(values) if tensor.shape == values.shape else values
 
 

@@ -59,8 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def choose_cases(count: int | None) -> list[Case]:
-    """Picks `count` cases, or all. The plain ones and those with every option come first, and the
-    rest are spread evenly."""
+    """Picks `count` cases: the plain and all-option ones first, then an even spread."""
     limits = conformance.Limits()
     by_option = conformance.option_cases(limits)
     first = [case for case in by_option if len(case.features) not in (1, 2)]

@@ -101,8 +101,7 @@ def _read(
 
 
 class _Display:
-    """Shows a run's progress: a bar on a terminal, or else a line now and then. Each validation
-    gets a line."""
+    """Shows progress as a bar on a terminal, or else as lines. Each validation gets a line."""
 
     def __init__(self) -> None:
         self._console = Console(

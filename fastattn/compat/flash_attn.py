@@ -128,8 +128,7 @@ def _may_have_filler(packing: Packing, q: Tensor, k: Tensor) -> bool:
 
 
 def _with_filler(packing: Packing, q: Tensor, k: Tensor, options: dict[str, Any]) -> Packing:
-    """The packing with two more sequences of length 0, which own the tokens before the first and
-    after the last."""
+    """Adds two sequences of length 0, which own the tokens before and after all the others."""
     sides = (
         ("q", "q_lengths", packing.cu_seqlens_q, q),
         ("k", "kv_lengths", packing.cu_seqlens_k, k),
@@ -154,8 +153,7 @@ def _over_pages(
     options: dict[str, Any],
     with_probabilities: bool,
 ) -> tuple[Tensor, Any, Any]:
-    """Runs packed queries over paged keys. The kernels take only one of the two, so the queries are
-    padded."""
+    """Runs packed queries over paged keys, by padding them: the kernels cannot take both."""
     edges = indices.as_tensor("cu_seqlens_q", packing.cu_seqlens_q, q, (None,))
     k_edges = indices.as_tensor("cu_seqlens_k", packing.cu_seqlens_k, q, edges.shape)
     longest, total = checks.integer("max_seqlen_q", packing.max_seqlen_q, 0), q.shape[2]

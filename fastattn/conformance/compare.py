@@ -141,8 +141,7 @@ def _compare(problem: Problem, kernels: Kernels, probe: _Probe) -> None:
 
 
 def _compare_saturated(problem: Problem, kernels: Kernels, probe: _Probe) -> None:
-    """Compares the rows that a bias saturates with the formula in fp32, within the bound that they
-    have without the bias."""
+    """Compares saturated rows with the formula in fp32, within their bound without the bias."""
     assert problem.bias is not None
     exact, scales = probe.exact(problem, problem.score_dtype)
     flat = torch.zeros_like(problem.bias).masked_fill(problem.bias == -math.inf, -math.inf)

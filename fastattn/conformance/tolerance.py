@@ -42,8 +42,7 @@ def assert_within(
 
 
 def largest_error(found: Tensor, exact: Tensor) -> float:
-    """The largest absolute difference. Equal infinities agree, and a NaN on either side gives
-    NaN."""
+    """The largest absolute difference. Equal infinities agree, and any NaN gives NaN."""
     found, exact = found.detach().double(), exact.detach().double()
     errors = torch.where(found == exact, 0, found - exact).abs()
     return errors.max().item() if errors.numel() else 0.0

@@ -28,8 +28,7 @@ def operands(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def sizes(q: Tensor, k: Tensor, v: Tensor, paged: bool, with_limits: bool) -> tuple[int, ...]:
-    """Checks the shapes of q, k and v, and gives B, H, L and S. For paged keys, S is the page
-    size."""
+    """Checks the shapes of q, k and v, and gives B, H, L and S (the page size, if paged)."""
     batch, heads, queries, head_dim = q.shape
     k_batch, kv_heads, keys, k_dim = k.shape
     v_batch, v_heads, values, value_dim = v.shape

@@ -5,8 +5,7 @@ from torch import Tensor
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Draws a seed from torch's generator, so that its seeding, checkpoints and graph replays
-    apply."""
+    """Draws a seed from torch's generator, so that its seeding and replays apply."""
     return torch.randint(2**62, (1,), dtype=torch.int64, device=device)
 
 

@@ -13,8 +13,7 @@ from fastattn.core import closures
 
 
 class _NotBuilt:
-    """Stands in for a missing extension, so that `import fastattn` and `fastattn info` still
-    work."""
+    """Stands in for a missing extension, so that `fastattn info` can still run."""
 
     def __init__(self, error: ImportError) -> None:
         self._error = error
@@ -38,8 +37,7 @@ def is_traced() -> bool:
 
 @_torch.constant_when_compiled
 def is_exporting() -> bool:
-    """Whether `torch.export` is tracing. Asked outside the compiler, which in torch 2.11 always
-    says yes."""
+    """Whether `torch.export` is tracing. Inside torch 2.11's compiler it always says yes."""
     return torch.compiler.is_exporting()
 
 

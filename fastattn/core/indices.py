@@ -16,8 +16,7 @@ _WITHOUT_CONSTANTS = tuple(name for name in INDICES if name != "score_constants"
 
 
 def as_tensor(name: str, values: Tensor | Sequence[int], q: Tensor, shape: checks.Shape) -> Tensor:
-    """Checks a list or tensor of integers, and gives it as contiguous int64, on the CPU or with
-    q."""
+    """Checks a list or tensor of integers. Gives contiguous int64, on the CPU or with q."""
     if isinstance(values, (list, tuple)):
         bound = 2**63 - 1
         values = as_int64([checks.integer(f"each of {name}", x, -bound, bound) for x in values])
@@ -58,8 +57,7 @@ def are_present(problem: Problem) -> bool:
 
 
 def _for_the_device(problem: Problem) -> tuple[str, ...]:
-    """The index fields that must be on q's device. An unfused score function reads its constants on
-    the host."""
+    """The index fields that go to q's device. An unfused function's constants stay behind."""
     text = problem.score_program
     has_kernel = text is not None and not problem.q.is_cpu and not is_recipe(text)
     return INDICES if has_kernel else _WITHOUT_CONSTANTS
@@ -150,8 +148,7 @@ def check_list(name: str, values: list[int], low: int, highs: list[int]) -> None
 
 
 def check_pages(table: Tensor, pool: Sequence[int], lengths: Tensor | None) -> None:
-    """Checks the page numbers in use. `pool` is the number of pages and their size. Slots past the
-    lengths may hold anything."""
+    """Checks the page numbers within the lengths. `pool` is (pages, page size)."""
     pages, page_size = pool
     if table.numel():
         lowest, highest = table.aminmax()

@@ -175,8 +175,7 @@ class PlanCache:
 
 
 def _binders(record: Any, given: list[tuple[str, Any]]) -> tuple[Binder, ...] | None:
-    """The binders of the call's block mask and score function. None if that function must be traced
-    at each call."""
+    """The binders of the block mask and score function. None if each call must trace anew."""
     binders = []
     for place, (name, value) in enumerate(given):
         if name == "mask" and block_masks.is_block_mask(value):

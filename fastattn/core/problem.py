@@ -239,8 +239,7 @@ class Wanted(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """The results of a backward pass, each with its input's shape and dtype. One that was not
-    wanted may be None."""
+    """The gradients, each with its input's shape and dtype. An unwanted one may be None."""
 
     q: Tensor | None
     k: Tensor | None

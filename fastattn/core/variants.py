@@ -115,8 +115,7 @@ def variant_of(
 
 
 def _axes(table: Tensor) -> tuple[Axes, Axes]:
-    """The axes along which a mask or bias varies, and those along which it repeats. Repeated keys
-    get copied."""
+    """The axes along which a mask or bias varies, and repeats. Repeated keys get copied."""
     (_, heads, queries, keys), (_, head_step, query_step, _) = table.shape, table.stride()
     varies = heads > 1 and head_step != 0, queries > 1 and query_step != 0, keys > 1
     return varies, (heads > 1 and head_step == 0, queries > 1 and query_step == 0, False)

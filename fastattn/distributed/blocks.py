@@ -21,8 +21,7 @@ class RingBlock(NamedTuple):
 
 @dataclass(frozen=True)
 class Whole:
-    """The call over the whole sequence, which no rank holds. The lists have an entry for each
-    sequence."""
+    """The call over the whole sequence, which no rank holds. Each list has B entries."""
 
     queries: int
     keys: int
@@ -74,8 +73,7 @@ class Whole:
 
 
 def before_any_key(local: Problem) -> Result:
-    """The running result before any key, with `out` in the dtype of scores. The sinks enter only
-    here."""
+    """The running result before any key, in the dtype of scores. Sinks enter only here."""
     out = buffers.new_output(local).to(local.score_dtype).zero_()
     stats = buffers.new_stats(local).zero_()
     stats[0] = -math.inf if local.sinks is None else local.sinks[:, None]

@@ -141,8 +141,7 @@ def _checked(
     kv_lengths: list[int] | None,
     q_offset: list[int] | None,
 ) -> tuple[list[int], list[int], list[int]]:
-    """Checks the lengths and offsets, and fills in their defaults. Every rank has the same, so all
-    raise or none."""
+    """Checks lengths and offsets, and fills in defaults. All ranks raise, or none."""
     checks.integer("the whole length", max(queries, keys), 0, MAX_LENGTH)
     is_padded_alike = queries == keys and (q_lengths is None) != (kv_lengths is None)
     q_lengths, kv_lengths = q_lengths or [queries] * batch, kv_lengths or [keys] * batch

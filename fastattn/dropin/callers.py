@@ -27,8 +27,7 @@ _DEPTH = 3  # of helper functions
 
 
 def calls_sdpa(module: Module) -> bool:
-    """Whether a method, or a callable that it holds (a diffusers processor), reaches torch's
-    SDPA."""
+    """Whether a method, or a callable that it holds (a diffusers processor), reaches SDPA."""
     return bool(_names_of_module(module) & _LEAD_TO_SDPA)
 
 
@@ -50,8 +49,7 @@ def is_named_attention(module: Module) -> bool:
 
 
 def is_switched_off(module: Module) -> bool:
-    """Whether it has an SDPA path, but flags such as timm's `fused_attn` all choose its own
-    softmax."""
+    """Whether it has an SDPA path, which flags such as timm's `fused_attn` turn off."""
     names = _names_of_module(module)
     flags = [x for name, x in vars(module).items() if name in names and _FLAG.search(name)]
     return bool(flags and names & _SOFTMAXES) and all(flag is False for flag in flags)

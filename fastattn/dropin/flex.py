@@ -46,8 +46,7 @@ def _divert(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 
 @_torch.constant_when_compiled
 def _is_switched() -> bool:
-    """Whether a switch is on at compile time. If the code later runs outside that scope, its
-    results are the same."""
+    """Whether a switch is on at compile time. The results are the same if it is later off."""
     return route.why_not_switched(scope.current()) is None
 
 
@@ -64,8 +63,7 @@ def _replace_code(change: Change, module: ModuleType) -> None:
 
 
 class _AtImport(importlib.abc.MetaPathFinder):
-    """Replaces torch's function once its module is imported. Importing it ourselves would load
-    torch's compiler."""
+    """Replaces torch's function once its module is imported, which loads torch's compiler."""
 
     def __init__(self, change: Change) -> None:
         self._change, self._is_searching = change, False

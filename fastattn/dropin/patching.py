@@ -133,8 +133,7 @@ def _hold_for(root: Module, fuse: bool) -> changes.Hold:
 
 
 def _as_module(model: Any) -> Module:
-    """The model itself, or for a pipeline of transformers or diffusers, a module that holds its
-    models."""
+    """The model, or a module that holds the models of a transformers or diffusers pipeline."""
     if isinstance(model, Module):
         return model
     parts = {n: x for n, x in getattr(model, "__dict__", {}).items() if isinstance(x, Module)}

@@ -17,8 +17,7 @@ _FIGURES = ("calls", "ms", "skipped")
 
 @dataclass
 class Report:
-    """The calls and layers that ran, in the order in which they ended. Printing groups them,
-    costliest first."""
+    """The calls and layers that ran, in order. Printing groups them, costliest first."""
 
     calls: list[CallRecord] = field(default_factory=list)
     layers: list[LayerRecord] = field(default_factory=list)

@@ -71,8 +71,7 @@ def layers_update_the_paged_cache() -> bool:
 
 
 def update_cache(cache: Any, k: Any, v: Any, index: int | None, keywords: dict[str, Any]) -> Any:
-    """Updates a cache as a layer does. Newer releases pass their keywords on, for the paged
-    cache."""
+    """Updates a cache as a layer does. Newer releases pass the paged cache their keywords."""
     if layers_update_the_paged_cache():
         return cache.update(k, v, index, kwargs=keywords)
     return cache.update(k, v, index)

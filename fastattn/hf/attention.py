@@ -45,8 +45,7 @@ def attention_forward(
     backend: str | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attends on (B,H,L,D) tensors. Gives (B,L,H,Dv), and the weights where the caller asked for
-    them."""
+    """Attends on (B,H,L,D) tensors. Gives (B,L,H,Dv), and the weights if they are wanted."""
     q, k, v = _with_one_batch_size(query, key, value)
     row_sinks, indices = kwargs.get("sinks"), kwargs.get("indices")
     block_indices = kwargs.get("block_indices")
@@ -94,8 +93,7 @@ def attention_forward(
 def plan_attention(
     heads: Heads, sizes: tuple[int, int, int], dtype: torch.dtype, mask: Any, kwargs: dict[str, Any]
 ) -> Problem | None:
-    """The problem that `attention_forward` would run at these sizes, or None if the call needs more
-    than that."""
+    """The problem that `attention_forward` would run at these sizes, if it is that simple."""
     if not _PLANNED.issuperset(kwargs):
         return None
     module, counts, dim, scaling, softcap, backend, *_ = heads
@@ -149,8 +147,7 @@ def _with_one_batch_size(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
 def _attend_through_weights(
     module: Any, q: Tensor, k: Tensor, v: Tensor, options: Options, row_sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Attends by way of explicit weights, so that gradients pass through them, as attribution
-    needs."""
+    """Attends through explicit weights, whose gradients attribution needs."""
     options = with_bool_mask(options, q, k)
     come_before_sinks = type(module).__name__ in _WEIGHTS_COME_BEFORE_SINKS
     if come_before_sinks:

@@ -65,8 +65,7 @@ def from_selected_blocks(selected: Tensor, block_size: int, visible_keys: Tensor
 
 
 def within_sequences(mask: Cells, of_queries: Tensor, of_keys: Tensor) -> Cells:
-    """The mask with the keys of other sequences hidden too. The sequence numbers are (B,L) and
-    (B,S), and never fall."""
+    """Also hides other sequences' keys, by (B,L) and (B,S) sequence numbers that never fall."""
     rows, columns = _in_cells(of_queries, 1), _in_cells(of_keys, 1)
     first_row, last_row = rows[:, :, None, 0], rows[:, :, None, -1]
     first_column, last_column = columns[:, None, :, 0], columns[:, None, :, -1]

@@ -20,8 +20,7 @@ from fastattn.host.changes import Change, lock
 
 
 def install(change: Change, watch: Callable[[Any], None]) -> None:
-    """Wraps the methods. `watch` is told of each config that asks for one of our
-    implementations."""
+    """Wraps the methods. `watch` is told of each config that asks for our implementation."""
 
     def is_ours(model: Any) -> bool:
         return _transformers.implementation(model.config) in backend_of
@@ -72,8 +71,7 @@ def install(change: Change, watch: Callable[[Any], None]) -> None:
 
 
 def _restore_mask(model_kwargs: dict[str, Any], settings: Any, batch: int) -> None:
-    """Puts back the mask of ones that `generate` drops. Without it, position ids that fall would
-    pack the prompt."""
+    """Puts back a mask of ones that `generate` dropped, or falling positions would pack it."""
     positions, length = (
         model_kwargs.get("position_ids"),
         _transformers.dropped_mask_length(settings),

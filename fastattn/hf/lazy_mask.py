@@ -155,8 +155,7 @@ def may_have_changed(mask: LazyMask) -> bool:
 
 
 def once(mask: Tensor | None, name: Hashable, source: Any, find: Callable[[], T]) -> T:
-    """Caches `find()` on the mask for as long as `source` is the same object, so that all layers
-    share the result."""
+    """Caches `find()` on the mask, which all layers share, while `source` stays the same."""
     if torch.compiler.is_compiling() or not isinstance(mask, LazyMask):
         return find()
     if name not in mask.findings or mask.findings[name][0] is not source:

@@ -86,8 +86,7 @@ def _block_mask(
     kv_offset: int,
     device: torch.device | str,
 ) -> Cells | None:
-    """The cells of the function with its padding and offsets, or None where a bool mask serves
-    better."""
+    """The cells of a function with its padding and offsets. None if a bool mask is better."""
     batch, _, queries, keys = shape
     if not block_masks.pays_off(queries, keys, torch.device(device)):
         return None
@@ -127,8 +126,7 @@ def _visible_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int)
 
 
 def options_of_mask(mask: Any, q: Tensor, k: Tensor) -> Options:
-    """The attention options that mean what transformers' mask does. Their "mask" is a tensor or
-    `Cells`."""
+    """transformers' mask as attention options, in which "mask" is a tensor or `Cells`."""
     queries, keys = q.shape[2], k.shape[2]
     if not isinstance(mask, Tensor):
         if is_block_mask(mask):
@@ -155,8 +153,7 @@ def options_of_mask(mask: Any, q: Tensor, k: Tensor) -> Options:
 
 
 def options_of_hints(module: Any, queries: int, kwargs: dict[str, Any]) -> Options:
-    """The attention options of a layer that was given no mask, as when it is called without its
-    model.
+    """The options of a layer that got no mask, as when it is called without its model.
 
     `sdpa` then reads `is_causal`, and aligns it top-left, except that a single query sees every
     key. Neither it nor `eager` reads any other hint, such as `sliding_window`.
@@ -170,8 +167,7 @@ def options_of_hints(module: Any, queries: int, kwargs: dict[str, Any]) -> Optio
 
 @_torch.constant_when_compiled
 def _has_tested_hints(source_file: str) -> bool:
-    """Whether this file's `is_causal` hints can be trusted. Where no model runs on `sdpa`, some are
-    wrong."""
+    """Whether a file's `is_causal` hints are reliable: some are wrong where `sdpa` never runs."""
     if source_file not in _TESTED:
         defined = getattr(sys.modules.get(source_file), "__dict__", {}).values()
         models = [c for c in defined if isinstance(c, type) and issubclass(c, PreTrainedModel)]

@@ -71,8 +71,7 @@ def _add_name(name: str, backend: str | None) -> None:
 
 
 def _reduce_config(config: Any, protocol: int) -> Any:
-    """Pickles a config so that, if it names one of our implementations, unpickling registers
-    that."""
+    """Pickles a config so that unpickling registers our implementation, if it names one."""
     from fastattn.hf._transformers import implementation
 
     reduced = object.__reduce_ex__(config, protocol)
@@ -83,8 +82,7 @@ def _reduce_config(config: Any, protocol: int) -> Any:
 
 
 def new_config(cls: type, name: str, backend: str | None) -> Any:
-    """Unpickles a config and registers its implementation. Pickles name this function, so it must
-    keep its name and place."""
+    """Unpickles a config and registers its implementation. Pickles name this function."""
     config: Any = object.__new__(cls)
     layers = cls.__module__.replace(".configuration_", ".modeling_")
     with contextlib.suppress(ImportError):  # the config of a model that is defined elsewhere

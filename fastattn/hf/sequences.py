@@ -9,8 +9,7 @@ from fastattn.core.arguments import Packing
 
 
 class SequenceIds(NamedTuple):
-    """The sequence number of each query and key. A query sees only the keys that have its
-    number."""
+    """The sequence number of each token. A query sees only the keys that have its number."""
 
     of_queries: Tensor  # (B,L)
     of_keys: Tensor  # (B,S)

@@ -111,8 +111,7 @@ def _configs(config: Any) -> Iterator[Any]:
 
 
 def _attention_layers(module: Module, path: str) -> Iterator[tuple[str, Module]]:
-    """The attention layers other than torch's own, with their paths. transformers marks them only
-    by their names."""
+    """The attention layers, known only by their names, with their paths. Not torch's own."""
     if type(module).__name__.endswith("Attention") or _uses_interface(module):
         if not any(isinstance(inner, torch.nn.MultiheadAttention) for inner in module.modules()):
             yield path, module

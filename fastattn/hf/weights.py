@@ -27,8 +27,7 @@ def are_collected() -> bool:
 
 
 def _was_asked(module: Any) -> bool:
-    """Whether the calling `forward` got `output_attentions`, for a layer that passes on no
-    keywords."""
+    """Whether the calling `forward` got `output_attentions`, which it did not pass on."""
     if is_dynamo_compiling() or not _takes_the_argument(module.__class__):
         return False
     frame = inspect.currentframe()

@@ -59,8 +59,7 @@ class Change:
         self._undo.callback(function, *arguments)
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        """Sets an attribute until the undo. If another library has replaced it by then, theirs
-        stays."""
+        """Sets an attribute until the undo, which leaves alone another library's replacement."""
         before = vars(owner).get(name, _ABSENT)
 
         def undo() -> None:

@@ -141,8 +141,7 @@ def why_not_switched(here: Scope | None, may_drop: bool = False) -> str | None:
 
 
 def precision(module: Any, tensors: Iterable[Any], is_converted: bool = True) -> str | None:
-    """The precision of a module's call on these tensors: the one from `patch`, or else from
-    `enable`."""
+    """The precision of a module's call: the one from `patch`, or else from `enable`."""
     asked = marks.precision_of(module)
     if is_converted and not asked:
         asked = enabled_precision(None if is_compiling() else scope.current())
@@ -157,8 +156,7 @@ def enabled_precision(here: Scope | None) -> str | None:
 
 
 def usable(asked: str | None, tensors: Iterable[Any]) -> str | None:
-    """The precision that this call can use. int8 has no backward pass, so training takes the
-    default."""
+    """The precision that a call can use: training takes the default in place of int8."""
     if asked != "int8":
         return asked
     if is_grad_enabled():

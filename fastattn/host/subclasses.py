@@ -86,16 +86,14 @@ def subclass(original: Any, recipes: tuple[Recipe, ...]) -> Any:
 
 
 def new_instance(make: Any, arguments: list[Any], recipes: tuple[Recipe, ...]) -> Any:
-    """Unpickles a module with its recipes. Pickles name this function, so it must keep its name and
-    place."""
+    """Unpickles a module with its recipes. Pickles name this function."""
     module = make(*arguments)
     module.__class__ = subclass(module.__class__, recipes)
     return module
 
 
 def _until_removed(recipe: Recipe, method: Any, inherited: Any) -> Any:
-    """Wraps `method` to fall back to `inherited` after `remove`, since a hook may keep the bound
-    method."""
+    """Makes `method` call `inherited` after `remove`, since a hook may keep it bound."""
 
     @functools.wraps(inherited)  # Trainer and `generate` read the signature.
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:

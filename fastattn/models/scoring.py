@@ -32,8 +32,7 @@ def score(
     metric: str = "bleu",
     tokenize: str | None = None,
 ) -> Scores:
-    """Scores a corpus. `tokenize` names BLEU's tokeniser, which by default follows the script of
-    the references."""
+    """Scores a corpus. BLEU's tokeniser, `tokenize`, by default suits the references' script."""
     check_choice("metric", metric, METRICS)
     if tokenize is not None:
         check_choice("tokenize", tokenize, TOKENIZERS)

@@ -251,8 +251,7 @@ class Forward:
         return found.outputs["d_score"].expand_as(d_logits), *d_floats
 
     def _without_hidden(self, d_logits: Tensor, d_products: Tensor, *others: Tensor) -> Any:
-        """Zeroes the gradient of hidden scores, as a program does, so that an infinite slope there
-        gives no NaN."""
+        """Zeroes hidden scores' gradients, as a program does: their slope may be infinite."""
         if d_products.is_cpu and not eager.is_traced() and d_products.sum().isfinite():
             return d_products, *others
         return torch.where(d_logits == 0, 0, d_products), *others

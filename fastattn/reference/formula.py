@@ -88,8 +88,7 @@ def run_program(
 
 
 def refuse_own_gradient(p: Problem, what: str) -> None:
-    """Raises for a score function with a custom gradient, which differentiating its instructions
-    would miss."""
+    """Raises for a score function's custom gradient, which `what` would miss."""
     text = p.score_program
     if text is not None and ("own_gradient" in text or "with_slope" in text):
         raise NotImplementedError(f"{what} cannot follow a score_mod that sets its own gradient")
@@ -157,8 +156,7 @@ def softmax(problem: Problem, logits: Tensor) -> Softmax:
 
 
 def with_sink_column(problem: Problem, logits: Tensor) -> Tensor:
-    """The logits with the sinks as one more column: all that the denominator sums over. There is at
-    least one column."""
+    """The logits with any sinks as one more column. There is always at least one column."""
     if problem.sinks is not None:
         sinks = problem.sinks.to(logits.dtype)[:, None, None]
         return torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], -1)

@@ -75,8 +75,7 @@ class SequenceSizes:
         return formula.trace_of(self.problem) if text and is_recipe(text) else None
 
     def groups(self, most_members: Callable[[int, int], int]) -> Iterator[Group]:
-        """Puts each sequence in one group. `most_members(queries, keys)` limits a group of that
-        padded size."""
+        """Groups the sequences, with at most `most_members(queries, keys)` in each group."""
         if self._sizes is None:
             yield from self._groups_of_full_size(most_members)
             return
@@ -138,8 +137,7 @@ def _group(sizes: list[_Sizes], members: list[int], queries: int, keys: int) -> 
 
 
 def _read(table: Tensor) -> Tensor | None:
-    """A CPU copy of the values. None if vmap varies them, or a tracer or CUDA graph would take them
-    as fixed."""
+    """A CPU copy, or None if vmap varies the values or a tracer or CUDA graph would fix them."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.dispatch_modes():
         return None
     values = torch.func.debug_unwrap(table)

@@ -159,8 +159,7 @@ def _hold_keys(
     wants_table: bool,
     table_sums: TableSums | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Launches the keys kernel. Gives dK, dV, and the relative bias's gradient from beyond its
-    radius."""
+    """Launches the keys kernel, for dK, dV and the relative bias's gradient past its radius."""
     call, bits = prepared.call, prepared.scanned.bits
     p, operands = call.problem, call.operands
     shape = call.tiles("keys" if query_sums is None else "backward")

@@ -156,8 +156,7 @@ def dense_bias(call: KernelLaunch, bias: Tensor, scanned: Scan, d_out: View, sav
 def relative_bias(
     call: KernelLaunch, far_sums: Tensor, scanned: Scan, d_out: View, saved: View
 ) -> Tensor:
-    """The relative bias's gradient. `far_sums`, (B,H,tiles,2), has the part from beyond the radius
-    on either side."""
+    """The relative bias's gradient. `far_sums`, (B,H,tiles,2), is the part past its radius."""
     p, shape, radius = call.problem, call.tiles("bias"), call.operands.radius
     diagonals = ceil_div(2 * radius, shape.held) + 2
     near_sums = far_sums.new_zeros((2, p.batch, p.heads, 2 * radius + 1))

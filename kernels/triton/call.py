@@ -20,8 +20,7 @@ _new: Any = tuple.__new__  # makes a named tuple in half the time that its const
 
 
 class KernelLaunch:
-    """A problem's operands and plan, from which its kernels are launched. `few_queries` is for the
-    decode kernel."""
+    """A problem's operands and plan, to launch kernels from. `few_queries` is for decode."""
 
     def __init__(self, problem: Problem, few_queries: bool = False) -> None:
         p = self.problem = problem
@@ -56,8 +55,7 @@ class KernelLaunch:
         return _descriptors(first, rows, first_pieces) + _descriptors(second, rows, second_pieces)
 
     def section(self, heads: int, streamed: int, group: int = 1) -> int:
-        """How many of `heads` can run together, with their streamed rows in half of the L2
-        cache."""
+        """How many of `heads` can run together, with their streamed rows in half of L2."""
         fitting = self.device.cache // (2 * streamed * self.plan.row_bytes)
         return min(max(1, min(fitting, 32)) * group, self.problem.batch * heads)
 
@@ -83,8 +81,7 @@ def planes_view(tensor: Tensor) -> View:
 
 
 def rows_view(tensor: Tensor) -> View:
-    """A view whose rows wide loads can read. Other layouts are copied, which is faster than reading
-    them."""
+    """A view whose rows wide loads can read. Copying other layouts beats reading them."""
     batch, head, row, column = tensor.stride()
     is_ragged = (batch | head | row) & (15 if tensor.dtype is torch.int8 else 7)
     if column == 1 and not (is_ragged or tensor.data_ptr() & 15):

@@ -48,8 +48,7 @@ class Device:
         self.kernels: dict[tuple[Any, ...], CompiledKernel] = {}
 
     def launch(self, kernel: JITFunction, programs: int, config: Config, *args: Any) -> None:
-        """Launches a kernel, which is compiled at its first use. With no programs it is only
-        compiled."""
+        """Launches a kernel, compiling it first if need be. With no programs it only compiles."""
         # The config fixes the operands' types, but not those of the other arguments.
         types = [x.data.dtype if type(x) in _OF_ANY_DTYPE else type(x) for x in args]
         key = (kernel.fn, config, *types)
@@ -60,8 +59,7 @@ class Device:
             self.run(compiled, programs, (*args, config))
 
     def compile(self, kernel: JITFunction, config: Config, args: Any) -> CompiledKernel:
-        """Compiles a kernel, with as many of the config's pipeline stages as shared memory
-        holds."""
+        """Compiles a kernel with as many of its pipeline stages as shared memory holds."""
         source = source_of(kernel, config, args)
         # Where it has to spill and is given no limit, ptxas may fall back to 32 registers.
         limits = {"maxnreg": 255} if self.ptx and kernel.__name__ == "keys_kernel" else {}

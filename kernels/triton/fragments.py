@@ -74,8 +74,7 @@ def _order(c: Config, of_fragments: bool) -> tuple[int, ...]:
 
 @triton.constexpr_function
 def _sizes(rows: int, columns: int, c: Config, of_fragments: bool) -> tuple[int, ...]:
-    """The size of each axis of `_axes`, with the product divided among the warps as Triton does
-    it."""
+    """The sizes of `_axes`, with the product divided among the warps as Triton does it."""
     high, wide, down, across = rows // 16, columns // 8, 1, 1
     while down * across < c.warps and high * wide > 1:
         if high > 1 and (divides_by_rows(c) or high >= wide):

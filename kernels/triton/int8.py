@@ -71,8 +71,7 @@ def _integer_width(head_dim: int) -> int:
 
 @triton.jit
 def _round_rows(rows: tl.tuple) -> tl.tuple:
-    """Rounds rows to int8. Also gives each row's scale and error, which is inf where integers
-    cannot hold it."""
+    """Rounds rows to int8, with each one's scale and error: inf if integers cannot hold it."""
     squares = tl.full((rows[0].shape[0],), 0, tl.float32)
     top = squares
     for n in tl.static_range(len(rows)):

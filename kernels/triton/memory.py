@@ -84,8 +84,7 @@ def stream_keys(
     partial: tl.constexpr,
     c: tl.constexpr,
 ) -> tl.tuple:
-    """Loads a streamed tile of keys and values. A descriptor knows the tensor's end, but no
-    padding."""
+    """Loads a tile of keys and values. A descriptor knows the tensor's end, but no padding."""
     if k_descriptor is not None and not (partial and c.padded_keys):
         k = load_by_descriptors(k_descriptor, k_rest, seq.slot, kv_head, seq.k_start + first)
         v = load_by_descriptors(v_descriptor, v_rest, seq.slot, kv_head, seq.k_start + first)

@@ -149,8 +149,7 @@ def transpose_kernel(
 
 
 def scan(call: KernelLaunch, earlier: Tensor | None = None) -> Scan:
-    """Scans the mask and bias. `earlier`, the storage of the forward pass's scan, saves the work if
-    it fits."""
+    """Scans the mask and bias, or reuses `earlier`, the forward pass's storage, if it fits."""
     plan, p = call.plan, call.problem
     scanned = (
         _scan_dense(call, earlier) if plan.mask_is_scanned or plan.bias_is_scanned else NOTHING

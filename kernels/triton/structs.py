@@ -80,8 +80,7 @@ class TileLists(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """A `Problem` as kernel arguments. The tensors that are None select code, and no number
-    does."""
+    """A `Problem` as kernel arguments. Tensors that are None select code, and no number does."""
 
     q: View
     k: View

@@ -57,8 +57,7 @@ def sum_diagonals(tile: tl.tensor) -> tl.tensor:
 
 
 def with_table_gradient(p: Problem, run: Callable[[TableSums], _T]) -> tuple[_T, Tensor]:
-    """Calls `run`, which launches the keys kernel. Gives its result, and the gradient of
-    `score_floats`."""
+    """Calls `run`, a launch of the keys kernel, and also gives the gradient of `score_floats`."""
     assert p.score_floats is not None
     assert p.score_program is not None
     table = p.score_floats

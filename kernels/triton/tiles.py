@@ -61,8 +61,7 @@ def choose(slot: Slot) -> Tiles:
 
 
 def default(slot: Slot) -> Tiles:
-    """The table's tiles: those of its narrowest entry that fits, the architecture's own if it has
-    one."""
+    """The tiles of the table's narrowest entry that fits, the architecture's own if any."""
     if slot.arch == "interpreter":
         # Its time goes by the number of tiles, whatever their size.
         return Tiles(16, 256, 4, 1) if slot.kernel == "decode" else Tiles(128, 128, 4, 1)

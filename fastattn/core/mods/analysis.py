@@ -41,8 +41,7 @@ def reaches_the_result(recipe: Recipe) -> tuple[bool, ...]:
 
 
 def is_pointwise(recipe: Recipe) -> bool:
-    """Whether the function maps each element on its own. Another library's operator from scalars to
-    a scalar counts as pointwise."""
+    """Whether the function is pointwise. Another library's scalar operator counts as such."""
 
     def holds_for(step: Step) -> bool:
         name = operations.canonical(step.name)[0]

@@ -48,8 +48,7 @@ def added_to(p: Problem, name: str, mask: Any) -> Problem:
 
 
 def bind(name: str, p: Problem, mask: Any, _: Any) -> tuple[Tensor | None, Tensor | None]:
-    """The values of `FIELDS` for an eager call. A mask that has not changed is not checked
-    again."""
+    """The values of `FIELDS` for an eager call. An unchanged mask is not checked again."""
     described = eager.extension.describe(_settings_of(mask)) if p.q.is_cpu else None
     if described is None:
         return _checked_cells(p, name, mask, None)
@@ -112,8 +111,7 @@ def function_of(
 
 
 def distinct_sizes(text: str, sizes: Sequence[int], otherwise: Sequence[int]) -> tuple[int, int]:
-    """The batch and head counts: from `sizes` where the function reads that index, else
-    `otherwise`."""
+    """The batch and head counts: `sizes` if the function reads that index, else `otherwise`."""
     if is_recipe(text):
         read = [x for step in recipes.parse(text).steps for x in step.operands()]
         by_batch, by_head = (("value", number) in read for number in (0, 1))
@@ -188,8 +186,7 @@ def _prepare(*arguments: Any, known: Any = None) -> Cells:
 
 
 def _own_shape(kv_indices: Tensor, shape: Shape, text: str) -> Shape:
-    """The shape of the cells. A mask made for one sequence or head may have a function that tells
-    them apart."""
+    """The shape of the cells, with batch and heads if the function tells those apart."""
     return *distinct_sizes(text, shape, kv_indices.shape), shape[2], shape[3]
 
 

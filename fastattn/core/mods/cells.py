@@ -53,8 +53,7 @@ def from_blocks(
     function: MaskFunction | None,
     room: int | None = None,
 ) -> Cells:
-    """Builds the cells of a (B,H,L,S) mask. `function` fills the partial blocks, which without one
-    are full.
+    """Builds a (B,H,L,S) mask's cells. `function` fills the partial blocks, or they are full.
 
     `room` is a bound on the cells that need bits. Given one, nothing waits for the device.
     """
@@ -139,8 +138,7 @@ def _most_blocks(size: int) -> int:
 
 
 def _places_of(flags: Tensor, room: int | None) -> Tensor:
-    """The indices of the set flags, padded with 0 to `room`. Evaluating cell 0 again does no
-    harm."""
+    """The indices of the set flags, padded to `room` with 0, a harmless repeat of cell 0."""
     if room is None:
         return flags.nonzero()[:, 0]
     numbers = torch.arange(len(flags), device=flags.device)
@@ -159,8 +157,7 @@ def _visible(
     shape: tuple[int, ...],
     function: MaskFunction | None,
 ) -> Tensor:
-    """Which scores of these cells are visible, as (cells,SIDE,SIDE). Past the last query or key,
-    its flags repeat."""
+    """The (cells,SIDE,SIDE) visibility flags. Those of the last query and key repeat."""
     b, h, row, column = (x[:, None, None] for x in cells)
     within, (height, width) = torch.arange(SIDE, device=b.device), block_size
     i = (row * SIDE + within[:, None]).clamp(max=shape[2] - 1)

@@ -71,8 +71,7 @@ class _Foreign(NamedTuple):
 
 
 def lower(traced: Trace, has_offset: bool = False) -> Lowered:
-    """Lowers a trace, with a cache. With `has_offset`, the function's query is a position, and not
-    an index from 0."""
+    """Lowers a trace. With `has_offset`, the function's query is a position, not an index."""
     plain = tuple([tuple(step) for step in traced.recipe.steps]), *traced.recipe[1:]
     text, obstacle, lines, *facts = _constant_lowered(plain, has_offset)
     return Lowered(text, obstacle, tuple([Line(*line) for line in lines]), *facts)
@@ -244,8 +243,7 @@ class _Lowering:
         return operations.narrowed(build, build.cast(total, kind), dtype, self.dtype)
 
     def _operand(self, form: Form, user: str, column: int | None = None) -> Any:
-        """An argument as an `Operand`, or as a `Fixed` if it is no number. Of a row, it is element
-        `column`."""
+        """An argument as an `Operand`, or a `Fixed` if no number. `column` indexes a row."""
         build = self.build
         match form:
             case "value" | "tensor" as source, number:

@@ -112,8 +112,7 @@ def lower(
     given: list[Any],
     keywords: dict[str, Any],
 ) -> Value:
-    """Emits one call of a torch function or method. `dtypes` are those of its result and of
-    scores."""
+    """Emits one call of a torch function. `dtypes` are those of its result and of scores."""
     (stem, is_reversed), (dtype, score_dtype) = canonical(name), dtypes
     given = given[::-1] if is_reversed else given
     keywords = {key: x for key, x in keywords.items() if key not in ("device", "dtype", "inplace")}
@@ -394,8 +393,7 @@ class Operations:
         return self.clamp(x, max=max)
 
     def _extreme(self, op: str, x: Any, other: Any, share: float) -> Value:
-        """The minimum or maximum, which propagates NaN. In a tie, x gets `share` of the
-        gradient."""
+        """The minimum or maximum. NaN spreads, and a tie gives x `share` of the gradient."""
         a, b = self._as(x), self._as(other)
         if self._kind == "i":
             return self._emit(op, a, b)
@@ -479,8 +477,7 @@ class Operations:
         return self._build.cast(x.value if isinstance(x, Operand) else x, "b")
 
     def _factor(self, x: Any) -> Value:
-        """An operand of a product. torch does not round a Python number to 16 bits before it
-        multiplies by it."""
+        """An operand of a product, where torch does not round a Python number to 16 bits."""
         if self._dtype in _FLOATS[2:] and isinstance(x, Operand) and x.rank is None:
             return Operations(self._build, torch.float32, self._score_dtype)._as(x)
         return self._as(x)

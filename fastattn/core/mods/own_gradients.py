@@ -1,5 +1,4 @@
-"""Records a custom autograd Function on scalars as ordinary steps: its value and its
-derivatives."""
+"""Records a custom autograd Function as ordinary steps: its value and its derivatives."""
 
 from types import SimpleNamespace
 from typing import Any

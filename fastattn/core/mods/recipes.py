@@ -1,5 +1,4 @@
-"""Writes a recipe as text and reads it back, so that an unfused function can pass through operators
-and exports.
+"""Serialises a recipe, so that an unfused function can pass through operators and exports.
 
 Reading such a text can name only torch's own functions, or what this process has written.
 """

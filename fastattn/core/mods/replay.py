@@ -22,8 +22,7 @@ def run(traced: Trace, *arguments: Tensor) -> tuple[Tensor, ...]:
 def value_of(
     traced: Trace, form: Form, needed: Collection[int] | None, arguments: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    """As `run`, for any value of one element. `needed` lists the steps to run, or is None for
-    all."""
+    """As `run`, for any scalar value. `needed` lists the steps to run, or is None for all."""
     return _at_every_point(lambda *at: _on_scalars(traced, form, needed, at), arguments)
 
 

@@ -61,8 +61,7 @@ def obstacle_of(p: Problem) -> str | None:
 
 
 def binder(p: Problem, function: ScoreMod, softcap: float | None) -> Any:
-    """The function with which a plan fills `FIELDS` for any score function of the same description,
-    or None if there is none.
+    """Makes the function that fills `FIELDS` for a plan's later calls, or gives None.
 
     It takes the problem, the function and the tensors that the function reaches.
     """

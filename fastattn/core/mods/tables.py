@@ -31,8 +31,7 @@ def layouts(first: int, kinds: Sequence[TensorType]) -> list[int]:
 def of(
     tensors: list[Tensor], integers: list[int], floats: list[float], dtype: torch.dtype, device: Any
 ) -> Tables:
-    """Builds the tables. The constants stay on the CPU, and the floats pass gradients back to the
-    captured tensors."""
+    """Builds the tables: the constants on the CPU, and the floats differentiably."""
     layout, float_table, integer_table = joined(tensors, dtype, device)
     numbers = torch.tensor([*integers, *layout], dtype=torch.int64, device="cpu")
     if floats:
@@ -44,8 +43,7 @@ def of(
 def joined(
     tensors: list[Tensor], dtype: torch.dtype, device: Any
 ) -> tuple[list[int], Tensor | None, Tensor | None]:
-    """Joins the tensors end to end, and gives their layout constants, the floats and the
-    integers."""
+    """Joins the tensors end to end. Gives their layout, the floats and the integers."""
     layout: list[int] = []
     floats: list[Tensor] = []
     integers: list[Tensor] = []

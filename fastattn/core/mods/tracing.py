@@ -91,8 +91,7 @@ def hides_a_gradient(function: Callable[..., Any], score: Tensor) -> bool:
 def _record(
     function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None
 ) -> tuple[Trace, bool]:
-    """Runs the function under a `Recorder`. The flag says whether the steps hold all that it did
-    with tensors."""
+    """Traces the function, and says whether the steps hold all that it did with tensors."""
     name = "mask_mod" if score_dtype is None else "score_mod"
     if not callable(function):
         raise ArgumentTypeError(f"{name} must be a function, not {type(function).__name__}")
@@ -208,8 +207,7 @@ class Recorder(TorchFunctionMode):
         return isinstance(argument, Tensor) and _last_place(self.values, argument) is not None
 
     def _form_in(self, name: str, argument: Any, first: Any) -> Form:
-        """The form of an argument. A number is fixed in the program if it selects the
-        instructions."""
+        """The form of an argument. A number that selects the instructions is "fixed"."""
         if type(argument) in (int, float):
             is_simple = "pow" in name and abs(argument) <= _LARGEST_FIXED_EXPONENT
             is_entry = name == "__getitem__" and _is_row(first)
@@ -264,8 +262,7 @@ def _at_zero(user: str, index: Any) -> Any:
 
 @_torch.constant_when_compiled
 def _facts_of(function: Any) -> tuple[str, bool]:
-    """A function's name, or that of the property that it reads, and whether it draws random
-    numbers."""
+    """A function's or property's name, and whether it draws random numbers."""
     name = function.__name__
     if name == "__get__":
         return getattr(function.__self__, "__name__", name), False
@@ -305,8 +302,7 @@ def _as_one(argument: Any) -> Any:
 
 
 def _last_place(tensors: list[Tensor], tensor: Tensor) -> int | None:
-    """The last place of `tensor` in the list. An operation in place gives it a new value each
-    time."""
+    """The last place of `tensor` in the list, since an operation in place adds it again."""
     for place in range(len(tensors) - 1, -1, -1):
         if tensors[place] is tensor:
             return place

@@ -1,5 +1,4 @@
-"""Checks the block mask cells and score programs that reach the operator, as from a stored
-graph."""
+"""Checks the block masks and score programs that reach the operator, as from a stored graph."""
 
 import torch
 

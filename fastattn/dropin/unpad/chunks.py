@@ -33,8 +33,7 @@ class PackedChunk(NamedTuple):
 
 
 class PaddedBatch:
-    """A padded batch, and which of its tokens are real. Making one waits for the mask's device,
-    once."""
+    """Which tokens of a batch are real. Making one waits for the mask's device, once."""
 
     def __init__(self, real: Tensor, width: int, dtype: torch.dtype) -> None:
         """`real` is a (B,L) bool tensor. The stack's hidden states have this width and dtype."""
@@ -88,8 +87,7 @@ class PaddedBatch:
 
 
 def _tokens_a_chunk(real: Tensor, bytes_a_token: int) -> int:
-    """The tokens in a chunk: as many as keep the widest activation, four times the hidden state, in
-    the cache."""
+    """How many tokens keep the widest activation, four times the hidden state, in the cache."""
     if not real.is_cpu or torch.is_grad_enabled():
         # A GPU wants large launches. Training keeps every activation, so chunks would not help it.
         return max(1, real.numel())

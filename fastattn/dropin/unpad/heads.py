@@ -33,8 +33,7 @@ def why_padding_is_always_read(holder: Any) -> str | None:
 
 
 def runner_for(holder: Any) -> Any:
-    """The runner for a holder, other than a task head of transformers, that reads padding in some
-    calls."""
+    """The runner for a holder, other than a transformers head, that may read padding."""
     if isinstance(holder, torch.nn.Transformer):
         return run_torch_transformer
     return run_sentence_model if _is_sentence_model(holder) else None

@@ -140,8 +140,7 @@ def _why_not_these_arguments(model: Any, arguments: Arguments, shape: torch.Size
 
 
 def _rescales_rotary_positions(config: Any, positions: Tensor | None, length: int) -> bool:
-    """Whether dynamic RoPE is past its limit, where it chooses its frequencies by the batch's last
-    position."""
+    """Whether dynamic RoPE is past its limit, where the batch's last position rescales it."""
     given = getattr(config, "rope_parameters", None) or {}
     for rope in (given, *(inner for inner in given.values() if isinstance(inner, dict))):
         kind = rope.get("rope_type", "")

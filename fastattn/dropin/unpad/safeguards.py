@@ -43,8 +43,7 @@ def unknown_part(stack: nn.Module, sources: tuple[str, ...], config: Any = None)
 
 
 def unknown_activation(activation: Any) -> str | None:
-    """Why an activation function is not known to be pointwise, or None. A module is left to
-    `unknown_part`."""
+    """Why an activation is not known to be pointwise. A module is left to `unknown_part`."""
     if isinstance(activation, nn.Module) or any(activation is known for known in _FUNCTIONS):
         return None
     return "its activation is not known to treat each token on its own"
@@ -62,8 +61,7 @@ def runs_padded(stack: nn.Module, reason: str, warn: bool = False) -> None:
 
 
 def warn_of_padding(module: nn.Module, reason: str) -> None:
-    """Warns that a stack runs padded, for a cause that the user can remove. Python shows each such
-    warning once."""
+    """Warns, once, that a stack runs padded for a cause that the user can remove."""
     warnings.warn(f"fastattn runs {type(module).__name__} with its padding: {reason}", stacklevel=1)
 
 
@@ -73,8 +71,7 @@ def _is_parametrized(part: nn.Module) -> bool:
 
 @functools.lru_cache(1024)
 def _is_known(kind: type, forward: Any, sources: tuple[str, ...]) -> bool:
-    """Whether a class and its `forward` are on the allow list. Some libraries replace the method in
-    the class itself."""
+    """Whether a class is on the allow list, with its `forward`, which some libraries replace."""
     is_torchs = kind in (*_TORCH, *_NORMS, *_CONTAINERS, *_ACTIVATIONS)
     is_listed = is_torchs or kind.__module__ in sources or _is_from_peft(kind)
     return is_listed and stock.is_from(forward, ("torch.nn.", "peft.", *sources))

@@ -36,8 +36,7 @@ def refusal(encoder: Any) -> str | None:
 
 
 def _is_torchs(module: nn.Module, kind: type) -> bool:
-    """Whether the module is a `kind` with no foreign overrides, since `_run_layer` stands in for
-    its methods."""
+    """Whether it is a `kind` with no foreign overrides, which `_run_layer` would skip."""
     classes = type(module).__mro__[:-1]
     is_known = all(stock.is_from(each, ("torch.nn.", "fastattn.")) for each in classes)
     return isinstance(module, kind) and is_known
@@ -107,8 +106,7 @@ def _is_causal(mask: Any, length: int) -> bool:
 
 
 def _run_layer(layer: Any, x: Tensor, chunk: PackedChunk, causal: bool) -> Tensor:
-    """Runs a layer on packed tokens. torch's own `forward` cannot pass their boundaries to
-    attention."""
+    """Runs a layer on packed tokens, whose boundaries torch's `forward` cannot pass on."""
     if (out := torch_layers.on_packed_tokens(layer, x, chunk.packing, causal)) is not None:
         return out
 

@@ -60,8 +60,7 @@ def refuse_to_save(*args: Any) -> None:
 
 
 class Dropout(nn.Module):
-    """Dropout that cuts each random draw into four. torch's, on a CPU, draws a number for each
-    element."""
+    """Dropout that cuts each random draw into four, where torch's draws for each element."""
 
     def __init__(self, p: float) -> None:
         super().__init__()
@@ -157,8 +156,7 @@ class Layer(nn.Module):
         attend_source: AttendSource | None = None,
         planned: tuple[Attention, ...] | None = None,
     ) -> Tensor:
-        """Runs the layer. `planned` are the same attentions, in the form that a fused layer runs
-        fastest."""
+        """Runs the layer. `planned` are the same attentions, as a fused layer runs fastest."""
         # What the two functions read may need gradients, so only the mode can rule them out.
         fused = None if torch.is_grad_enabled() else fusing.description_of(self, x, _describe)
         if fused is not None and (attend_source is not None) == (len(fused) == 3):

@@ -13,8 +13,7 @@ from fastattn.models.config import TransformerConfig
 
 
 class EncoderDecoder(nn.Module):
-    """The network. All three attentions run on packed tokens, so padding costs nothing and no mask
-    is built.
+    """The network. It runs on packed tokens, so padding costs nothing and no mask is built.
 
     The names of the parameters are part of the checkpoint format.
     """

@@ -84,8 +84,7 @@ class Encoder(Stack):
     causal = False
 
     def forward(self, source: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Encodes (B,S) ids as (B,S,width). `mask` is nonzero at tokens, and padding gives
-        zeros."""
+        """Encodes (B,S) ids as (B,S,width), with zeros at padding, where `mask` is zero."""
         return unpack(self.packed(pack_padded("source", source, mask, self.config)), source, mask)
 
     def packed(self, source: Packed, kernel: Kernel = varlen_attention) -> Tensor:

@@ -85,8 +85,7 @@ class IncrementalDecoder:
         return Packing(edges[0], edges[1], max(queries), max(keys))
 
     def _planned(self, x: Tensor, packing: Packing, layers: int) -> list[Any] | None:
-        """Plans each layer's two attentions at this step, or gives None if the layers cannot run
-        fused."""
+        """Plans each layer's two attentions at this step. None if they cannot run fused."""
         own = None if product.why_torch(x) else self._cache.planned(x.dtype, layers)
         if own is None:
             return None

@@ -130,8 +130,7 @@ class PrefixTreeCache:
         return out if step.from_grid is None else out.index_select(0, step.from_grid)
 
     def planned(self, dtype: torch.dtype, layers: int) -> list[Attention] | None:
-        """Plans what `attend` does at this step, for each layer. None if the rows must be
-        rearranged."""
+        """Plans each layer's `attend` at this step. None if the rows must be rearranged."""
         step, config = self._step, self._config
         if step.to_grid is not None:
             return None

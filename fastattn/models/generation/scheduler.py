@@ -102,8 +102,7 @@ def _evaluating(modules: list[torch.nn.Module]) -> Iterator[None]:
 
 
 class _Batch:
-    """The search over sources of like length, of which a batch runs at a time, the longest
-    first."""
+    """The search over sources of like length, a batch at a time, the longest first."""
 
     def __init__(
         self,

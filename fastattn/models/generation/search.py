@@ -78,8 +78,7 @@ class Sampling(Greedy):
 
 
 class BeamSearch(Search):
-    """Beam search that scores and stops as transformers does, so that a checkpoint's settings mean
-    the same."""
+    """Beam search that scores and stops as transformers does, for a checkpoint's settings."""
 
     def __init__(self, settings: GenerationConfig, end_id: int, limits: list[int]) -> None:
         super().__init__(settings, end_id, limits)

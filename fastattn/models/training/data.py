@@ -31,8 +31,7 @@ class ParallelText(NamedTuple):
 
 
 def read_parallel(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> ParallelText:
-    """Reads two files that pair up line by line. Blank lines after the last text of both do not
-    count."""
+    """Reads two files that pair up line by line, less the blank lines at their end."""
     sources, targets = read_lines(source), read_lines(target)
     count = max(_through_last_text(sources), _through_last_text(targets))
     if min(len(sources), len(targets)) < count:
@@ -64,8 +63,7 @@ def read_tab_separated(path: str | os.PathLike[str]) -> ParallelText:
 
 
 def hold_out(text: ParallelText) -> tuple[ParallelText, ParallelText]:
-    """Splits the text into a training part and a validation part. Blank lines keep the numbering of
-    both.
+    """Splits the text for training and validation. Blank lines keep the numbering of both.
 
     The choice depends on the text alone, so a resumed run makes the same. All copies of a source
     go to the same part, so that validation measures text that training never saw.
@@ -98,8 +96,7 @@ class Pairs:
     """A parallel text as token ids."""
 
     def __init__(self, text: ParallelText, model: TextModel, allow_unknown: bool = True) -> None:
-        """Encodes the text. Without `allow_unknown`, a target's character that the vocabulary lacks
-        is an error."""
+        """Encodes the text. Without `allow_unknown`, an unknown target character is an error."""
         prefix = model.model.generation_config.prefix
         sources = model.encode(text.sources, text.source_name, prefix)
         targets = model.encode(text.targets, text.target_name)

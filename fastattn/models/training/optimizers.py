@@ -47,8 +47,7 @@ class Muon(torch.optim.Optimizer):
             _torch.foreach_add_(matrices, updates, alpha=-group["lr"])
 
     def _orthogonalised(self, x: Tensor) -> Tensor:
-        """Orthogonalises each matrix: Newton-Schulz iterations bring its singular values to about
-        one."""
+        """Brings each matrix's singular values to about one, by Newton-Schulz iterations."""
         if x.shape[1] > x.shape[2]:
             return self._orthogonalised(x.mT).mT
         a, b, c = self.POLYNOMIAL
@@ -91,8 +90,7 @@ class Optimizers:
             optimizer.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        """The optimisers' state, keyed as "parameter/kind" so that it does not depend on how torch
-        numbers them."""
+        """The state, keyed as "parameter/kind" and so independent of torch's numbering."""
         return {
             f"{name}/{kind}": tensor
             for name, parameter in self._parameters.items()

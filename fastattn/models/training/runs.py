@@ -207,8 +207,7 @@ class Run:
 
 @contextlib.contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """Turns SIGINT and SIGTERM into an event, so that a run stops between steps, when its state is
-    whole."""
+    """Turns SIGINT and SIGTERM into an event, so that a run stops only between steps."""
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
