@@ -29,22 +29,12 @@ def attention(
 
 @overload
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    return_lse: Literal[True],
-    **options: "Unpack[Options]",
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: "Unpack[Options]"
 ) -> tuple[Tensor, Tensor]: ...
 
 
 def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    return_lse: bool = False,
-    **options: "Unpack[Options]",
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: "Unpack[Options]"
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Fused scaled dot-product attention, in memory linear in the lengths.
 

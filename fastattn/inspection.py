@@ -44,12 +44,7 @@ class Explanation:
 
 
 def explain(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    return_lse: bool = False,
-    **options: "Unpack[Options]",
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: "Unpack[Options]"
 ) -> Explanation:
     """Say how `attention` would run with these arguments. It draws no random numbers.
 

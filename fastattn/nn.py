@@ -102,13 +102,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         if not isinstance(self, MultiheadAttention):  # a hook has kept this method since `unpatch`
             masks = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             return torch.nn.MultiheadAttention.forward(self, query, key, value, *masks)
-        out, weights = _forward(
-            self,
-            (query, key, value),
-            (key_padding_mask, attn_mask, is_causal),
-            need_weights,
-            average_attn_weights,
-        )
+        inputs, given = (query, key, value), (key_padding_mask, attn_mask, is_causal)
+        out, weights = _forward(self, inputs, given, need_weights, average_attn_weights)
         return out, weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> Sequence[Tensor]:
@@ -239,11 +234,9 @@ def _linear(
     weight = getattr(owner, name)
     if not module._was_converted or marks.weights_of(module):
         return product.of_module(owner, name, x, weight, bias, rows)
-    return (
-        F.linear(x, weight, bias)
-        if rows is None
-        else F.linear(x, *Weight(weight, bias).rows(rows)[:2])
-    )
+    if rows is None:
+        return F.linear(x, weight, bias)
+    return F.linear(x, *Weight(weight, bias).rows(rows)[:2])
 
 
 def _forward_nested(

@@ -44,11 +44,12 @@ def call(problem: Problem, with_lse: bool = False) -> BoundCall:
 
 
 def runner(problem: Problem, with_lse: bool) -> Runner:
+    """Picks among the three ways, for every call that has this problem's signature."""
     dtensor.refuse_context_parallel()
     if torch.compiler.is_compiling() or not eager.is_plain_eager(tensors_of(problem)):
         return partial(_through_operator, with_lse)
     if needs_gradient(problem):
-        return partial(_record, with_lse)
+        return partial(_through_autograd, with_lse)
     is_for_cpu = problem.q.is_cpu and problem.backend in (None, "cpu")
     if is_for_cpu and not (
         with_lse or problem.is_empty or eager.is_observed() or cpu.unavailable()
@@ -82,7 +83,7 @@ def _compute(with_lse: bool, problem: Problem) -> Any:
     return (out, stats.sum(0)) if with_lse and stats is not None else out
 
 
-def _record(with_lse: bool, problem: Problem) -> Any:
+def _through_autograd(with_lse: bool, problem: Problem) -> Any:
     return _apply_attention((problem, with_lse), *differentiable_of(problem))
 
 

@@ -139,7 +139,7 @@ def _in_forward_mode() -> bool:
     return _torch.is_dual_level_open() or _torch.TransformType.Jvp in transforms
 
 
-def _record(node: Any, op: Any, keys: Any, *args: Any) -> tuple[Tensor, ...]:
+def _apply_node(node: Any, op: Any, keys: Any, *args: Any) -> tuple[Tensor, ...]:
     """Run `op` below autograd. A tangent raises if `node` has no rule for it, and is never lost."""
     modes = torch.is_grad_enabled(), _torch.is_forward_grad_enabled()
 
@@ -160,7 +160,7 @@ def _differentiable_forward(keys: Any, *fields: Any) -> tuple[Tensor, ...]:
     problem = Problem(*fields)  # the dispatcher leaves out trailing arguments at their defaults
     if not torch.is_grad_enabled() and eager.is_plain_eager(tensors_of(problem)):
         return operators.compute_forward(*fields)  # as compiled code calls it: nothing to record
-    return _record(_Forward, operators.forward, keys, *problem)
+    return _apply_node(_Forward, operators.forward, keys, *problem)
 
 
 def _differentiable_tangents(keys: Any, *args: Any) -> tuple[Tensor, ...]:
@@ -168,12 +168,12 @@ def _differentiable_tangents(keys: Any, *args: Any) -> tuple[Tensor, ...]:
     checks.has_derivatives(problem)
     if _in_forward_mode() and any(_unpacked(arg).tangent is not None for arg in args):
         return operators.compute_tangents(*args)
-    return _record(_Tangents, operators.tangents, keys, *args[: len(DIFFERENTIABLE)], *problem)
+    return _apply_node(_Tangents, operators.tangents, keys, *args[: len(DIFFERENTIABLE)], *problem)
 
 
 def _differentiable_backward(keys: Any, *args: Any) -> tuple[Tensor, ...]:
     upstream, problem = operators.split(args)
-    return _record(_Backward, operators.backward, keys, *upstream, *problem)
+    return _apply_node(_Backward, operators.backward, keys, *upstream, *problem)
 
 
 for _operator, _derivative, _batching_rule in (

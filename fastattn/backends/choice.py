@@ -93,14 +93,14 @@ def _ranked(card: Card, tuned: tuning.Tuning | None, variant: Variant) -> tuple[
         reasons = dict.fromkeys(tuned.ranking(kind), "fastattn tune measured it on this card")
     if card.architecture == "sm_75":
         reasons.setdefault("cuda", "Triton has no tensor-core path on sm_75")
-    elif card.architecture in _SM_8X and _has_counts(variant):
+    elif card.architecture in _SM_8X and _has_instruction_counts(variant):
         reasons.setdefault("cuda", "by their counts, its main loops are the leaner on sm_8x")
     for name in tuning.GPU_BACKENDS:
         reasons.setdefault(name, "the tensors are on a GPU")
     return tuple(reasons.items())
 
 
-def _has_counts(variant: Variant) -> bool:
+def _has_instruction_counts(variant: Variant) -> bool:
     """Whether `make gpu-counts` compares the two back ends on such calls."""
     return variant.dtype.itemsize == 2 and max(variant.head_dim, variant.value_dim) <= 128
 

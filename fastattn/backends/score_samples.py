@@ -42,7 +42,7 @@ def tables_for(
     for seed, factor in _DRAWS:
         tables = Tables(_constants(made, seed), floats * factor, integers + seed % 2)
         found = Evaluation(program.forward_part(text), tables, points, scores.dtype, score=scores)
-        draws.append((_flaw(found, scores.shape), tables))
+        draws.append((_penalty(found, scores.shape), tables))
         if draws[-1][0] < 1:
             break
     return min(draws, key=lambda draw: draw[0])[1]
@@ -68,7 +68,7 @@ def _constants(made: Program, seed: int) -> torch.Tensor:
     return torch.tensor([values.get(place, 0) for place in places], device="cpu")
 
 
-def _flaw(found: Evaluation, shape: torch.Size) -> float:
+def _penalty(found: Evaluation, shape: torch.Size) -> float:
     """A penalty for how poorly these results would test a kernel. Below 1 is good."""
     try:
         found.refuse_faults("score_mod", lambda: True)

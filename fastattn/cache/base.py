@@ -129,12 +129,8 @@ class BaseCache(RoundedStore):
             checks.dense_tensor(name, x, x)
         shape, width = x.shape, self.head_dim if tokens is None else self.value_dim
         batch, heads = len(self._lengths), self.kv_heads
-        if len(shape) != 4 or shape != (
-            batch,
-            heads,
-            shape[2] if tokens is None else tokens,
-            width,
-        ):
+        is_right = len(shape) == 4 and (tokens is None or shape[2] == tokens)
+        if not is_right or shape != (batch, heads, shape[2], width):
             checks.shape(name, x, [(batch, heads, tokens, width)])
         if x.device != self.device:
             raise ValueError(f"{name} is on {x.device}, but the cache on {self.device}")
@@ -184,9 +180,8 @@ class BaseCache(RoundedStore):
         if q.shape[2] == 1 and not any([name in _NAME_POSITIONS for name in options]):  # noqa: C419
             return width, lengths
         is_recording = self._is_recording()
-        for reason, is_hit in windows.moved(
-            q, options, lengths, self._forgotten, width or 0
-        ).items():
+        refusals = windows.shift_options(q, options, lengths, self._forgotten, width or 0)
+        for reason, is_hit in refusals.items():
             if is_recording:
                 lengths = lengths.masked_fill(is_hit, -1)
             elif is_hit.any():

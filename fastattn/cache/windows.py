@@ -24,7 +24,7 @@ def limit_reach(options: dict[str, Any], window: int) -> None:
     options["window"] = min(left, window), 0
 
 
-def moved(
+def shift_options(
     q: Tensor, options: dict[str, Any], lengths: Tensor, forgotten: Tensor, width: int
 ) -> dict[str, Tensor]:
     """Moves the options to the first `width` keys that are held.

@@ -17,10 +17,10 @@ from fastattn.core.problem import ceil_div
 
 def make_call(case: Case, device: torch.device | str = "cpu") -> CaseInputs:
     """Makes a case's inputs, with the same values on every device."""
-    return _Maker(case, torch.device(device)).call()
+    return _InputMaker(case, torch.device(device)).call()
 
 
-class _Maker:
+class _InputMaker:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.kind = dict(case.features).get
         self.rng = random.Random(case.seed)

@@ -80,12 +80,12 @@ def with_checked_values(problem: Problem) -> Problem:
 def to_device(values: Tensor, device: torch.device) -> Tensor:
     """Copies CPU values to the device, without waiting for it."""
     if not eager.is_traced() and eager.is_capturing(device):
-        return _filled(values, device)
+        return _copy_by_fills(values, device)
     # A pinned source would be read after we return, when the caller may have changed it.
     return values.clone().to(device, non_blocking=True)
 
 
-def _filled(values: Tensor, device: torch.device) -> Tensor:
+def _copy_by_fills(values: Tensor, device: torch.device) -> Tensor:
     """Builds a copy on the device from fills. A CUDA graph cannot copy from pageable memory, but it
     keeps the arguments of a fill."""
     copy, start = torch.empty_like(values, device=device), 0

@@ -115,6 +115,7 @@ class PlanCache:
         _caches.append(self._plans)
 
     def call(self, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        """Runs the call by its cached plan, or else validates it and caches one."""
         if not is_dynamo_compiling():
             result = eager.extension.run(
                 self._by_position, self._by_keyword, arguments, options, self._plans

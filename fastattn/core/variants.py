@@ -33,6 +33,8 @@ _NO_AXES = False, False, False
 
 
 class Variant(NamedTuple):
+    """The traits of a call that select its GPU code."""
+
     device: torch.device
     dtype: torch.dtype
     head_dim: int

@@ -20,7 +20,7 @@ class RingBlock(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Whole:
+class WholeCall:
     """The call over the whole sequence, which no rank holds. Each list has B entries."""
 
     queries: int

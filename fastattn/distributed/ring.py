@@ -24,7 +24,7 @@ from fastattn.core.problem import (
     tensors_of,
 )
 from fastattn.distributed import blocks, zigzag
-from fastattn.distributed.blocks import Whole
+from fastattn.distributed.blocks import WholeCall
 from fastattn.distributed.peers import Group, Transfer, agreement, rank_and_size
 
 _KEYS_TAG, _GRADIENTS_TAG = 0, 2
@@ -35,11 +35,11 @@ _SERVED |= {"dropout_p", "backend", "deterministic", "precision"}
 
 class _Ring(NamedTuple):
     group: Group
-    whole: Whole
+    whole: WholeCall
 
     def rows_at(self, step: int) -> int:
         """How many keys this rank holds at a step."""
-        return zigzag.share(self.whole.keys, self.owner_at(step), self.whole.ranks)
+        return zigzag.shard_length(self.whole.keys, self.owner_at(step), self.whole.ranks)
 
     def owner_at(self, step: int) -> int:
         return (self.whole.rank - step) % self.whole.ranks
@@ -81,7 +81,7 @@ def ring_attention(
     queries, keys = zigzag.whole_length("q", [*q_shares]), zigzag.whole_length("k", [*k_shares])
     if local.seed is not None:
         local.seed.fill_(seeds[0])  # every rank draws the same mask
-    whole = Whole(queries, keys, *_checked(local.batch, queries, keys, **extents), rank, ranks)
+    whole = WholeCall(queries, keys, *_checked(local.batch, queries, keys, **extents), rank, ranks)
     out, lse = _RingAttention.apply(_Ring(group, whole), local, *differentiable_of(local))
     return (out, lse) if return_lse else out
 

@@ -31,13 +31,13 @@ def chunks(length: int, rank: int, ranks: int) -> tuple[Chunk, Chunk]:
     return Chunk(early[0], 0, early[1]), Chunk(late[0], early[1], late[1])
 
 
-def share(length: int, rank: int, ranks: int) -> int:
+def shard_length(length: int, rank: int, ranks: int) -> int:
     return sum(chunk.size for chunk in chunks(length, rank, ranks))
 
 
 def whole_length(name: str, shares: list[int]) -> int:
     length, ranks = sum(shares), len(shares)
-    expected = [share(length, rank, ranks) for rank in range(ranks)]
+    expected = [shard_length(length, rank, ranks) for rank in range(ranks)]
     if shares != expected:
         raise ValueError(
             f"the ranks hold {shares} tokens of {name}, but shard divides {length} as {expected}"

@@ -9,7 +9,7 @@ from fastattn.core import eager
 from fastattn.core.problem import Problem
 from fastattn.hf import masks, packing, quantized, selection
 from fastattn.hf.describing import Heads
-from fastattn.hf.lazy_mask import LazyMask, once
+from fastattn.hf.lazy_mask import LazyMask, cached_on
 from fastattn.hf.quantized import QuantizedStates, as_floats
 from fastattn.hf.weights import are_wanted
 from fastattn.host import route
@@ -112,7 +112,7 @@ def plan_attention(
     if type(mask) is not LazyMask or mask.built is not None or "position_bias" in kwargs:
         return find()
     kind = sizes, dtype, counts, dim, scaling, softcap, backend, precision, eager.is_observed()
-    return once(mask, kind, kwargs.get("position_ids"), find)
+    return cached_on(mask, kind, kwargs.get("position_ids"), find)
 
 
 def _options(

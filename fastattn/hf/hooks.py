@@ -72,10 +72,8 @@ def install(change: Change, watch: Callable[[Any], None]) -> None:
 
 def _restore_mask(model_kwargs: dict[str, Any], settings: Any, batch: int) -> None:
     """Puts back a mask of ones that `generate` dropped, or falling positions would pack it."""
-    positions, length = (
-        model_kwargs.get("position_ids"),
-        _transformers.dropped_mask_length(settings),
-    )
+    positions = model_kwargs.get("position_ids")
+    length = _transformers.dropped_mask_length(settings)
     if positions is None or not length or model_kwargs.get("attention_mask") is not None:
         return
     if settings.use_cache and (positions.diff() < 0).any():

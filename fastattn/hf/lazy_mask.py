@@ -39,7 +39,7 @@ class LazyMask(Tensor):
     bits: Any
     pattern: Pattern
     built: Tensor | None
-    findings: dict[Hashable, tuple[Any, Any]]  # see `once`
+    findings: dict[Hashable, tuple[Any, Any]]  # see `cached_on`
 
     __torch_function__ = _torch.no_torch_function
 
@@ -154,7 +154,7 @@ def may_have_changed(mask: LazyMask) -> bool:
     return torch.compiler.is_compiling() or mask.is_inference() or _torch.tensor_version(mask) > 0
 
 
-def once(mask: Tensor | None, name: Hashable, source: Any, find: Callable[[], T]) -> T:
+def cached_on(mask: Tensor | None, name: Hashable, source: Any, find: Callable[[], T]) -> T:
     """Caches `find()` on the mask, which all layers share, while `source` stays the same."""
     if torch.compiler.is_compiling() or not isinstance(mask, LazyMask):
         return find()

@@ -15,7 +15,7 @@ from fastattn.core.arguments import Packing, fields_in_use
 from fastattn.core.mods.cells import Cells
 from fastattn.hf import block_masks
 from fastattn.hf._transformers import is_tracing
-from fastattn.hf.lazy_mask import LazyMask, once, tensors_of, unexpanded_visible
+from fastattn.hf.lazy_mask import LazyMask, cached_on, tensors_of, unexpanded_visible
 from fastattn.hf.masks import hide
 from fastattn.hf.sequences import SequenceIds
 from fastattn.host import route
@@ -49,12 +49,12 @@ def find_sequences(
     if cu_q is not None:
         if not (is_causal or _reads_the_text(module)):
             return None
-        return once(mask, "offsets", cu_q, lambda: _from_offsets(mask, q, k, kwargs))
+        return cached_on(mask, "offsets", cu_q, lambda: _from_offsets(mask, q, k, kwargs))
     if is_given or not is_causal or not isinstance(positions, Tensor):
         return None
     if positions.shape not in ((1, length), (batch, length)):
         return None
-    return once(mask, "positions", positions, lambda: _from_positions(positions, mask, q, k))
+    return cached_on(mask, "positions", positions, lambda: _from_positions(positions, mask, q, k))
 
 
 def given_offsets(kwargs: dict[str, Any]) -> Packing:
@@ -182,7 +182,7 @@ def hide_other_sequences(
         hide(options, of_queries[:, None, :, None] == of_keys[:, None, None, :], q, k)
         return options["mask"]
 
-    options["mask"] = once(mask, "visible", sequences, combined)
+    options["mask"] = cached_on(mask, "visible", sequences, combined)
 
 
 def can_pack(q: Tensor, k: Tensor, v: Tensor, options: Options) -> bool:

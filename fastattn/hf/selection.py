@@ -51,10 +51,8 @@ def withheld_mask(module: Any, q: Tensor, k: Tensor, kwargs: dict[str, Any]) -> 
     The layer itself got (B,S+1) running counts of the real tokens. A static cache's unused slots
     come first there, as negative counts, though they come last among the keys.
     """
-    counts, positions = (
-        model_classes.withheld_argument(kwargs, "attention_mask"),
-        kwargs.get("cache_position"),
-    )
+    counts = model_classes.withheld_argument(kwargs, "attention_mask")
+    positions = kwargs.get("cache_position")
     if counts is None or positions is None:
         raise ValueError(
             f"{type(module).__name__} gave block_indices, but no mask: call it through its model, "

@@ -8,13 +8,7 @@ from fastattn.models.config import GenerationConfig, TransformerConfig
 from fastattn.models.model import Transformer
 from fastattn.models.text_model import TextModel
 
-__all__ = [
-    "Encoder",
-    "GenerationConfig",
-    "TextModel",
-    "Transformer",
-    "TransformerConfig",
-]
+__all__ = ["Encoder", "GenerationConfig", "TextModel", "Transformer", "TransformerConfig"]
 
 # A model saved whole by torch.save names the modules of its classes, and these have moved.
 sys.modules[f"{__name__}.layers"] = layers

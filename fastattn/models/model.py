@@ -146,10 +146,8 @@ class Transformer(EncoderDecoder):
     def from_stored(
         cls, stored: Stored, device: torch.device | str, dtype: torch.dtype, int8: bool = False
     ) -> "Transformer":
-        if checks.flag("int8", int8) and (torch.device(device).type, dtype) != (
-            "cpu",
-            torch.float32,
-        ):
+        can_round = torch.device(device).type == "cpu" and dtype == torch.float32
+        if checks.flag("int8", int8) and not can_round:
             raise ValueError(f"8-bit weights need the CPU and float32, not {device} and {dtype}")
         _check_sizes(stored)
         with torch.device("meta"):

@@ -52,8 +52,8 @@ class ScoreBlock:
     ) -> None:
         p = self._whole = sequences.problem
         self._sequences, members = sequences, group.members
-        share = p.heads // p.kv_heads
-        heads = range(kv_heads.start * share, kv_heads.stop * share)
+        heads_per_kv = p.heads // p.kv_heads
+        heads = range(kv_heads.start * heads_per_kv, kv_heads.stop * heads_per_kv)
         self._ranges = {"H": heads, "G": kv_heads, "L": rows}
         self._keys: Tensor | None = None
         if isinstance(keys, range):
@@ -257,13 +257,13 @@ def _cuts(sequences: SequenceSizes) -> Iterator[tuple[Group, range, range, Keys]
     if p.q.is_cpu:
         budget = ELEMENTS_PER_THREAD * torch.get_num_threads()
         budget *= 1 if sequences.trace is None else 3  # torch.func takes long to start
-    share, width = p.heads // p.kv_heads, max(p.q.shape[3], p.v.shape[3])
-    fewest_rows = ceil_div(FEWEST_ROWS, share)
+    heads_per_kv, width = p.heads // p.kv_heads, max(p.q.shape[3], p.v.shape[3])
+    fewest_rows = ceil_div(FEWEST_ROWS, heads_per_kv)
     hides_keys = min(p.left, p.right) < UNBOUNDED or sequences.cells is not None
 
     def elements(rows: int, keys: int) -> int:
         """The elements of one key head of one sequence."""
-        return max(1, share * rows * (keys + width) + keys * width)
+        return max(1, heads_per_kv * rows * (keys + width) + keys * width)
 
     @functools.cache
     def most_members(queries: int, keys: int) -> int:
@@ -272,7 +272,7 @@ def _cuts(sequences: SequenceSizes) -> Iterator[tuple[Group, range, range, Keys]
     for group in sequences.groups(most_members):
         most_rows = fewest_rows  # the fewer the rows, the more keys are hidden from them all
         if not hides_keys or group.keys <= FEWEST_ROWS:
-            most_rows = max(fewest_rows, budget // (share * (group.keys + width)))
+            most_rows = max(fewest_rows, budget // (heads_per_kv * (group.keys + width)))
         for rows in _even_parts(group.queries, most_rows):
             keys = _keys_seen(sequences, group, range(p.kv_heads), rows)
             most_heads = budget // (len(group.members) * elements(len(rows), len(keys)))

@@ -85,13 +85,14 @@ class Forward:
         """Carries tangents of the whole problem's tensors as far as the probabilities."""
         t = {name: self._operand(name, self.block.take(name, x)) for name, x in given.items()}
         t_products = _sum(
-            _by_rows(t.get("q"), self.k.mT), _by_rows(self.q, _transposed(t.get("k")))
+            _grouped_product(t.get("q"), self.k.mT),
+            _grouped_product(self.q, _transposed(t.get("k"))),
         )
         p, t_table = self.problem, t.get("relative_bias")
         t_logits = _sum(
             self._through_cap(t_products)
             if p.score_program is None
-            else self._along(t_products, t),
+            else self._score_tangent(t_products, t),
             t.get("bias"),
             None if t_table is None else formula.look_up(t_table, self._distances),
         )
@@ -108,7 +109,9 @@ class Forward:
 
     def output_tangent(self, t: Tangents) -> Tensor | None:
         t_weights = None if t.probabilities is None else self._dropped(t.probabilities)
-        t_out = _sum(_by_rows(t_weights, self.v), _by_rows(self.weights, t.inputs.get("v")))
+        t_out = _sum(
+            _grouped_product(t_weights, self.v), _grouped_product(self.weights, t.inputs.get("v"))
+        )
         return None if t_out is None else self._valid_rows(t_out)
 
     def backward(self, upstream: Tensors, delta: Tensor | None = None) -> Backward:
@@ -116,7 +119,7 @@ class Forward:
         given = {name: self.block.take(name, x) for name, x in upstream.items()}
         d_out = self._valid_rows(given["d_out"]).contiguous() if "d_out" in given else None
         d_weights = _sum(
-            None if d_out is None else _by_rows(d_out, self.v.mT), given.get("d_weights")
+            None if d_out is None else _grouped_product(d_out, self.v.mT), given.get("d_weights")
         )
         if d_weights is None:
             d_weights = torch.zeros_like(self.probabilities)
@@ -130,10 +133,10 @@ class Forward:
     def gradients(self, back: Backward, names: Collection[str]) -> Tensors:
         d_products, d_floats = self._through_cap(back.d_logits), None
         if self.problem.score_program is not None:
-            d_products, d_floats, *_ = *self._back_through(back.d_logits, names), None
+            d_products, d_floats, *_ = *self._score_gradients(back.d_logits, names), None
         terms = {
             "score_floats": lambda: d_floats,
-            "q": lambda: self._scaled(_by_rows(d_products, self.k)),
+            "q": lambda: self._scaled(_grouped_product(d_products, self.k)),
             "k": lambda: self._by_keys(d_products, self.q),
             "v": lambda: self._by_keys(self.weights, back.d_out),
             "bias": lambda: self._to_bias(back.d_logits),
@@ -144,7 +147,7 @@ class Forward:
 
     def gradient_tangents(self, back: Backward, t: Tangents, names: Collection[str]) -> Tensors:
         """How `gradients` change along `t`, with what came from upstream held fixed."""
-        t_d_weights = _by_rows(back.d_out, _transposed(t.inputs.get("v")))
+        t_d_weights = _grouped_product(back.d_out, _transposed(t.inputs.get("v")))
         t_d_logits = _times(t.probabilities, back.centred)
         if t_d_weights is not None:
             t_d_logits = _add_product(t_d_logits, self.weights, t_d_weights)
@@ -165,13 +168,15 @@ class Forward:
             t_d_products = _sum(t_d_products, bend * -2 / cap)
         t_d_floats = None
         if self.problem.score_program is not None:
-            d_products = self._back_through(back.d_logits, ())[0]
-            t_d_products, t_d_floats = self._bent(back.d_logits, t_d_logits, t, names)
+            d_products = self._score_gradients(back.d_logits, ())[0]
+            t_d_products, t_d_floats = self._score_gradient_tangents(
+                back.d_logits, t_d_logits, t, names
+            )
         t_q, t_k = t.inputs.get("q"), t.inputs.get("k")
         terms = {
             "score_floats": lambda: t_d_floats,
             "q": lambda: self._scaled(
-                _sum(_by_rows(t_d_products, self.k), _by_rows(d_products, t_k))
+                _sum(_grouped_product(t_d_products, self.k), _grouped_product(d_products, t_k))
             ),
             "k": lambda: _sum(self._by_keys(t_d_products, self.q), self._by_keys(d_products, t_q)),
             "v": lambda: self._by_keys(
@@ -227,7 +232,7 @@ class Forward:
     def _by_autograd(self, sources: tuple[Tensor, ...]) -> Any:
         return torch.func.vjp(self._score_function, *sources, has_aux=True)
 
-    def _back_through(self, d_logits: Tensor, names: Collection[str]) -> tuple[Tensor, ...]:
+    def _score_gradients(self, d_logits: Tensor, names: Collection[str]) -> tuple[Tensor, ...]:
         """The gradients of `_sources`."""
         if self._pullback is None:
             return self._gradients_at(d_logits, *self._sources(names))
@@ -256,21 +261,23 @@ class Forward:
             return d_products, *others
         return torch.where(d_logits == 0, 0, d_products), *others
 
-    def _directions(self, t_products: Tensor | None, t: Tensors, names: Collection[str]) -> Any:
+    def _source_tangents(
+        self, t_products: Tensor | None, t: Tensors, names: Collection[str]
+    ) -> Any:
         """The tangents of `_sources`."""
         formula.refuse_own_gradient(self.problem, "forward mode or a double backward")
         given = t_products, t.get("score_floats")
         pairs = zip(given, self._sources(names), strict=False)
         return tuple(torch.zeros_like(source) if x is None else x for x, source in pairs)
 
-    def _along(self, t_products: Tensor | None, t: Tensors) -> Tensor:
+    def _score_tangent(self, t_products: Tensor | None, t: Tensors) -> Tensor:
         """The score function's tangent, as the transpose of its backward pass, which is linear."""
         sources, ones = self._sources(t), torch.ones_like(self._capped)
         transposed = torch.func.vjp(lambda d: self._gradients_at(d, *sources), ones)[1]
-        (found,) = transposed(self._directions(t_products, t, t))
+        (found,) = transposed(self._source_tangents(t_products, t, t))
         return torch.where(self.probabilities == 0, 0, found)
 
-    def _bent(
+    def _score_gradient_tangents(
         self, d_logits: Tensor, t_d_logits: Tensor, t: Tangents, names: Collection[str]
     ) -> tuple[Tensor, Tensor | None]:
         """The tangents of the gradients of the products and of the score function's floats."""
@@ -278,8 +285,8 @@ class Forward:
         second = torch.func.vjp(
             functools.partial(self._gradients_at, d_logits), *self._sources(names)
         )
-        bends = second[1](self._directions(t.products, t.inputs, names))
-        parts = self._back_through(t_d_logits, names), self._without_hidden(d_logits, *bends)
+        bends = second[1](self._source_tangents(t.products, t.inputs, names))
+        parts = self._score_gradients(t_d_logits, names), self._without_hidden(d_logits, *bends)
         t_d_products, t_d_floats, *_ = *map(torch.add, *parts), None
         return t_d_products, t_d_floats
 
@@ -317,7 +324,7 @@ def _to_sinks(by_row: Tensor | None) -> Tensor | None:
     return None if by_row is None else -by_row.sum((0, 2, 3))
 
 
-def _by_rows(by_head: Tensor | None, by_kv_head: Tensor | None) -> Tensor | None:
+def _grouped_product(by_head: Tensor | None, by_kv_head: Tensor | None) -> Tensor | None:
     if by_head is None or by_kv_head is None:
         return None
     return formula.grouped_product(by_head, by_kv_head)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def score_function(
         return found.outputs["result"].expand_as(products), found.faults
     if not products.numel():
         return products, []
-    position = at.query + (_by_batch(first) if isinstance(first, Tensor) else first)
+    position = at.query + _by_batch(first)
     result, *faults = replay.run(
         traced or trace_of(p), products, at.batch, at.head, position, at.key
     )
@@ -180,8 +180,7 @@ def survivors(p: Problem, at: Points) -> Tensor:
 
 def distances(p: Problem, rows: slice = ALL_ROWS) -> Tensor:
     """How far each key lies after each query's position, as (B or 1,1,rows,S)."""
-    offset = first_positions(p)
-    offset = _by_batch(offset) if isinstance(offset, Tensor) else offset
+    offset = _by_batch(first_positions(p))
     return _key_numbers(p) - (_query_numbers(p, rows)[None, None] + offset)
 
 
@@ -228,8 +227,8 @@ def _key_numbers(p: Problem) -> Tensor:
     return torch.arange(p.max_k, device=p.q.device)
 
 
-def _by_batch(values: Tensor) -> Tensor:
-    return values[:, None, None, None]
+def _by_batch(values: Any) -> Any:
+    return values[:, None, None, None] if isinstance(values, Tensor) else values
 
 
 def _rows_of(tensor: Tensor, rows: slice) -> Tensor:

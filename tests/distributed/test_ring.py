@@ -157,7 +157,7 @@ def test_transfers_overlap_the_arithmetic(world):
 def test_the_chunks_cover_any_length_evenly(length, ranks):
     chunks = sorted(chunk for rank in range(ranks) for chunk in zigzag.chunks(length, rank, ranks))
     assert [i for c in chunks for i in range(c.start, c.start + c.size)] == list(range(length))
-    shares = [zigzag.share(length, rank, ranks) for rank in range(ranks)]
+    shares = [zigzag.shard_length(length, rank, ranks) for rank in range(ranks)]
     assert max(shares) - min(shares) <= 1
 
 

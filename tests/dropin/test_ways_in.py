@@ -166,6 +166,6 @@ def test_ends_align_whatever_the_padded_sizes():
 def test_lengths_reach_a_captured_graph_as_fills():
     values = torch.tensor([[5, 5, 2], [2, -1, 5]])
     with torch.profiler.profile() as profile:
-        assert torch.equal(indices._filled(values, values.device), values)
+        assert torch.equal(indices._copy_by_fills(values, values.device), values)
     names = [event.name for event in profile.events()]
     assert (names.count("aten::fill_"), names.count("aten::copy_")) == (4, 0)

@@ -50,6 +50,7 @@ def find(kv_indices: Tensor, description: Any, tensors: list[Any]) -> Cells | No
 
 
 def remembered(make: Make, kv_indices: Tensor, description: Any, tensors: list[Any]) -> Cells:
+    """The cells that `find` gives, or else new ones, which are kept for the next call."""
     if not eager.extension.hold_their_values(tuple(tensors)):
         return make(None)
     if (found := find(kv_indices, description, tensors)) is None:
@@ -76,10 +77,8 @@ def without_waiting(
 ) -> Cells:
     """Makes cells without waiting for the device. Only the first call on lists that we created
     waits, to count the cells that need bits."""
-    most, key = (
-        cells.most_with_bits(block_size, shape, has_function),
-        (block_size, *shape, has_function),
-    )
+    most = cells.most_with_bits(block_size, shape, has_function)
+    key = (block_size, *shape, has_function)
     created = _created.get(lists.kv_indices.untyped_storage()) if most else None
     if created is None or created.state != _state_of(lists):
         return make(most)

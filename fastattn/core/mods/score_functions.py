@@ -42,7 +42,7 @@ def added_to(p: Problem, function: ScoreMod) -> Problem:
         for tensor in traced.tensors:
             checks.storage("a tensor that score_mod reads", tensor)
     if lowered.obstacle is not None:
-        _step_aside(p.backend, lowered.obstacle)
+        _warn_or_refuse(p.backend, lowered.obstacle)
     fields: dict[str, Any] = dict(zip(FIELDS, _tables(p, traced, lowered), strict=True))
     return p._replace(
         score_program=lowered.text,
@@ -78,7 +78,7 @@ def binder(p: Problem, function: ScoreMod, softcap: float | None) -> Any:
         constant = p.score_constants, None, None
         return lambda *_: constant
     if lowered.lines:
-        return partial(_bind_anew, traced._replace(tensors=[]), places, lowered)
+        return partial(_bind_with_lines, traced._replace(tensors=[]), places, lowered)
     tensor, table = traced.tensors[0], p.score_floats
     is_alone = len(places) == 1 and p.score_integers is None and lowered.is_trained[0]
     if is_alone and table is not None and tensor.is_contiguous() and _is_alike(tensor, table):
@@ -94,11 +94,13 @@ def _is_alike(a: Tensor, b: Tensor) -> bool:
 def _bind_tensors(
     constants: Any, places: list[int], is_trained: tuple[bool, ...], p: Problem, *given: Any
 ) -> tuple[Tensor | None, ...]:
-    tensors = _cut_off([given[1][place] for place in places], is_trained)
+    tensors = _detach_untrained([given[1][place] for place in places], is_trained)
     return constants, *tables.joined(tensors, p.score_dtype, p.q.device)[1:]
 
 
-def _bind_anew(traced: Trace, places: list[int], lowered: Lowered, p: Problem, *given: Any) -> Any:
+def _bind_with_lines(
+    traced: Trace, places: list[int], lowered: Lowered, p: Problem, *given: Any
+) -> Any:
     return _tables(p, traced._replace(tensors=[given[1][place] for place in places]), lowered)
 
 
@@ -116,7 +118,7 @@ def _as_a_bias(p: Problem, function: ScoreMod) -> Problem:
         ).is_pointwise
     if not is_pointwise:  # under vmap, the compiler would drop the function's own gradient
         return _added_eagerly(p, function)
-    _step_aside(p.backend, "a gradient of its own under torch.compile")
+    _warn_or_refuse(p.backend, "a gradient of its own under torch.compile")
     b, h, i, j = [torch.arange(n, device=p.q.device) for n in (p.batch, p.heads, p.max_q, p.max_k)]
     q, k = p.q.to(p.score_dtype), p.k.to(p.score_dtype)
     if p.cu_seqlens_q is not None and p.cu_seqlens_k is not None:
@@ -140,21 +142,21 @@ def _starts_at_zero(p: Problem) -> bool:
 
 
 def _tables(p: Problem, traced: Trace, lowered: Lowered) -> tuple[Tensor | None, ...]:
-    traced = traced._replace(tensors=_cut_off(traced.tensors, lowered.is_trained))
+    traced = traced._replace(tensors=_detach_untrained(traced.tensors, lowered.is_trained))
     tensors = list(traced.tensors)
     for line in lowered.lines:
-        tensors += _computed(p, traced, line)
+        tensors += _line_tensors(p, traced, line)
     return tuple(tables.of(tensors, traced.integers, traced.floats, p.score_dtype, p.q.device))
 
 
-def _cut_off(tensors: list[Tensor], is_trained: tuple[bool, ...]) -> list[Tensor]:
+def _detach_untrained(tensors: list[Tensor], is_trained: tuple[bool, ...]) -> list[Tensor]:
     """Detaches the tensors that the result does not depend on. Their gradient is then None, and no
     optimiser decays them."""
     pairs = zip(tensors, is_trained, strict=True)
     return [x.detach() if x.requires_grad and not flag else x for x, flag in pairs]
 
 
-def _computed(p: Problem, traced: Trace, line: Line) -> list[Tensor]:
+def _line_tensors(p: Problem, traced: Trace, line: Line) -> list[Tensor]:
     def numbers(*bounds: int) -> Tensor:
         return torch.arange(*bounds, device=p.q.device)
 
@@ -190,7 +192,7 @@ def _warn_once(obstacle: str) -> None:
         warnings.warn(message, stacklevel=level)
 
 
-def _step_aside(backend: str | None, obstacle: str) -> None:
+def _warn_or_refuse(backend: str | None, obstacle: str) -> None:
     if backend is None:
         _warn_once(obstacle)
     elif backend != "reference":

@@ -14,6 +14,8 @@ TensorType = tuple[int, torch.dtype]  # a tensor's rank and dtype
 
 
 class Step(NamedTuple):
+    """One call of a torch function."""
+
     name: str
     function: Callable[..., Any]
     arguments: tuple[Form, ...]

@@ -49,7 +49,7 @@ def joined(
     integers: list[Tensor] = []
     for tensor in tensors:
         tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        flat, strides = _stored(tensor.to(device))
+        flat, strides = _flattened(tensor.to(device))
         ends = [sum([part.shape[0] for part in parts]) for parts in (floats, integers)]
         is_float = tensor.is_floating_point()
         layout += [ends[0], ends[1] - ends[0]] if is_float else [ends[1], 0]
@@ -89,7 +89,7 @@ def with_bits(rounded: Tensor, bits: Tensor) -> Tensor:
     return bits.long().view(torch.float64) - zeros
 
 
-def _stored(tensor: Tensor) -> tuple[Tensor, list[int]]:
+def _flattened(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """The tensor flattened with no element twice, and the strides at which it is then read."""
     # A gradient has an element for every index, and an exported program takes any strides.
     is_trained = tensor.requires_grad and torch.is_grad_enabled()

@@ -119,6 +119,8 @@ def _record(
 
 
 class Recorder(TorchFunctionMode):
+    """A mode that notes each torch call on the traced arguments as a `Step`."""
+
     def __init__(self, name: str, arguments: list[Tensor]) -> None:
         super().__init__()
         self.name, self.values = name, list(arguments)
@@ -133,7 +135,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs, (name, is_random) = kwargs or {}, _facts_of(func)
+        kwargs, (name, is_random) = kwargs or {}, _name_and_randomness(func)
         if is_random and kwargs.get("training", True) and kwargs.get("p") != 0:
             raise RuntimeError(f"{self.name} calls {name}, but it may draw no random numbers")
         if name in _DESCRIBE:
@@ -233,7 +235,7 @@ class _Counter(TorchFunctionMode):
     ) -> Any:
         if torch.is_grad_enabled() == self.grad_mode:
             self.calls += 1
-        return _run_on_zeros("score_mod", _facts_of(func)[0], func, args, kwargs or {})
+        return _run_on_zeros("score_mod", _name_and_randomness(func)[0], func, args, kwargs or {})
 
 
 def _run_on_zeros(user: str, name: str, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -261,7 +263,7 @@ def _at_zero(user: str, index: Any) -> Any:
 
 
 @_torch.constant_when_compiled
-def _facts_of(function: Any) -> tuple[str, bool]:
+def _name_and_randomness(function: Any) -> tuple[str, bool]:
     """A function's or property's name, and whether it draws random numbers."""
     name = function.__name__
     if name == "__get__":

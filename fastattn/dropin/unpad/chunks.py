@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastattn.core import eager
 from fastattn.core.arguments import Packing
+from fastattn.core.problem import ceil_div
 
 _L2_BYTES = int(torch.cpu.get_capabilities().get("l2_cache_size") or 2**20)
 # A thread's share of the last-level cache is about this many times its L2 cache.
@@ -42,7 +43,7 @@ class PaddedBatch:
         self.tokens = sum(self.lengths)
         self.padding = real.numel() - self.tokens
         self.width = width
-        self.chunk_count = -(-self.tokens // _tokens_a_chunk(real, width * dtype.itemsize))
+        self.chunk_count = ceil_div(self.tokens, _tokens_a_chunk(real, width * dtype.itemsize))
 
     def gains_from_packing(self) -> bool:
         saved = 12 * self.width**2 * self.padding  # multiply-adds in each layer

@@ -189,10 +189,8 @@ def _describe(layer: Layer, _: Tensor) -> description.Layer:
 
     def block(path: str, kind: type, inner: str, outer: str, **options: Any) -> description.Block:
         parts.stock(path, kind)
-        weights, norm = (
-            ([weight(f"{path}.{inner}")], weight(f"{path}.{outer}")),
-            parts.norm(f"{path}_norm"),
-        )
+        weights = ([weight(f"{path}.{inner}")], weight(f"{path}.{outer}"))
+        norm = parts.norm(f"{path}_norm")
         return description.block(*weights, norm, layer.norm_first, **options)
 
     blocks = [block("self_attention", SelfAttention, "qkv", "out")]

@@ -130,10 +130,7 @@ class Run:
             self.trainer.restore(stored.optimizer)
 
     def proceed(
-        self,
-        save_seconds: float,
-        stop: threading.Event,
-        report: Callable[[Status], object],
+        self, save_seconds: float, stop: threading.Event, report: Callable[[Status], object]
     ) -> bool:
         trainer, position, first = self.trainer, self.trainer.position, self._group.rank == 0
         origin, last_saved = monotonic() - position.seconds, position.seconds
@@ -197,11 +194,10 @@ class Run:
         pairs, model = Pairs(text, self.model, allow_unknown), self.model.model
         self._validation_pairs = Pairs(validation, self.model)
         self.trainer = Trainer(model, pairs, chosen, self._group, position)
+        held_out = " that are held out" if self._validation is None else ""
         self._announce(
             f"training {sum(p.numel() for p in model.parameters()):,} parameters on "
-            f"{len(pairs):,} pairs, and validating on {len(self._validation_pairs):,}"
-            + " that are held out"
-            * (self._validation is None)
+            f"{len(pairs):,} pairs, and validating on {len(self._validation_pairs):,}{held_out}"
         )
 
 
