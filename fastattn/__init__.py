@@ -13,7 +13,7 @@ from fastattn.functional import attention, paged_attention, varlen_attention
 from fastattn.inspection import Explanation, attention_weights, explain
 from fastattn.sdpa import scaled_dot_product_attention
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CacheFullError",
