@@ -55,7 +55,7 @@ def microseconds(row: Row) -> float:
 
 
 def ratio(row: Row) -> float:
-    return row.ratio(BASELINE, "cpu") or 0.0
+    return row.cells[BASELINE].seconds / row.cells["cpu"].seconds
 
 
 def describe(row: Row) -> str:

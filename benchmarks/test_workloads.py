@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastattn.bench import contenders, measure, timing, workloads
+from fastattn.bench import contenders, measure, runner, timing, workloads
 from fastattn.bench.inputs import make_inputs
+from fastattn.bench.results import Cell
 from fastattn.cli.options import backends_for
 
 
@@ -26,7 +27,9 @@ def rows():
                         step == "training",
                         name,
                         id=f"{group}-{'fastattn' if name == 'cpu' else name}",
-                        marks=pytest.mark.benchmark(group=group, min_rounds=3, max_time=0.5),
+                        marks=pytest.mark.benchmark(
+                            group=group, min_rounds=timing.ENOUGH_ROUNDS, max_time=0.5
+                        ),
                     )
 
 
@@ -35,12 +38,14 @@ def test_workload(benchmark, workload, device, backward, name):
     inputs = make_inputs(workload, device, backward)
     try:
         function = contenders.prepare(name, inputs)
-    except (contenders.Absent, contenders.Unable) as reason:
+    except (runner.Absent, runner.Unable) as reason:
         if name == "cpu":
             raise
         pytest.skip(str(reason))
-    measure.Judge(inputs, contenders.prepare("torch", inputs)()).check(function())
-    benchmark.extra_info["flops"] = inputs.flops()
+    judge, cell = measure.Judge(inputs), Cell()
+    judge("torch", contenders.prepare("torch", inputs)())
+    runner.admit(name, function, judge, cell, device)
+    benchmark.extra_info |= {"flops": inputs.flops(), "peak bytes": cell.memory}
 
     @benchmark
     def run():

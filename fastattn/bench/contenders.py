@@ -5,6 +5,7 @@ import importlib
 import math
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,9 +15,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fastattn
 from fastattn import backends
-from fastattn.bench import machine
-from fastattn.bench.inputs import Inputs
+from fastattn.bench import machine, sides
+from fastattn.bench.inputs import Inputs, make_inputs
 from fastattn.bench.results import ROUNDED
+from fastattn.bench.runner import Absent, Unable, optional_imports
+from fastattn.bench.workloads import Workload
 from fastattn.core.arguments import build_problem
 
 Attend = Callable[[], Tensor]
@@ -30,18 +33,17 @@ TORCH_KERNELS = {
 # Each is a module of fastattn.bench.peers, imported only when it is asked for.
 OPTIONAL = ("flex", "onnx", "onnx-gqa", "openvino", "openvino-int8", "zentorch")
 PEERS = (*TORCH_KERNELS, *OPTIONAL, "naive")
-
-
-class Absent(Exception):
-    """The contender is not installed or built."""
-
-
-class Unable(Exception):
-    """The contender does not take this workload."""
+GPU_PEERS = (*TORCH_KERNELS, "flex", "naive")
+# The process that each of these runs in.
+_WITH_OWN_THREADS = {n: n.split("-")[0] for n in OPTIONAL if n.startswith(("onnx", "openvino"))}
 
 
 def prepare(name: str, inputs: Inputs) -> Callable[[], list[Tensor]]:
     """A function that gives the output, and the gradients where the inputs ask for them."""
+    if name in _WITH_OWN_THREADS:
+        _require_fp32_inference(inputs)
+        _module_of(name)  # so that an absent peer starts no process
+        return sides.remote(_WITH_OWN_THREADS[name], _in_own_process, name, inputs.workload)
     attend = _attend(name, inputs)
     if inputs.d_out is None:
         return lambda: [attend()]
@@ -63,11 +65,18 @@ def _attend(name: str, inputs: Inputs) -> Attend:
         return _torch_kernel(name, inputs)
     if name not in OPTIONAL:
         return {BASELINE: _torch, "naive": _naive}[name](inputs)
-    try:
-        peer = importlib.import_module(f"fastattn.bench.peers.{name.replace('-', '_')}")
-    except ModuleNotFoundError as error:
-        raise Absent(f"{error.name} is not installed") from error
-    return peer.prepare(inputs)
+    return _module_of(name).prepare(inputs)
+
+
+def _module_of(peer: str) -> ModuleType:
+    with optional_imports():
+        return importlib.import_module(f"fastattn.bench.peers.{peer.replace('-', '_')}")
+
+
+def _in_own_process(name: str, workload: Workload) -> Callable[[], list[Tensor]]:
+    """Draws the same inputs again, from their seed."""
+    attend = _attend(name, make_inputs(workload, torch.device("cpu"), backward=False))
+    return lambda: [attend()]
 
 
 def _ours(backend: str, x: Inputs) -> Attend:
@@ -151,7 +160,7 @@ def _naive(x: Inputs) -> Attend:
     return attend
 
 
-def require_fp32_inference(x: Inputs) -> None:
+def _require_fp32_inference(x: Inputs) -> None:
     if x.d_out is not None or x.workload.dropout:
         raise Unable("it runs inference only")
     if not x.q.is_cpu or x.q.dtype != torch.float32:

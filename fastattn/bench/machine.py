@@ -5,7 +5,7 @@ import ctypes
 import importlib.metadata
 import platform
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -35,7 +35,13 @@ def environment(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         found = {"gpu": torch.cuda.get_device_name(device), **found}
         found |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
-    for package in _PACKAGES:
+    return found | versions(_PACKAGES)
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    """Of those that are installed."""
+    found = {}
+    for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found

@@ -2,18 +2,14 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 import fastattn.hf
-from fastattn.bench import measure, timing
-from fastattn.bench.contenders import Absent, Unable
+from fastattn.bench import runner, sides, timing
 from fastattn.bench.model_steps import Subject
 from fastattn.bench.results import Cell, Row
+from fastattn.bench.runner import Unable
 from fastattn.dropin.reporting import Report
 from fastattn.hf import switching
 
@@ -41,36 +37,33 @@ def measure_step(
     title, device = titles.get(step, step), subject.model.device
     if step == "query":
         subject, step = subject.query(), "inference"
-    functions, timers, estimates = {}, {}, {}
     with contextlib.ExitStack() as stack:
         entrants = _warmed_up(subject, step, backend, cells, stack)
         if cells["eager"].is_fault:
             raise RuntimeError(
                 f"{name} does not run even on eager attention: {cells['eager'].note}"
             )
-        judge = Judge(subject.model.dtype)
+        functions: dict[str, timing.Function] = {}
         for contender, entrant in entrants.items():
-            with measure.recorded(cell := cells[contender], device):
+            with runner.recorded(cells[contender], device):
                 if step == "decoding":  # the stock models share a cache, which `sdpa` fills sooner
                     filler = entrants.get("sdpa", entrant) if contender in _STOCK else entrant
                     entrant.cache = filler.cache = filler.cache or filler.filled_cache()
                 entrant.model.train(step == "training")
-                results, cell.memory, seconds = measure.first_calls(entrant.step(step), device)
-                if step != "training":
-                    judge.check(contender, results)
-                functions[contender], estimates[contender] = entrant.step(step), seconds
-        are_long = min(estimates.values(), default=0) > measure.LONG_SECONDS
-        earlier = {contender: [seconds] for contender, seconds in estimates.items() if are_long}
+                functions[contender] = entrant.step(step)
         if with_onnx:
-            with measure.recorded(cells["onnx"], device):
-                results, timer = _on_onnx(subject, step, stack)
-                judge.check("onnx", results)
-                estimates["onnx"], timers["onnx"] = timer(1), timer
-        samples = timing.interleave(
-            functions, estimates, device, effort, earlier=earlier, timers=timers
-        )
-    for contender in samples:
-        cells[contender].samples = samples[contender]
+            stack.enter_context(sides.ending_processes())
+            with runner.recorded(cells["onnx"], device):
+                with runner.optional_imports():
+                    from fastattn.bench.peers import onnx_model
+                functions["onnx"], from_onnx = onnx_model.prepare(subject, step)
+        agree = _agreement(subject)
+
+        def check(contender: str, results: Any) -> None:
+            if step != "training":  # dropout is on, so the short run has checked the gradients
+                agree(contender, from_onnx(results) if contender == "onnx" else results)
+
+        runner.run(functions, check, cells, device, effort)
     return Row(name, subject.shape, str(subject.model.dtype).removeprefix("torch."), title, cells)
 
 
@@ -93,15 +86,15 @@ def _warmed_up(
     stack: contextlib.ExitStack,
 ) -> dict[str, Subject]:
     """The contenders in this process that pass a short run, in which dropout is off."""
-    entrants, judge = {}, Judge(subject.model.dtype)
+    entrants, agree = {}, _agreement(subject)
     for contender in [contender for contender in cells if contender != "onnx"]:
-        with measure.recorded(cells[contender], subject.model.device):
+        with runner.recorded(cells[contender], subject.model.device):
             entrant = _entrant(subject, contender, backend)
             stack.callback(fastattn.unpatch, entrant.model)
             short = entrant.shortened()
             short.cache = short.filled_cache() if step == "decoding" else None
             with fastattn.report() as report:
-                judge.check(contender, short.step(step)())
+                agree(contender, short.step(step)())
             if contender not in _STOCK:
                 cells[contender].note = _what_ran(report)
             entrants[contender] = entrant
@@ -139,26 +132,7 @@ def _what_ran(report: Report) -> str:
     return ", ".join(dict.fromkeys([*(kernels or ["the model's own attention"]), *features]))
 
 
-def _on_onnx(
-    subject: Subject, step: str, stack: contextlib.ExitStack
-) -> tuple[list[Tensor], Callable[[int], float]]:
-    try:
-        from fastattn.bench.peers import onnx_model
-    except ModuleNotFoundError as error:
-        raise Absent(f"{error.name} is not installed") from error
-    return stack.enter_context(onnx_model.running(subject, step))
-
-
-class Judge:
-    """Holds each contender to the first, which is `eager`. Rounding grows through the layers."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.expected: list[Tensor] = []
-        self.tolerance = max(4 * measure.rounding_tolerance(dtype), 1e-3)
-
-    def check(self, contender: str, results: list[Tensor]) -> None:
-        tolerance = self.tolerance + _ROUNDING.get(contender, 0)
-        self.expected = self.expected or results
-        for away in map(measure.distance, results, self.expected):
-            if not away <= tolerance:
-                raise measure.Disagreement(f"its result is {away:.2g} of its norm from eager's")
+def _agreement(subject: Subject) -> runner.Agreement:
+    """Holds each contender to `eager`, with room for rounding that grows through the layers."""
+    tolerance = max(4 * runner.rounding_tolerance(subject.model.dtype), 1e-3)
+    return runner.Agreement(tolerance, _ROUNDING)

@@ -1,4 +1,4 @@
-"""Pictures of a report. They need matplotlib."""
+"""The plot of time and memory against length. It needs matplotlib."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from fastattn.bench.results import Report, Row, is_ours
+from fastattn.bench.results import Report, Row
 from fastattn.bench.tables import caption, label
 from fastattn.files import save_figure
 
@@ -49,35 +49,4 @@ def against_length(report: Report, path: Path) -> None:
     panels[1, 0].set_ylabel("peak memory, MB")
     panels[0, 0].legend()
     figure.suptitle(caption(report, rows), parse_math=False)
-    save_figure(figure, path)
-
-
-def ratios(report: Report, path: Path) -> None:
-    """The fastest peer's time over ours, as a bar for each row and step."""
-    names = list(dict.fromkeys(row.name for row in report.rows))
-    steps = list(dict.fromkeys(row.step for row in report.rows))
-    figure = Figure(figsize=(7.5, 1.7 + 0.34 * len(names)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(steps)
-    for index, step in enumerate(steps):
-        found = {}
-        for row in report.rows:
-            ratio = row.ratio(row.fastest([n for n in row.cells if not is_ours(n)]), row.ours)
-            if row.step == step and ratio is not None:
-                found[names.index(row.name) - 0.4 + (index + 0.5) * height] = ratio
-        bars = axes.barh(list(found), [r - 1 for r in found.values()], height, left=1, label=step)
-        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in found.values()], padding=2, fontsize=7)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter(_PLAIN_NUMBERS)
-    axes.use_sticky_edges = False
-    axes.margins(x=0.1, y=0.01)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(names)), names, parse_math=False)
-    axes.invert_yaxis()
-    peers = dict.fromkeys(name for row in report.rows for name in row.timed if not is_ours(name))
-    axes.set_xlabel(
-        "the fastest peer's time over exact fastattn's (above 1, fastattn is ahead)\n"
-        f"peers: {', '.join(peers)}"
-    )
-    axes.set_title(caption(report, report.rows), parse_math=False, fontsize=10)
-    figure.legend(loc="outside upper center", ncols=len(steps), frameon=False)
     save_figure(figure, path)

@@ -1,11 +1,14 @@
 """What a run found, and its form on disk."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from fastattn import backends
+from fastattn.bench import timing
 from fastattn.bench.workloads import GROWING, Workload
 from fastattn.files import write_whole
 
@@ -22,7 +25,7 @@ class Cell:
     """One contender on one row."""
 
     status: str = "ok"  # or: absent, unable, failed, disagrees
-    note: str = ""  # why it was not timed, or which kernel of ours ran
+    note: str = ""  # why it was not timed, or its fastest setting, or which kernel of ours ran
     samples: list[float] = field(default_factory=list)  # seconds a call, round by round
     memory: int | None = None  # the most bytes that a call added, its results included
     error: float | None = None  # the output's relative distance from torch's, if it is rounded
@@ -34,6 +37,15 @@ class Cell:
     @property
     def is_fault(self) -> bool:
         return self.status in ("failed", "disagrees")
+
+
+class Ratio(NamedTuple):
+    value: float
+    uncertainty: float  # as a share of the value
+    is_steady: bool
+
+    def __str__(self) -> str:
+        return f"{'' if self.is_steady else '~'}{self.value:.2f}x"
 
 
 @dataclass
@@ -62,12 +74,22 @@ class Row:
         timed = [name for name in names if name in self.timed]
         return min(timed, key=lambda name: self.cells[name].seconds, default=None)
 
-    def ratio(self, peer: str | None, ours: str | None) -> float | None:
-        """The peer's time over ours: the median of the rounds that both took part in."""
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.timed if not is_ours(name)]
+
+    @property
+    def best_peer(self) -> str | None:
+        return self.fastest(self.peers)
+
+    def ratio(self, peer: str | None, ours: str | None) -> Ratio | None:
+        """The peer's median time over ours."""
         if peer is None or ours is None or not {peer, ours} <= set(self.timed):
             return None
-        pairs = zip(self.cells[peer].samples, self.cells[ours].samples, strict=False)
-        return median(theirs / mine for theirs, mine in pairs)
+        theirs, mine = self.cells[peer], self.cells[ours]
+        uncertainties = [timing.uncertainty(cell.samples) for cell in (theirs, mine)]
+        is_steady = max(uncertainties) <= timing.STEADY
+        return Ratio(theirs.seconds / mine.seconds, math.hypot(*uncertainties), is_steady)
 
 
 @dataclass
@@ -77,7 +99,7 @@ class Report:
     peak_flops: float | None = None
     bandwidth: float | None = None
     rows: list[Row] = field(default_factory=list)
-    arguments: str = ""  # of `fastattn bench`, for a published run
+    figures: dict[str, str] = field(default_factory=dict)  # those that are not times, by title
 
     @property
     def hardware(self) -> str:
@@ -108,8 +130,9 @@ class Report:
     @classmethod
     def load(cls, path: Path) -> "Report":
         fields = json.loads(path.read_text(encoding="utf-8"))
+        fields.pop("arguments", None)  # files of release 0.2.0 have it, and `attention_share`
         for row in fields["rows"]:
-            row.pop("attention_share", None)  # files of release 0.2.0 have it
+            row.pop("attention_share", None)
             row["cells"] = {name: Cell(**cell) for name, cell in row["cells"].items()}
             row["workload"] = row["workload"] and Workload(**row["workload"])
         return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})

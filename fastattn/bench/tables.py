@@ -5,9 +5,14 @@ from dataclasses import dataclass, field
 
 from fastattn.bench.contenders import BASELINE, TORCH_KERNELS
 from fastattn.bench.results import ROUNDED, Report, Row, is_ours
+from fastattn.bench.timing import ENOUGH_ROUNDS, STEADY
 
 _STATUS_WORDS = {"absent": "absent", "unable": "n/a", "failed": "FAILED", "disagrees": "WRONG"}
 DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_ROUGH = (
+    f"~ marks a ratio from under {ENOUGH_ROUNDS} rounds, or from a time that is uncertain by over"
+    f" {STEADY:.0%}. Raise --seconds or --rounds to steady it."
+)
 
 Column = tuple[str, Callable[[Row], str]]
 
@@ -32,6 +37,9 @@ def tables(report: Report) -> list[Table]:
         lines = [[text(row) for _, text in columns] for row in rows]
         title = f"{DTYPES[dtype]}, {step}"
         found.append(Table(title, [name for name, _ in columns], lines, _notes(rows)))
+    for table in found:
+        if any(text.startswith("~") for line in table.lines for text in line):
+            table.notes.append(_ROUGH)
     return found
 
 
@@ -56,21 +64,10 @@ def caption(report: Report, rows: list[Row]) -> str:
     return f"{dtypes} on {report.hardware}{threads}"
 
 
-def losses(report: Report) -> list[str]:
-    """The rows on which a peer is faster."""
-    found = []
-    for row in report.rows:
-        peer = row.fastest([name for name in row.cells if not is_ours(name)])
-        ratio = row.ratio(peer, row.ours)
-        if ratio is not None and round(ratio, 2) < 1:
-            found.append(f"{row.name} ({DTYPES[row.dtype]}, {row.step}): {ratio:.2f} of {peer}")
-    return found
-
-
 def _of_model(row: Row) -> Table:
     """A column for each contender. The model's name, of any length, stays out of the columns."""
     lines = [["ms", *(_time_of(name)(row) for name in row.cells)]]
-    for peer in [name for name in row.timed if not is_ours(name)]:
+    for peer in row.peers:
         lines.append([f"vs {peer}", *(_ratio_of([peer], name)(row) for name in row.cells)])
     lines.append(["peak MB", *(_memory_of([name])(row) for name in row.cells)])
     notes = [
@@ -116,7 +113,7 @@ def _time_of(name: str) -> Callable[[Row], str]:
         cell = row.cells.get(name)
         if cell is None:
             return "-"
-        return _figure(1000 * cell.seconds) if cell.samples else _STATUS_WORDS[cell.status]
+        return figure(1000 * cell.seconds) if cell.samples else _STATUS_WORDS[cell.status]
 
     return text
 
@@ -124,7 +121,7 @@ def _time_of(name: str) -> Callable[[Row], str]:
 def _ratio_of(peers: list[str], ours: str | None = None) -> Callable[[Row], str]:
     def text(row: Row) -> str:
         ratio = row.ratio(row.fastest(peers), ours or row.ours)
-        return "-" if ratio is None else f"{ratio:.2f}x"
+        return "-" if ratio is None else str(ratio)
 
     return text
 
@@ -135,7 +132,7 @@ def _gain_of(name: str) -> Callable[[Row], str]:
         if gain is None:
             return "-"
         error = row.cells[name].error
-        return f"{gain:.2f}x, {'-' if error is None else f'{error:.0e}'}"
+        return f"{gain}, {'-' if error is None else f'{error:.0e}'}"
 
     return text
 
@@ -144,7 +141,7 @@ def _rates(report: Report) -> list[Column]:
     scale, unit = _rate_unit(report)
 
     def rate(row: Row) -> str:
-        return _figure(row.flops / row.cells[row.ours].seconds / scale) if row.ours else "-"
+        return figure(row.flops / row.cells[row.ours].seconds / scale) if row.ours else "-"
 
     def share(row: Row) -> str:
         found = report.share_of_limit(row, row.ours) if row.ours else None
@@ -181,5 +178,5 @@ def _rate_unit(report: Report) -> tuple[float, str]:
     return (1e9, "GFLOP/s") if report.device == "cpu" else (1e12, "TFLOP/s")
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"

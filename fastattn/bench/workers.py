@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fastattn.bench import measure
+from fastattn.bench import measure, runner
 from fastattn.bench.measure import Job
 from fastattn.bench.results import Row
 
@@ -102,4 +102,4 @@ def _serve(connection: Any, threads: int) -> None:
     except (EOFError, KeyboardInterrupt):
         return
     except Exception as error:
-        connection.send(("lost", measure.brief(error)))
+        connection.send(("lost", runner.brief(error)))

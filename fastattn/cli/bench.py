@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from fastattn import backends
-from fastattn.bench import contenders, machine, measure, tables, workers, workloads
+from fastattn.bench import contenders, machine, measure, sides, tables, workers, workloads
 from fastattn.bench.measure import FORWARD, TRAINING, Job
 from fastattn.bench.results import ROUNDED, Report, Row, is_ours
 from fastattn.bench.timing import Effort
@@ -19,7 +20,6 @@ from fastattn.cli import bench_model, display, options
 from fastattn.core.problem import MAX_HEAD_DIM
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_GPU_PEERS = (*contenders.TORCH_KERNELS, "flex", "naive")
 _KERNEL_OPTIONS = (
     "rows",
     "list",
@@ -32,7 +32,8 @@ _KERNEL_OPTIONS = (
     "precision",
 )
 _SHAPE_OPTIONS = ("mask", "causal", "dropout")
-_GPU_EFFORT = Effort(rounds=5, seconds=0.06)
+_SHAPE = re.compile(r"(\d+),(\d+)(?:\((\d+)\))?,(\d+),(\d+),(\d+)(?:/(\d+))?")
+_GPU_EFFORT = Effort(seconds=0.06)
 # Each holds a copy of torch and a context on the card.
 _MOST_PROCESSES, _BYTES_A_PROCESS = 16, 4 * 10**9
 
@@ -57,7 +58,8 @@ def add_parser(subparsers: Any) -> None:
     add("--json", type=Path, metavar="FILE", help="write the results there, row by row")
     add("--plot", type=Path, metavar="FILE", help="draw time and memory against length")
     add = parser.add_argument_group("your own case, in place of the table").add_argument
-    add("--shape", type=_shape, metavar="B,H,L,S,D", help="batch, heads, queries, keys, head dim")
+    sizes = "batch, heads(key heads), queries, keys, head dim/value dim, as '4,32(8),1,8192,128'"
+    add("--shape", type=_shape, metavar="B,H,L,S,D", help=sizes)
     add("--mask", choices=workloads.MASKS, help="a bool mask of this kind")
     add("--causal", action="store_true", help="query i sees keys 0 to i")
     add("--dropout", type=_rate, metavar="P", help="the share of weights to drop")
@@ -76,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     plots = _plotting(args.plot) if args.plot else None
     options.check_outputs([args.json, args.plot], [args.text])
     backend = _first_available(args.backend or options.backends_for(device))
-    with machine.threads(args.threads), display.progress() as progress:
+    with machine.threads(args.threads), sides.ending_processes(), display.progress() as progress:
         report = Report(device.type, machine.environment(device))
         if args.model:
             dtypes = args.dtype or (["fp32"] if device.type == "cpu" else _default_dtypes(False))
@@ -106,13 +108,23 @@ def run(args: argparse.Namespace) -> int:
     return int(any(cell.is_fault for cell in ours))
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    sizes = tuple(options.positive(part.strip()) for part in text.split(","))
-    if len(sizes) != 5:
-        raise argparse.ArgumentTypeError(f"{text!r} is not five sizes, as 1,8,1024,1024,64")
-    if sizes[4] > MAX_HEAD_DIM:
-        raise argparse.ArgumentTypeError(f"the head dim is at most {MAX_HEAD_DIM}, not {sizes[4]}")
-    return sizes
+def _shape(text: str) -> workloads.Workload:
+    """Reads a shape as the tables print it."""
+    if not (match := _SHAPE.fullmatch("".join(text.split()))):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not five sizes, as 1,8,1024,1024,64 or 4,32(8),1,8192,192/128"
+        )
+    batch, heads, key_heads, queries, keys, head_dim, value_dim = (
+        options.positive(size) if size else 0 for size in match.groups()
+    )
+    if (widest := max(head_dim, value_dim)) > MAX_HEAD_DIM:
+        raise argparse.ArgumentTypeError(f"the head dim is at most {MAX_HEAD_DIM}, not {widest}")
+    if key_heads and heads % key_heads:
+        raise argparse.ArgumentTypeError(f"{heads} heads do not divide among {key_heads} key heads")
+    group, other_dim = heads // (key_heads or heads), value_dim if value_dim != head_dim else 0
+    return workloads.Workload(
+        "yours", batch, heads, queries, keys, head_dim, group, other_dim or None
+    )
 
 
 def _rate(text: str) -> float:
@@ -122,10 +134,10 @@ def _rate(text: str) -> float:
 
 
 def _own_workload(args: argparse.Namespace, device: torch.device) -> workloads.Workload:
-    own = workloads.Workload("yours", *args.shape)
-    own = replace(own, mask=args.mask, causal=args.causal, dropout=args.dropout or 0.0)
+    own = replace(args.shape, mask=args.mask, causal=args.causal, dropout=args.dropout or 0.0)
     # Inputs, results and gradients in fp32, for torch and for the contender beside it.
-    needed = 24 * own.batch * own.heads * (own.queries + own.keys) * own.head_dim
+    width = max(own.head_dim, own.value_dim or 0)
+    needed = 24 * own.batch * own.heads * (own.queries + own.keys) * width
     if own.mask and (own.mask != "padding" or own.causal):
         needed += 5 * own.batch * own.queries * own.keys
     if not args.list and needed > (free := machine.free_memory(device)):
@@ -189,9 +201,9 @@ def _default_dtypes(on_cpu: bool) -> list[str]:
 
 def _peers(args: argparse.Namespace, on_cpu: bool) -> Iterable[str]:
     if args.peers is None:
-        return () if args.sweep else ("naive",) if on_cpu else _GPU_PEERS
+        return () if args.sweep else ("naive",) if on_cpu else contenders.GPU_PEERS
     if "all" in args.peers:
-        return (*contenders.OPTIONAL, "naive") if on_cpu else _GPU_PEERS
+        return (*contenders.OPTIONAL, "naive") if on_cpu else contenders.GPU_PEERS
     return args.peers
 
 

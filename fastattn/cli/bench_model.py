@@ -15,7 +15,7 @@ from fastattn.text import read_lines
 
 OPTIONS = ("text", "length", "batch", "steps")
 _STEPS = ("query", "inference", "decoding", "training")
-_EFFORT = Effort(rounds=7, seconds=4.0)
+_EFFORT = Effort(seconds=4.0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from fastattn import backends, conformance
 from fastattn.bench import timing
-from fastattn.bench.measure import brief
+from fastattn.bench.runner import brief
 from fastattn.bench.tables import Table
 from fastattn.cli import display, options
 from fastattn.conformance import Case

@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fastattn
-from fastattn.bench import machine, peers, tables
+from fastattn.bench import machine, peers, tables, workloads
 from fastattn.bench.results import Report
 from fastattn.cli import main
 from fastattn.cli.check import choose_cases
@@ -91,6 +91,33 @@ def test_bench_times_your_own_case(run, tmp_path, shape, options):
     w = rows[0].workload
     flags = {"--causal": w.causal, "--mask": w.mask, "--dropout": w.dropout}
     assert all(bool(value) == (flag in options) for flag, value in flags.items())
+
+
+@pytest.mark.parametrize("shape", ["2,8(2),40,70,16", "1,4(1),9,9,24/8"])
+def test_bench_times_grouped_heads_and_narrow_values(run, tmp_path, shape):
+    assert shape in run(f"bench --shape '{shape}' --dtype fp32 --rounds 1 --json run.json")
+    rows = Report.load(tmp_path / "run.json").rows
+    assert [row.timed for row in rows] == [["torch", "cpu", "naive"]] * 2
+
+
+def test_bench_takes_every_shape_that_its_tables_print(run):
+    for shape in {w.shape for w in (*workloads.CPU, *workloads.GPU, *workloads.SWEEP)}:
+        assert run(f"bench --shape '{shape}' --dtype fp32 --list").split()[-1] == shape
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ("1,8,64,64", "not five sizes"),
+        ("1,8(3),1,64,64", "8 heads do not divide among 3"),
+        ("1,8(0),1,64,64", "'0'"),
+        ("1,8,1,64,64/2000", "at most 1024, not 2000"),
+    ],
+)
+def test_a_bad_shape_is_named(capsys, shape, message):
+    with pytest.raises(SystemExit):
+        main(["bench", "--shape", shape])
+    assert message in capsys.readouterr().err
 
 
 def test_bench_shows_a_precision_only_where_it_ran(run, tmp_path):
@@ -273,9 +300,11 @@ def test_a_models_results_from_an_earlier_release_are_shown(tmp_path):
     row = {"name": "m", "shape": "1 x 9", "dtype": "float32", "step": "decoding", "workload": None}
     row["cells"] = {name: {"samples": [time]} for name, time in seconds.items()}
     row["attention_share"] = {"sdpa": 0.5}
-    (tmp_path / "j").write_text(json.dumps({"device": "cpu", "environment": {}, "rows": [row]}))
+    (tmp_path / "j").write_text(
+        json.dumps({"device": "cpu", "environment": {}, "rows": [row], "arguments": ""})
+    )
     (table,) = tables.tables(Report.load(tmp_path / "j"))
-    assert table.lines[1:-1] == [["vs sdpa", "1.00x", "1.50x", "3.00x"]]
+    assert table.lines[1:-1] == [["vs sdpa", "~1.00x", "~1.50x", "~3.00x"]]
 
 
 @pytest.mark.parametrize(

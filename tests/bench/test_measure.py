@@ -3,11 +3,9 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fastattn
-from fastattn.bench import contenders, machine, measure, tables, timing, workloads
+from fastattn.bench import contenders, machine, measure, sides, tables, timing, workloads
 from fastattn.bench.inputs import make_inputs
 from fastattn.bench.results import Cell, Report, Row
 from fastattn.bench.workloads import Workload
@@ -18,6 +16,12 @@ SMALL = Workload("small", 2, 2, 48, 48, 16)
 
 def run(workload, names):
     return measure.measure(measure.Job(workload, names, CPU, timing.Effort(rounds=2)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _peers_processes():
+    with sides.ending_processes():
+        yield
 
 
 @pytest.mark.parametrize("table", ["CPU", "GPU", "SWEEP"])
@@ -94,6 +98,7 @@ def test_the_optional_peers_agree(peer, changes):
     if cell.status == "absent":
         pytest.skip(cell.note)
     assert peer in row.timed, cell
+    assert peer.split("-")[0] in sides._processes
     assert peer != "openvino-int8" or cell.error > 1e-3  # so its cache really has 8 bits
 
 
@@ -107,24 +112,6 @@ def test_flops_count_the_visible_scores(mask):
     x = make_inputs(replace(SMALL, mask=mask, causal=mask is None, value_dim=8), CPU, False)
     visible = fastattn.attention_weights(x.q, x.k, **x.options).count_nonzero().item()
     assert x.flops() == pytest.approx(2 * visible * (16 + 8))
-
-
-def test_turns_alternate_and_a_slow_contender_sits_out(monkeypatch):
-    order = []
-    monkeypatch.setattr(timing, "seconds_a_call", lambda function, device, calls: function())
-    functions = {"a": lambda: 0.125, "slow": lambda: 2.0, "b": lambda: 0.25}
-    estimates = dict.fromkeys(functions, 1.0)
-    samples = timing.interleave(functions, estimates, CPU, timing.Effort(3, 1.0), order.append)
-    assert order == ["a", "slow", "b", "b", "a", "a", "b"]
-    assert samples == {"a": [0.125] * 3, "slow": [2.0], "b": [0.25] * 3}
-
-
-@given(st.lists(st.floats(0.1, 10), min_size=1, max_size=7), st.floats(0.1, 10))
-def test_a_drift_in_the_machines_pace_leaves_the_ratio_alone(paces, ratio):
-    cells = {"torch": Cell(samples=[ratio * p for p in paces[:3]]), "cpu": Cell(samples=paces)}
-    report = Report("cpu", {}, rows=[Row("row", "", "float32", "forward", cells)])
-    assert report.rows[0].ratio("torch", "cpu") == pytest.approx(ratio)
-    assert bool(tables.losses(report)) == (ratio < 0.995)
 
 
 def test_the_share_of_the_limit_that_binds():

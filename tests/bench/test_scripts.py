@@ -1,5 +1,6 @@
-"""The scripts in benchmarks/."""
+"""The scripts in benchmarks/, and the published pages."""
 
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -7,79 +8,103 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import gpu_check, growth, publish, random_shapes
-from fastattn.bench import machine
+import fastattn
+from benchmarks import __main__ as suites
+from benchmarks import gpu_check, publish, random_shapes
+from benchmarks.contest import EFFORT, OURS, Contest
+from fastattn.bench import machine, runner
 from fastattn.bench.results import Cell, Report, Row
 from fastattn.bench.workloads import GPU
+
+DOCS = gpu_check.ROOT / "docs"
 
 
 def pages(folder):
     return {page.relative_to(folder).as_posix(): page.read_text() for page in folder.rglob("*.md")}
 
 
-def test_each_machine_gets_a_page_that_other_runs_leave_alone(tmp_path, cpu, monkeypatch):
-    seconds = {"torch": 3.0, "cudnn": 1.0, "triton": 4.0, "cuda": 2.0}
-    cells = {name: Cell(samples=[time]) for name, time in seconds.items()}
-    cells["flex"] = Cell("failed", "a | <b>")
-    row = Row("dense", "1", "bfloat16", "forward", cells, "cuda", 1e12, 0, GPU[0])
-    Report("cuda", {"gpu": "Some Card"}, 1e12, 1e12, [row]).save(tmp_path / "made-up.json")
+def report_of(processor, **seconds):
+    with mock.patch.object(machine, "_processor", return_value=processor):
+        environment = machine.environment(torch.device("cpu"))
+    cells = {name: Cell(samples=[time] * 7) for name, time in seconds.items()}
+    return Report("cpu", environment, rows=[Row("a query", "", "float32", "query", cells)])
+
+
+def test_each_machine_gets_a_page_that_other_runs_leave_alone(tmp_path, monkeypatch):
     page = tmp_path / "page.md"
-    assert publish.main(["--gpu-json", str(tmp_path / "made-up.json"), "--page", str(page)]) == 0
-    assert "cpu-fp32" in page.read_text().partition("Not measured: ")[2]
 
-    quick = "--extra=dense short --max-length 16 --rounds 1"
-    monkeypatch.setitem(publish.RUNS, "cpu-fp32", "fastattn bench")
-    with mock.patch.object(machine, "_processor", return_value="A Chip"):
-        assert publish.main(["cpu-fp32", quick, "--page", str(page)]) == 0
-    assert "[Some Card](page/some-card/index.md)" in page.read_text()
-    assert "| short | 2,8,16,16,64 |" in page.read_text()
-    card = pages(tmp_path)["page/some-card/index.md"]
-    assert "| 0.25x | 0.50x | cuda | 0.50x |" in card
-    assert "- dense (bf16, forward): 0.50 of cudnn" in card
-    assert r"flex: a \| &lt;b&gt;" in card
-    (chip,) = tmp_path.glob("page/a-chip-*")
-    first = (chip / "index.md").read_text()
-    assert "fastattn bench dense short --max-length 16 --rounds 1" in first
-    assert (chip / "cpu-fp32.png").exists()
+    def run(report):
+        monkeypatch.setattr(publish, "measure", lambda *_: report)
+        return publish.main(["embedding", "--data", str(tmp_path), "--page", str(page)])
+
+    for name in ("val.en", "test_2016.en", "test_2016.de"):
+        (tmp_path / name).touch()
+    assert run(report_of("A Chip", **{"stock": 6.0, "ONNX Runtime": 1.5, OURS: 2.0})) == 0
+    assert "| a query | 3.00x | 0.75x ONNX Runtime |" in page.read_text()
     assert (tmp_path / "page/gains.png").exists()
+    (chip,) = tmp_path.glob("page/a-chip-*/index.md")
+    first = chip.read_text()
+    assert "| a query | stock | 6000 | 2000 | 3.00x | 0% | 7 |" in first
+    assert "## Where fastattn loses\n\n- a query: 0.75x of ONNX Runtime\n" in first
 
-    assert publish.main(["cpu-fp32", quick, "--page", str(page)]) == 0
+    assert run(report_of("B Chip", **{"stock": 8.0, "ONNX Runtime": 4.0, OURS: 2.0})) == 0
+    assert re.search(r"\[A Chip.* 3.00x \| 0.75x .*\n.*\[B Chip.* 4.00x \| 2.00x", page.read_text())
+    assert chip.read_text() == first
     written = pages(tmp_path)
-    assert sum("| short | 2,8,16,16,64 |" in text for text in written.values()) == 3
-    assert (chip / "index.md").read_text() == first
-
-    monkeypatch.setattr(cpu, "forward", lambda *_: 1 / 0)
-    assert publish.main(["cpu-fp32", quick, "--page", str(page)]) == 1
+    assert run(None) == 1
     assert pages(tmp_path) == written
 
+    monkeypatch.setattr(fastattn, "__version__", "9")
+    assert publish.main(["--render", "--page", str(page)]) == 0
+    assert "Chip" not in page.read_text()
 
-def test_a_scripts_rows_reach_the_summary_and_the_full_tables(tmp_path):
+
+def test_a_cards_results_get_a_page(tmp_path):
+    seconds = {"torch": 3.0, "cudnn": 1.0, "triton": 4.0, "cuda": 2.0}
+    cells = {name: Cell(samples=[time] * 7) for name, time in seconds.items()}
+    cells["flex"] = Cell("failed", "a | <b>")
+    row = Row("dense", "1", "bfloat16", "forward", cells, "cuda", 1e12, 0, GPU[0])
+    environment = {"gpu": "Some Card", "fastattn": fastattn.__version__}
+    Report("cuda", environment, 1e12, 1e12, [row]).save(tmp_path / "made-up.json")
     page = tmp_path / "page.md"
-    assert publish.main(["calls", "--extra=weights --rounds 1", "--page", str(page)]) == 0
-    (file,) = tmp_path.glob("page/*/calls.json")
-    ratios = [row.ratio("peer", "fastattn") for row in Report.load(file).rows]
-    summary = page.read_text()
-    assert f"| `attention_weights` | 3 | {min(ratios):.2f}x | {max(ratios):.2f}x |" in summary
-    full = file.with_name("index.md").read_text()
-    assert "python -m benchmarks.calls weights --rounds 1" in full
-    assert f"| {ratios[0]:.2f}x | 1, 4, 16, 16, 32 |" in full
+    assert publish.main(["--gpu-json", str(tmp_path / "made-up.json"), "--page", str(page)]) == 0
+    assert "[Some Card](page/some-card/index.md)" in page.read_text()
+    card = pages(tmp_path)["page/some-card/index.md"]
+    assert "| 0.25x | 0.50x | cuda | 0.50x |" in card
+    assert "- dense (1), forward: 0.50x of cudnn" in card
+    assert r"flex: a \| &lt;b&gt;" in card
 
 
-def test_the_summary_gives_each_job_and_the_worst_small_call(tmp_path):
-    def keep(job, **seconds):
-        report = Report("cpu", machine.environment(torch.device("cpu")))
-        for name, time in seconds.items():
-            cells = {"baseline": Cell(samples=[6.0]), "fastattn": Cell(samples=[time])}
-            report.rows.append(Row(name, "", "float32", job, cells))
-        report.save(tmp_path / f"page/chip/job-{job}.json")
+def test_a_suite_that_reads_text_is_refused_without_it(capsys):
+    for main in (publish.main, suites.main):
+        with pytest.raises(SystemExit):
+            main(["calls", "decoding"])
+        assert "decoding needs --data" in capsys.readouterr().err
 
-    (tmp_path / "page/chip").mkdir(parents=True)
-    keep("rerank", pairs=2.0)
-    keep("small", won=5.0, lost=8.0)
-    assert publish.main(["--render", "--page", str(tmp_path / "page.md")]) == 0
-    text = (tmp_path / "page.md").read_text()
-    assert "| pairs | 3.00x |\n| the worst of 2 very small calls | 0.75x |" in text
-    assert "## Where fastattn loses\n\n- lost: 0.75\n" in text
+
+def test_a_part_of_a_suite_is_measured_and_a_wrong_result_fails_it(tmp_path, monkeypatch, capsys):
+    command = ["calls.weights", "--rounds", "1", "--json", str(tmp_path / "run.json")]
+    assert suites.main(command) == 0
+    rows = Report.load(tmp_path / "run.json").rows
+    assert [row.timed for row in rows] == [["the naive formula", OURS]] * 3
+    weights = fastattn.attention_weights
+    monkeypatch.setattr(fastattn, "attention_weights", lambda *x, **y: 1.001 * weights(*x, **y))
+    assert suites.main(command) == 1
+    assert "disagrees: its result is 0.001 of its norm from" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("runs", "kept"), [([0.0, 0.5], 0), ([0.5, 0.0], 1), ([0.3, 0.5], 0)])
+def test_a_row_that_is_not_steady_is_measured_again(monkeypatch, runs, kept):
+    samples = [[1 + spread * turn for turn in range(7)] for spread in runs]
+    waiting = iter(samples)
+
+    def run(contenders, check, cells, device, effort):
+        cells["peer"].samples, cells[OURS].samples = [1.0] * 7, next(waiting)
+
+    monkeypatch.setattr(runner, "run", run)
+    (row,) = suites.measured(Contest("row", {"peer": None, OURS: None}), "part", EFFORT)
+    assert row.cells[OURS].samples == samples[kept]
+    assert len(list(waiting)) == (runs[0] == 0)
 
 
 def test_random_shapes_all_agree_with_torch_and_are_counted(monkeypatch, capsys):
@@ -88,13 +113,6 @@ def test_random_shapes_all_agree_with_torch_and_are_counted(monkeypatch, capsys)
     random_shapes.main()
     lines = capsys.readouterr().out.splitlines()
     assert sum(int(line.split()[3]) for line in lines if line.startswith("forward")) == 16
-
-
-def test_growth_has_a_row_for_each_length_and_window(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["growth", "--lengths", "64", "1100"])
-    growth.main()
-    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert rows == [["64", "64"], ["1100", "1024"], ["1100", "1100"]]
 
 
 @pytest.mark.full

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from fastattn.bench.contenders import Attend, Unable
+from fastattn.bench.contenders import Attend
 from fastattn.bench.inputs import RELATIVE_RADIUS, Inputs
+from fastattn.bench.runner import Unable
 from fastattn.core.problem import ceil_div
 
 _BLOCK = 128

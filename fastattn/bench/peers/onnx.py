@@ -7,15 +7,15 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from fastattn.bench.contenders import Attend, Unable, dense_bias, require_fp32_inference
+from fastattn.bench.contenders import Attend, dense_bias
 from fastattn.bench.inputs import Inputs
+from fastattn.bench.runner import Unable
 
 _SLOTS = ("query", "key", "value", "bias", "key_padding_mask", "attention_bias")
 
 
 def prepare(x: Inputs) -> Attend:
     w = x.workload
-    require_fp32_inference(x)
     if w.causal and w.queries != w.keys:
         raise Unable("its causal mask aligns the last query with the last key")
     q, k, v = x.q, x.k, x.v
@@ -70,13 +70,11 @@ def new_session(
         opset_imports=[make.make_opsetid("", 17), make.make_opsetid("com.microsoft", 1)],
         ir_version=8,
     )
-    return open_session(model.SerializeToString(), torch.get_num_threads())
+    return open_session(model.SerializeToString())
 
 
-def open_session(model: str | bytes, threads: int) -> Any:
+def open_session(model: str | bytes) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3
-    # Or its threads would go on spinning into the next contender's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

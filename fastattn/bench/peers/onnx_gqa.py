@@ -4,14 +4,14 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from fastattn.bench.contenders import Attend, Unable, require_fp32_inference
+from fastattn.bench.contenders import Attend
 from fastattn.bench.inputs import Inputs
 from fastattn.bench.peers.onnx import new_session
+from fastattn.bench.runner import Unable
 
 
 def prepare(x: Inputs) -> Attend:
     w = x.workload
-    require_fp32_inference(x)
     is_causal = w.queries == w.keys if w.causal else w.queries == 1
     if not is_causal or w.mask or w.bias or w.value_dim or w.head_dim % 8:
         raise Unable("it takes only causal calls and decoding steps, with no other option")

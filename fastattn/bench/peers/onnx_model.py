@@ -2,12 +2,9 @@
 
 import contextlib
 import logging
-import multiprocessing
 import tempfile
-import time
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,9 +15,10 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from fastattn.bench import measure, timing
-from fastattn.bench.contenders import Unable
 from fastattn.bench.peers.onnx import open_session
+from fastattn.bench.runner import Unable, brief, distance
+from fastattn.bench.sides import Remote, remote
+from fastattn.bench.timing import Function
 
 if TYPE_CHECKING:  # the other process has no use for transformers
     from fastattn.bench.model_steps import Subject
@@ -28,31 +26,25 @@ if TYPE_CHECKING:  # the other process has no use for transformers
 # The optimiser's names for our kinds of model. "bert" also serves any other encoder.
 _MODEL_TYPES = {"decoder": "gpt2", "encoder-decoder": "t5", "vision encoder": "vit"}
 _SIZES = ("num_attention_heads", "hidden_size")
-_SPIN_SECONDS = 0.05  # torch's idle threads spin for a while before they sleep
-_steps: list[Callable[[], Any]] = []  # in the other process, the one that it has loaded
 
 
-@contextlib.contextmanager
-def running(subject: "Subject", step: str) -> Iterator[tuple[list[Tensor], Callable[[int], float]]]:
-    """Gives the step's results, and a function that takes the mean time of so many calls."""
+def prepare(subject: "Subject", step: str) -> tuple[Remote, Callable[[Tensor], list[Tensor]]]:
+    """Gives the step, and a function that brings its result to the form of the model's own."""
     if step == "training":
         raise Unable("it runs inference only")
     if subject.model.dtype != torch.float32 or subject.model.device.type != "cpu":
         raise Unable("it is timed only in fp32 on a CPU")
-    spawn = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as process:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = str(Path(folder, "model.onnx"))
         try:
             feed = _export(subject, step, path)
         except Exception as error:
-            raise Unable(f"torch cannot export it: {measure.brief(error)[:120]}") from error
+            raise Unable(f"torch cannot export it: {brief(error)[:120]}") from error
         tokens = subject.decoded_tokens if step == "decoding" else 0
         sizes = (getattr(subject.model.config, name, 0) for name in _SIZES)
         layout = (_MODEL_TYPES.get(subject.kind, "bert"), *sizes)
-        loading = process.submit(_load, path, layout, torch.get_num_threads(), feed, tokens)
-        result = torch.from_numpy(loading.result())
-        result = result if subject.kind == "decoder" else subject.real_rows(result)
-        yield [result], lambda calls: process.submit(_time, calls).result()
+        function = remote("onnx", _load, path, layout, feed, tokens)
+    return function, lambda x: [x if subject.kind == "decoder" else subject.real_rows(x)]
 
 
 class _Step(torch.nn.Module):
@@ -101,29 +93,27 @@ def _export(subject: "Subject", step: str, path: str) -> dict[str, Any]:
     return {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}
 
 
-def _load(
-    path: str, layout: tuple[Any, ...], threads: int, feed: dict[str, Any], tokens: int
-) -> Any:
-    """Keeps the optimised graph if it gives what the exported one does. Gives its result."""
+def _load(path: str, layout: tuple[Any, ...], feed: dict[str, Any], tokens: int) -> Function:
+    """The step on the optimised graph, if that gives what the exported one does."""
     from onnxruntime.transformers.optimizer import optimize_model
 
     logging.disable()  # the optimiser tells of each pattern that it does not find
     onnxruntime.set_default_logger_severity(4)
-    _steps[:] = [_step(path, threads, feed, tokens)]
-    result, optimized = _steps[0](), f"{path}.optimized"
+    exported = _step(path, feed, tokens)
     with contextlib.suppress(Exception):
-        onnx.save(optimize_model(path, *layout).model, optimized, save_as_external_data=True)
-        step = _step(optimized, threads, feed, tokens)
-        if measure.distance(torch.from_numpy(found := step()), torch.from_numpy(result)) <= 1e-4:
-            _steps[0], result = step, found
-    return result
+        model = optimize_model(path, *layout).model
+        onnx.save(model, f"{path}.optimized", save_as_external_data=True)
+        optimized = _step(f"{path}.optimized", feed, tokens)
+        if distance(optimized(), exported()) <= 1e-4:
+            return optimized
+    return exported
 
 
-def _step(path: str, threads: int, feed: dict[str, Any], tokens: int) -> Callable[[], Any]:
-    session = open_session(path, threads)
+def _step(path: str, feed: dict[str, Any], tokens: int) -> Function:
+    session = open_session(path)
     feed = {each.name: feed[each.name] for each in session.get_inputs()}
 
-    def decode() -> Any:
+    def decode() -> Tensor:
         given, logits = dict(feed), []
         for _ in range(tokens):
             result, *past = session.run(None, given)
@@ -131,13 +121,6 @@ def _step(path: str, threads: int, feed: dict[str, Any], tokens: int) -> Callabl
             given |= {f"past_{index}": array for index, array in enumerate(past)}
             mask = given["attention_mask"]
             given["attention_mask"] = numpy.concatenate([mask, mask[:, -1:]], 1)
-        return numpy.concatenate(logits, 1)
+        return torch.from_numpy(numpy.concatenate(logits, 1))
 
-    return decode if tokens else lambda: session.run(None, feed)[0]
-
-
-def _time(calls: int) -> float:
-    time.sleep(_SPIN_SECONDS)
-    if calls > 1:
-        _steps[0]()  # wakes its threads
-    return timing.seconds_a_call(_steps[0], torch.device("cpu"), calls)
+    return decode if tokens else lambda: torch.from_numpy(session.run(None, feed)[0])

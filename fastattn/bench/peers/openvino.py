@@ -7,8 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from fastattn.bench.contenders import Attend, Unable, dense_bias, require_fp32_inference
+from fastattn.bench.contenders import Attend, dense_bias
 from fastattn.bench.inputs import Inputs
+from fastattn.bench.runner import Unable
 
 # OpenVINO's model converter reports each import over the network. The runtime does without it.
 sys.modules.setdefault("openvino.tools.ovc", cast(Any, None))
@@ -19,7 +20,6 @@ from openvino import opset13 as ops  # noqa: E402
 
 def prepare(x: Inputs) -> Attend:
     w = x.workload
-    require_fp32_inference(x)
     if w.causal and (w.mask or w.queries != w.keys):
         raise Unable("it takes a causal mask only by itself, on a square")
     q, k, v = x.q, x.k, x.v
@@ -45,7 +45,6 @@ def new_request(graph: Any, **settings: str) -> Any:
     common = {
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": str(torch.get_num_threads()),
-        "ENABLE_CPU_PINNING": "NO",  # it would pin the thread that the others run on
     }
     return openvino.Core().compile_model(graph, "CPU", common | settings).create_infer_request()
 

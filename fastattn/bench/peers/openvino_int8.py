@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastattn.bench.contenders import Attend, Unable, require_fp32_inference
+from fastattn.bench.contenders import Attend
 from fastattn.bench.inputs import Inputs
 from fastattn.bench.peers.openvino import infer, new_request, openvino, ops
+from fastattn.bench.runner import Unable
 
 # Every call appends a key, which a mask then hides. On a long cache that adds little to its time.
 _LEAST_KEYS = 4096
@@ -16,7 +17,6 @@ _LEAST_KEYS = 4096
 
 def prepare(x: Inputs) -> Attend:
     w = x.workload
-    require_fp32_inference(x)
     if w.queries > 1 or w.keys < _LEAST_KEYS or w.causal or w.mask or w.bias or w.value_dim:
         raise Unable(f"it is run only on decoding steps over {_LEAST_KEYS} keys or more")
     request = new_request(_graph(w.heads, w.group, w.head_dim), KV_CACHE_PRECISION="u8")

@@ -6,8 +6,9 @@ import torch
 import zentorch  # noqa: F401  (importing it registers its operations)
 from torch import Tensor
 
-from fastattn.bench.contenders import Attend, Unable, dense_bias
+from fastattn.bench.contenders import Attend, dense_bias
 from fastattn.bench.inputs import Inputs
+from fastattn.bench.runner import Unable
 
 
 def prepare(x: Inputs) -> Attend:

@@ -1,1 +1,0 @@
-"""Patched models beside the engines that users would otherwise export them to."""
