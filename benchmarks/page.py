@@ -53,8 +53,9 @@ def _summary_page(machines: dict[str, Runs], folder: Path) -> Iterator[str]:
         "`~` marks one that stayed uncertain by over 5%. [`fastattn bench`](commands.md#bench)\n"
         "measures your own machine and model.\n"
     )
-    if shown := max(processors, key=lambda name: len(machines[name]), default=None):
-        runs, full = machines[shown], f"{folder.name}/{shown}/index.md"
+    shown = max(processors, key=lambda name: len(machines[name]), default="")
+    if runs := machines.get(shown, {}):
+        full = f"{folder.name}/{shown}/index.md"
         yield (
             f"These figures are of fastattn {fastattn.__version__} on {_as_text(_setting(runs))}.\n"
             f"The [full tables]({full}) have every time and setting, and\n"
@@ -64,9 +65,9 @@ def _summary_page(machines: dict[str, Runs], folder: Path) -> Iterator[str]:
         if models or kernels:
             chart.draw(models, kernels, _setting(runs), folder / "gains.png")
             yield f"![What whole models and kernels gain]({folder.name}/gains.png)\n"
-        for section in (_whole_models, _kernels, _calls, _precision):
-            yield from section(runs)
-        yield from _memory(runs, folder)
+    for section in (_whole_models, _kernels, _calls, _precision):
+        yield from section(runs)
+    yield from _memory(runs, folder)
     yield from _machines(machines, folder)
     yield "## Method\n"
     yield (
