@@ -1,15 +1,14 @@
 // Writes new tokens into a cache: their bytes, whatever the dtype, or fp32 rounded to int8.
 #pragma once
 
-#include <cfloat>
 #include <cstring>
 #include <utility>
 #include <vector>
 
 #include "common/from_python.h"
 #include "cpu/api.h"
+#include "cpu/quantize.h"
 #include "cpu/runtime/runtime.h"
-#include "cpu/vectors/elements.h"
 
 namespace fastattn::cpu {
 
@@ -39,22 +38,6 @@ struct TokenRows {
     return data + block * stride[0] + head * stride[1] + token * stride[2];
   }
 };
-
-// As `quantize` of fastattn/cache/quantization.py, for one dense row. It gives the scale.
-inline float quantize(const float* row, int64_t width, int8_t* codes) {
-  // Magnitudes are in the order of their bits, with NaN at the top.
-  int32_t top = 0;
-  for (int64_t d = 0; d < width; ++d) {
-    top = greater(top, bit_cast<int32_t>(row[d]) & INT32_MAX);
-  }
-  float scale = bit_cast<float>(top);
-  scale = scale / 127 < FLT_MIN ? FLT_MIN : scale / 127;
-  for (int64_t d = 0; d < width; ++d) {
-    const float shifted = row[d] / scale + 0x1.8p23f;  // its low bits are the nearest integer
-    codes[d] = int8_t(bit_cast<int32_t>(shifted));
-  }
-  return scale;
-}
 
 // One append to a cache. `append` of fastattn/cache/writing.py documents the members.
 struct Append {

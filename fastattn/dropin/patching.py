@@ -112,6 +112,10 @@ def _set_fusing(module: Module, fuse: bool) -> None:
         from fastattn.hf.fused import fused  # it imports transformers
 
         (subclasses.add if fuse else subclasses.remove)(module, fused)
+    elif families.loops_over_layers(module):
+        from fastattn.hf.speculation import speculating
+
+        (subclasses.add if fuse else subclasses.remove)(module, speculating)
 
 
 def _has_own_attention_fused(module: Module) -> bool:

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from fastattn.core.problem import MAX_HEAD_DIM
 from fastattn.hf._transformers import hub_kernels, implementation
 from fastattn.hf.names import backend_of
-from fastattn.host import families, stock
+from fastattn.host import families, marks, stock
 from fastattn.host.families import Family
 from fastattn.layers.description import Activation, Block, Layer, Norm, Projection, Weight
 from fastattn.layers.parts import NotFused, Parts, is_from_a_host
@@ -36,8 +36,16 @@ class Heads(NamedTuple):
     softcap: float | None
     backend: str | None
     layer_index: Any  # in the cache, if it has one
+    kind: str  # equal for modules whose attention is the same problem, given the same call
     norms: tuple[Norm, Norm] | None = None
     memory: Projection | None = None  # makes cross-attention's keys and values
+
+
+class Link:
+    """What `speculation` has seen of the layer that the host calls after this one."""
+
+    successor: tuple[Any, Any] | None = None  # weak references to that layer and to its link
+    has_missed = False
 
 
 class Description(NamedTuple):
@@ -45,6 +53,7 @@ class Description(NamedTuple):
     own: Heads
     cross: Heads | None
     rotation: Any  # the source's function for rotary positions, if the layer applies them
+    link: Link | None  # None for a layer that must not be run ahead of its call
 
 
 def describe(layer: nn.Module, family: Family) -> Description:
@@ -70,7 +79,9 @@ def describe(layer: nn.Module, family: Family) -> Description:
     rotation = vars(sys.modules[family.source]).get(ROTATION) if rotates else None
     if rotates and not is_from_a_host(rotation):
         raise NotFused(f"its {ROTATION} has been replaced")
-    return Description(tuple(blocks), own, cross, rotation)
+    # A hook or a wrapper on the layer could change what the layers after it compute.
+    is_watched = stock.why_not_stock(layer, type(layer), hooks_from=stock.SHAPE_BLIND_HOOKS)
+    return Description(tuple(blocks), own, cross, rotation, None if is_watched or cross else Link())
 
 
 class _FamilyParts(Parts):
@@ -142,7 +153,10 @@ class _FamilyParts(Parts):
         )
         counts = total - 2 * kv_heads, kv_heads, kv_heads
         backend = backend_of.get(name or "")
-        return Heads(module, counts, dim, scaling, softcap, backend, state.get("layer_idx"))
+        settings = counts, dim, scaling, softcap, backend
+        # Interned, so that comparing two layers' kinds reads neither.
+        kind = sys.intern(repr((*settings, marks.precision_of(module), state.get("is_causal"))))
+        return Heads(module, *settings, state.get("layer_idx"), kind)
 
     def linear(self, path: str, kind: type = nn.Linear) -> Weight:
         if type(self.at(path)) is Conv1D:

@@ -12,10 +12,11 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from fastattn.hf.storage import Buffers, can_follow, can_write
+from fastattn.layers.heads import Destination
 
 _SPARE_TOKENS = 64  # new buffers have room for these, and for an eighth of their tokens
 
-Reserved = tuple[Tensor, Tensor, int, Tensor, Tensor]
+Reserved = tuple[Tensor, Tensor, Any, Tensor, Tensor]
 
 
 def _observed(name: str) -> Any:
@@ -65,11 +66,12 @@ class GrowingLayer(DynamicLayer):
         """
         if (claimed := self.claim(key_states, value_states)) is None:
             return None
-        buffers, row, first = claimed
-        return buffers.keys, buffers.values, row, *buffers.views(first)
+        place, first = claimed
+        assert self._buffers is not None
+        return place.keys, place.values, place.rows, *self._buffers.views(first)
 
-    def claim(self, k: Tensor, v: Tensor) -> tuple[Buffers, int, int] | None:
-        """As `reserve` without its views: the buffers, that row, and the first row to attend to."""
+    def claim(self, k: Tensor, v: Tensor) -> tuple[Destination, int] | None:
+        """Makes room for tokens like these. Gives their place, and the first row that they see."""
         if not can_write():
             return None
         shape, buffers = k.shape, self._buffers
@@ -85,7 +87,15 @@ class GrowingLayer(DynamicLayer):
             buffers.last_kind = kind
         row = buffers.end
         buffers.end = row + shape[2]
-        return buffers, row, self._slide(buffers, row) if self.is_sliding else buffers.start
+        first = self._slide(buffers, row) if self.is_sliding else buffers.start
+        return Destination(buffers.keys, buffers.values, row), first
+
+    def give_back(self, row: int, first: int) -> None:
+        """Undoes the last `claim`, which gave these rows."""
+        buffers: Any = self._buffers
+        if self.is_sliding:
+            self.cumulative_length -= buffers.end - row
+        buffers.start, buffers.end = min(buffers.start, first), row
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any

@@ -13,6 +13,7 @@ from fastattn.cache import offsets, quantization, quantize, writing
 from fastattn.core import eager
 from fastattn.hf.lazy_mask import writes_in_place
 from fastattn.host import route
+from fastattn.layers.heads import Destination
 
 _NAMES = ("keys", "values")
 
@@ -151,6 +152,24 @@ class QuantizedLayer(DynamicLayer):
         join = _floats if torch.compiler.is_compiling() else QuantizedStates
         keys = join(codes[0], scales[0], self.offsets, k.dtype)
         return keys, join(codes[1], scales[1], None, v.dtype)
+
+    def claim(self, k: Tensor, v: Tensor) -> tuple[Destination, int] | None:
+        """As `GrowingLayer.claim`, for a caller that rounds. None for the prompt."""
+        if self.shown or self.codes.get_seq_length() == 0:
+            return None
+        _, k_codes, v_codes, scale, _ = self._stand_ins_for(k, v)
+        codes, scales = self.codes.claim(k_codes, v_codes), self.scales.claim(scale, scale)
+        if codes and scales and (codes[0].rows, codes[1]) == (scales[0].rows, scales[1]):
+            place, first = codes
+            return Destination._make((*place[:4], scales[0][:2], self.offsets)), first
+        for part, claimed in zip(self.parts, (codes, scales), strict=True):
+            if claimed:
+                part.give_back(claimed[0].rows, claimed[1])
+        return None
+
+    def give_back(self, row: int, first: int) -> None:
+        for part in self.parts:
+            part.give_back(row, first)
 
     def _start(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The prompt's exact keys are at hand, so it attends to those."""

@@ -7,9 +7,10 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
 from fastattn._torch import children_of
+from fastattn.host.subclasses import original_of
 
 
 class Block(NamedTuple):
@@ -239,6 +240,14 @@ _BY_LAYER = {(family.source, family.layer): family for family in FAMILIES}
 
 def family_of_layer(kind: type) -> Family | None:
     return _BY_LAYER.get((kind.__module__, kind.__name__))
+
+
+def loops_over_layers(module: Module) -> bool:
+    """Whether this is a family's own module that holds a list of its layers."""
+    source = original_of(type(module)).__module__
+    lists = (child for child in children_of(module).values() if type(child) is ModuleList)
+    kinds = (original_of(type(layer)) for layers in lists for layer in layers)
+    return any(kind.__module__ == source and family_of_layer(kind) for kind in kinds)
 
 
 @functools.lru_cache(1024)

@@ -91,6 +91,12 @@ def remembered(layer: Module, x: Tensor, describe: Callable[[Any, Tensor], T]) -
     return _for_input(_unchanged(layer), layer, x, describe).description
 
 
+def known_description(layer: Module, dtype: torch.dtype) -> Any:
+    """What `description_of` last gave, if that still holds for a CPU input of this dtype."""
+    kept = _unchanged(layer)
+    return kept.description if kept and kept.input_kind == (dtype, True) else None
+
+
 def _unchanged(layer: Module) -> _Kept[Any] | None:
     kept = layer.__dict__.get(_KEPT)
     if kept and not (

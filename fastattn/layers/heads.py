@@ -25,6 +25,9 @@ class Destination(NamedTuple):
     values: Tensor
     rows: int | Tensor  # that of a sequence's first new token, or with `blocks`, that of each token
     blocks: Tensor | None = None  # that of each token, if sequence b does not own block b
+    # With these (blocks, Hk, capacity, 1) buffers of fp32, `keys` and `values` take int8 codes.
+    scales: tuple[Tensor, Tensor] | None = None
+    key_offsets: Tensor | None = None  # (B, Hk, 1, D) in fp32, taken out of keys before that
 
 
 def split_heads(stacked: Tensor, heads: Sequence[int], head_dim: int) -> list[Tensor]:

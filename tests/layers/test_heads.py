@@ -91,6 +91,7 @@ def test_each_token_can_have_its_own_place():
 
 
 CACHE, TABLE, TWO = torch.zeros(B, 2, 5, 8), torch.ones(1, L, 8), torch.tensor([0, 0, 0, 1, 1, 1])
+CODES, SCALES = CACHE.to(torch.int8), CACHE[..., :1]
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,11 @@ CACHE, TABLE, TWO = torch.zeros(B, 2, 5, 8), torch.ones(1, L, 8), torch.tensor([
         {"destination": Destination(CACHE, CACHE[..., :4], 0)},
         {"destination": Destination(CACHE, CACHE, TWO, TWO + 1)},
         {"destination": Destination(CACHE, CACHE, TWO.int(), TWO)},
+        {"destination": Destination(CODES, CODES, 0)},
+        {"destination": Destination(CACHE, CACHE, 0, scales=(SCALES, SCALES))},
+        {"destination": Destination(CODES, CODES, 0, scales=(SCALES, SCALES[:, :, 1:]))},
+        {"destination": Destination(CODES, CODES, 0, scales=(SCALES, SCALES.half()))},
+        {"destination": Destination(CODES, CODES, 0, None, (SCALES, SCALES), CACHE[:1, :, :1])},
         {"rotary": Rotary(TABLE, TABLE, 6)},
         {"rotary": Rotary(TABLE, TABLE, 16)},
         {"rotary": Rotary(TABLE, TABLE[:, :2], 8)},

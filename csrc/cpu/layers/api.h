@@ -40,6 +40,8 @@ struct LinearCall {
 struct HeadsCall {
   struct Move {
     View from, to;  // the same view, for a change in place. The rows of `to` are dense
+    // If `to` is int8: fp32 for the scale of each of its rows, and (B, H, 1, D) to subtract first.
+    View scales, offsets;
     Norm norm;
     bool norms_all_heads = false, rotates = false, is_appended = false;
   };

@@ -1,6 +1,7 @@
 // Reads the calls of the layer kernels from Python, and is their only validator.
 #pragma once
 
+#include <array>
 #include <string>
 
 #include "common/from_python.h"
@@ -216,8 +217,9 @@ class LinearArguments {
   py::object copies_[2];
 };
 
-inline View read_heads(const char* name, py::handle object, const View* like = nullptr) {
-  const Operand heads(name, object);
+inline View read_heads(const char* name, py::handle object, const View* like = nullptr,
+                       bool may_be_int8 = false) {
+  const Operand heads(name, object, may_be_int8);
   if (heads.tensor.rank != 4 || (heads.size(-1) > 1 && heads.tensor.strides[3] != 1)) {
     heads.refuse_shape("(batch, heads, tokens, head dim) with a last stride of 1");
   }
@@ -260,8 +262,20 @@ inline const int64_t* read_places(py::handle object, int64_t count) {
   return static_cast<const int64_t*>(data_of(tensor));
 }
 
+// An int8 cache's scales or offsets.
+inline View read_floats(const char* name, py::handle object, std::array<int64_t, 4> sizes) {
+  const Operand floats(name, object);
+  const View view = read_view(object);
+  if (view.dtype != DType::kFloat32) floats.refuse_dtype("float32");
+  if (floats.tensor.rank != 4 || !std::equal(sizes.begin(), sizes.end(), view.size)) {
+    floats.refuse_shape("fit for the cache");
+  }
+  return view;
+}
+
 inline void read_destination(py::handle object, HeadsCall& call) {
-  PyObject* const* members = members_of<4>(object);
+  PyObject* const* members = members_of<6>(object);
+  const bool is_int8 = members[4] != Py_None;
   const int64_t batch = call.moves[0].from.size[0], tokens = call.moves[0].from.size[2];
   if (members[3] == Py_None) {
     call.first_row = read_integer(members[2]);
@@ -272,8 +286,16 @@ inline void read_destination(py::handle object, HeadsCall& call) {
   for (int i = 0; i < 2; ++i) {
     HeadsCall::Move& move = call.moves[i + 1];
     move.is_appended = true;
-    move.to = read_heads("a cache", members[i]);
+    move.to = read_heads("a cache", members[i], nullptr, is_int8);
     const int64_t* size = move.to.size;
+    if (is_int8) {
+      if (move.to.dtype != DType::kInt8) Operand("a cache", members[i]).refuse_dtype("int8");
+      PyObject* const scales = members_of<2>(members[4])[i];
+      move.scales = read_floats("the scales", scales, {size[0], size[1], size[2], 1});
+    }
+    if (is_int8 && i == 0 && members[5] != Py_None) {
+      move.offsets = read_floats("the offsets", members[5], {batch, size[1], 1, size[3]});
+    }
     bool fits = size[1] == move.from.size[1] && size[3] == move.from.size[3];
     if (!call.blocks) {
       fits &= batch <= size[0] && 0 <= call.first_row && call.first_row <= size[2] - tokens;
@@ -282,7 +304,7 @@ inline void read_destination(py::handle object, HeadsCall& call) {
       fits &= 0 <= call.blocks[t] && call.blocks[t] < size[0];
       fits &= 0 <= call.rows[t] && call.rows[t] < size[2];
     }
-    if (!fits) Operand("a cache", members[i]).refuse_shape("fit for the new tokens' places");
+    if (!fits) Operand("a cache", members[i], true).refuse_shape("fit for the new tokens' places");
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/layers/rows.h"
+#include "cpu/quantize.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
 
@@ -63,6 +64,18 @@ inline Matrix heads_at(const View& view, int64_t block, int64_t row) {
           view.stride[3] * size};
 }
 
+// Rounds the heads of a token of sequence b into an int8 cache.
+inline void store_codes(const HeadsCall::Move& move, int b, int64_t block, int64_t row,
+                        Lines<Real> heads) {
+  const int width = columns_of(move.to);
+  for (int h = 0; h < move.to.size[1]; ++h) {
+    Real* values = heads.from(h).data;
+    for (int i = 0; move.offsets && i < width; ++i) values[i] -= *move.offsets.at<Real>(b, h, 0, i);
+    *move.scales.at<Real>(block, h, row) =
+        quantize(values, width, move.to.at<int8_t>(block, h, row));
+  }
+}
+
 inline void move_heads(const HeadsCall& call) {
   const int length = int(call.moves[0].from.size[2]);
   const int tokens = int(call.moves[0].from.size[0]) * length;
@@ -89,11 +102,13 @@ inline void move_heads(const HeadsCall& call) {
           if (h == 0 || !move.norms_all_heads) norm.apply(values.data() + int64_t(h) * pitch);
           if (move.rotates) rotation.apply(values.data() + int64_t(h) * pitch);
         }
-        const int64_t row = token + (move.is_appended ? call.first_row : 0);
-        const Matrix to = move.is_appended && call.blocks
-                              ? heads_at(move.to, call.blocks[index], call.rows[index])
-                              : heads_at(move.to, b, row);
-        store_matrix(to, values.data(), pitch);
+        int64_t block = b, row = token + (move.is_appended ? call.first_row : 0);
+        if (move.is_appended && call.blocks) block = call.blocks[index], row = call.rows[index];
+        if (move.scales) {
+          store_codes(move, b, block, row, {values.data(), pitch});
+        } else {
+          store_matrix(heads_at(move.to, block, row), values.data(), pitch);
+        }
       }
     }
   });

@@ -105,8 +105,10 @@ class WholeLayer {
     if (block.moves_heads) block.heads = read_heads_call({q, k, v}, members + 2);
     if (members[1] != Py_None) {
       PyObject* const* stored = members_of<3>(members[1]);
-      k = read_stored(stored[0], read_integer(stored[2]), p.k);
-      v = read_stored(stored[1], read_integer(stored[2]), p.v);
+      const int64_t first = read_integer(stored[2]);
+      const HeadsCall::Move* moves = block.heads.moves;
+      k = read_stored(stored[0], first, p.k, moves[1].scales, p.k_scales);
+      v = read_stored(stored[1], first, p.v, moves[2].scales, p.v_scales);
     } else if (members[4] != Py_None || p.k.size[2] != p.q.size[2]) {
       refuse("ArgumentValueError", "attention was planned for keys other than the projected ones");
     }
@@ -117,15 +119,24 @@ class WholeLayer {
     return mixed;
   }
 
-  static View read_stored(py::handle object, int64_t first, const View& like) {
-    View view = read_heads("a cache", object);
-    if (view.dtype != like.dtype || view.size[0] < like.size[0] || view.size[1] != like.size[1] ||
-        first < 0 || first > view.size[2] - like.size[2] || view.size[3] != like.size[3]) {
-      Operand("a cache", object).refuse_shape("fit for the keys that attention was planned for");
+  // The rows of a cache that attention reads. If it has `scales`, theirs go to `scales_read`.
+  static View read_stored(py::handle object, int64_t first, const View& like, const View& scales,
+                          View& scales_read) {
+    const View view = read_heads("a cache", object, nullptr, true);
+    if (view.dtype != (scales ? DType::kInt8 : like.dtype) || view.size[0] < like.size[0] ||
+        view.size[1] != like.size[1] || first < 0 || first > view.size[2] - like.size[2] ||
+        view.size[3] != like.size[3] ||
+        (scales && !std::equal(view.size, view.size + 3, scales.size))) {
+      Operand("a cache", object, true)
+          .refuse_shape("fit for the keys that attention was planned for");
     }
-    view.size[0] = like.size[0];
-    if (view.size[0] == 1) view.stride[0] = 0;
-    return narrowed(view, 2, first, like.size[2]);
+    const auto rows_read = [&](View all) {
+      all.size[0] = like.size[0];
+      if (all.size[0] == 1) all.stride[0] = 0;
+      return narrowed(all, 2, first, like.size[2]);
+    };
+    if (scales) scales_read = rows_read(scales);
+    return rows_read(view);
   }
 
   // In parts whose hidden features stay in the cache.
