@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include <chrono>
+#include <deque>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -175,14 +176,27 @@ py::object move_heads(const py::handle* arguments) {
   return py::none();
 }
 
-// (instruction set, threads, the three of `WholeLayer`)
-py::object run_layer(const py::handle* arguments) {
+// (instruction set, threads, x, a step of `WholeLayer` for each layer). It gives each one's output.
+py::object run_layers(const py::handle* arguments) {
   const InstructionSet& set = instruction_set(arguments[0].cast<std::string_view>());
-  WholeLayer layer(arguments + 2,
-                   [&](AttentionCall& call) { return &kernels_for(arguments[0], call); });
   const int threads = int(read_integer(arguments[1]));
-  without_gil([&] { layer.run(*set.layers, threads, set.has_dot_products && uses_dot_products); });
-  return layer.out;
+  const py::tuple steps = owned(PySequence_Tuple(arguments[3].ptr()));
+  const auto attention_kernels = [&](AttentionCall& call) {
+    return &kernels_for(arguments[0], call);
+  };
+  Workspace workspace;
+  std::deque<WholeLayer> layers;
+  py::list outputs;
+  py::handle x = arguments[2];
+  for (const py::handle step : steps) {
+    x = layers.emplace_back(x, step, workspace, attention_kernels).out;
+    outputs.append(x);
+  }
+  const bool has_dot_products = set.has_dot_products && uses_dot_products;
+  without_gil([&] {
+    for (WholeLayer& layer : layers) layer.run(*set.layers, threads, has_dot_products);
+  });
+  return outputs;
 }
 
 // Measures the multiply-add rate in GFLOP/s, over some milliseconds.
@@ -213,7 +227,7 @@ PYBIND11_MODULE(_cpu, module) {
   define_fast<describe, 7>(module, "describe");
   define_fast<linear, 5>(module, "linear");
   define_fast<move_heads, 6>(module, "move_heads");
-  define_fast<run_layer, 5>(module, "run_layer");
+  define_fast<run_layers, 4>(module, "run_layers");
   module.def("fma_rate", fma_rate);
   module.def("jobs_run", jobs_run);
   module.def("set_integer_rules", [](bool dot_products, bool at_any_size) {

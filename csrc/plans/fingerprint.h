@@ -3,50 +3,214 @@
 // caller.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
+#include <memory>
 #include <vector>
 
 #include "plans/tensors.h"
 
 namespace fastattn::plans {
 
-// Shows a visitor each object that a module holds, and each number of its parameters' layout. A
-// visitor gives false to stop the walk.
-template <class Visitor>
-class Walk {
- public:
-  // The tuple of names is (forward, config, the parameters' table, the children's, the attribute to
-  // leave out, then the other tables to look into).
-  Walk(py::handle names, Visitor& visitor) : names_(names.ptr()), visit_(visitor) {}
+inline int64_t word_of(const void* address) { return reinterpret_cast<intptr_t>(address); }
 
-  bool module(PyObject* object, int depth = 0) {
-    PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    if (object == Py_None) return true;
-    // Its `__dict__` may lie before it.
-    visit_.reads(reinterpret_cast<const char*>(object) - 32, 96);
-    if (!visit_(type)) return false;
-    if (depth > kDeepest || !visit_(or_none(PyObject_GetAttr(type, name(0))).ptr())) return false;
-    // Python gives a class a new version when anything is set on it or on a base.
-    if (!visit_(int64_t(Py_TYPE(object)->tp_version_tag))) return false;
-    const py::object state = owned(PyObject_GenericGetDict(object, nullptr));
-    const auto entry = [&](int index) { return PyDict_GetItem(state.ptr(), name(index)); };
-    const auto any = [](PyObject*) { return true; };
-    if (!each_value(state.ptr(), any, entry(4))) return false;
-    for (int i = 5; i < PyTuple_GET_SIZE(names_); ++i) {
-      if (!each_value(entry(i), any)) return false;
+// Calls f with each number of a tensor's layout, which `.data =` and `.to()` change.
+template <class F>
+void for_each_word_of_layout(const dlpack::Tensor& tensor, F f) {
+  f(word_of(tensor.data) + int64_t(tensor.byte_offset));
+  f(tensor.rank << 24 | tensor.device_type << 16 | tensor.type_code << 8 | tensor.bits);
+  for (int axis = 0; axis < tensor.rank; ++axis) f(tensor.shape[axis]), f(tensor.strides[axis]);
+}
+
+// Calls f with the address and the size of a matrix's first entries, and of its last.
+template <class F>
+void for_each_end(const dlpack::Tensor& tensor, F f) {
+  const char* data = static_cast<const char*>(tensor.data) + tensor.byte_offset;
+  const int64_t size = tensor.bits / 8, span = span_of(tensor), count = std::min<int64_t>(span, 16);
+  f(data, count * size), f(data + (span - count) * size, count * size);
+}
+
+// Calls f with numbers that change with any edit that torch counts. It counts none through `.data`
+// or to an inference tensor, so the matrix's first and last entries are among them.
+template <class F>
+void for_each_word_of_edits(py::handle matrix, const dlpack::Tensor& tensor, bool has_version,
+                            F f) {
+  if (has_version) f(read_integer(owned(PyObject_GetAttr(matrix.ptr(), torch.version))));
+  for_each_end(tensor, [&](const char* first, int64_t bytes) {
+    for (int64_t byte = 0; byte < bytes; byte += 8) {
+      int64_t word = 0;
+      std::memcpy(&word, first + byte, std::min<int64_t>(bytes - byte, 8));
+      f(word);
     }
-    if (PyObject* config = entry(1); config && config != config_ && config != Py_None) {
-      const py::object settings = or_none(PyObject_GenericGetDict(config_ = config, nullptr));
-      if (!each_value(settings.ptr(), any)) return false;
-    }
-    return each_value(entry(2), [&](PyObject* parameter) { return layout(parameter); }) &&
-           each_value(entry(3), [&](PyObject* child) { return module(child, depth + 1); });
+  });
+}
+
+inline bool has_version(py::handle tensor) {
+  return !read_flag(call_method(tensor, torch.is_inference));
+}
+
+// Takes an ordinary matrix, and gives a hash of its layout and its edits.
+inline py::object stamp(const py::handle* arguments) {
+  uint64_t hash = 0;
+  const auto mix = [&](uint64_t word) { hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15; };
+  const dlpack::Tensor tensor = read_tensor(arguments[0]);
+  for_each_word_of_layout(tensor, mix);
+  for_each_word_of_edits(arguments[0], tensor, has_version(arguments[0]), mix);
+  return py::int_(hash);
+}
+
+// The tree is walked once, for flat lists of what to read. A check reads those again, so it looks
+// up no name, and can prefetch: the weights have flushed the caches since the last one.
+class Fingerprint {
+ public:
+  // Keeps alive all but the root whose address is in the lists, so that none is used again. The
+  // `__dict__`s are not in it, and are read only once their owners have given them again.
+  py::list objects;
+
+  // `names` are (forward, config, the parameters' table, the children's, an attribute that the root
+  // will get and that is left out, then the other tables to look into). With `watches_edits`, the
+  // parameters must be ordinary ones on the CPU, and edits to the matrices count too.
+  Fingerprint(py::handle root, py::handle names, bool watches_edits)
+      : names_(names.ptr()), watches_edits_(watches_edits) {
+    objects.append(names);
+    is_finite_ = add_module(root.ptr(), 0);
+    if (is_finite_) read(root.ptr(), [&](int64_t word) { words_.push_back(word); }, is_finite_);
+  }
+
+  bool is_finite() const { return is_finite_; }
+
+  bool matches(PyObject* root) const {
+#ifdef __GNUC__
+    for (const char* line : lines_) __builtin_prefetch(line);
+#endif
+    const int64_t *next = words_.data(), *const end = next + words_.size();
+    bool is_same = true;
+    const auto compare = [&](int64_t word) { is_same = is_same && next != end && *next++ == word; };
+    return read(root, compare, is_same) && is_same && next == end;
   }
 
  private:
   static constexpr int kDeepest = 16;  // a module may be its own descendant
 
-  // A scripted module's class has no `forward`, and a config need not have a `__dict__`.
+  struct Owner {
+    PyObject *object, *state;  // the root's object is null
+    PyTypeObject* type;
+  };
+  struct Parameter {
+    PyObject* object;
+    bool is_watched, has_version;
+  };
+
+  // Calls f with each word. False if an owner has another class or `__dict__`. Once f has cleared
+  // `goes_on`, no matrix's memory is read.
+  template <class F>
+  bool read(PyObject* root, F f, const bool& goes_on) const {
+    for (const Owner& owner : owners_) {
+      PyObject* const object = owner.object ? owner.object : root;
+      if (Py_TYPE(object) != owner.type || state_of(object) != owner.state) return false;
+    }
+    for (PyTypeObject* type : types_) {
+      // Python gives a class a new version when anything is set on it or on a base. It may have run
+      // out of them, and a scripted module's class has no `forward`.
+      f(word_of(or_none(PyObject_GetAttr(reinterpret_cast<PyObject*>(type), name(0))).ptr()));
+      f(type->tp_version_tag);
+    }
+    PyObject* const left_out = PyDict_GetItem(owners_[0].state, name(4));
+    for (PyObject* table : tables_) {
+      for_each_entry(table, [&](PyObject* key, PyObject* value) {
+        if (value != left_out) f(word_of(key)), f(word_of(value));
+      });
+      f(0);
+    }
+    for (const Parameter& parameter : parameters_) {
+      dlpack::Tensor tensor;
+      const bool is_strided = read_strided(parameter.object, tensor);
+      f(is_strided);
+      if (!is_strided) continue;
+      for_each_word_of_layout(tensor, f);
+      if (parameter.is_watched && goes_on) {
+        for_each_word_of_edits(parameter.object, tensor, parameter.has_version, f);
+      }
+    }
+    return true;
+  }
+
+  bool add_module(PyObject* module, int depth) {
+    if (module == Py_None) return true;
+    if (depth > kDeepest) return false;
+    PyObject* const state = add_owner(module, depth == 0);
+    if (!state) return false;
+    if (std::find(types_.begin(), types_.end(), Py_TYPE(module)) == types_.end()) {
+      types_.push_back(Py_TYPE(module));
+      objects.append(or_none(PyObject_GetAttr(py::type::handle_of(module).ptr(), name(0))));
+    }
+    const auto entry = [&](int index) { return PyDict_GetItem(state, name(index)); };
+    if (entry(1) && entry(1) != config_) add_owner(config_ = entry(1), false);
+    for (int i = 2; i < PyTuple_GET_SIZE(names_); ++i) {
+      if (i != 4) add_table(entry(i));
+    }
+    bool is_finite = true;
+    for_each_entry(entry(2), [&](PyObject*, PyObject* parameter) { add_parameter(parameter); });
+    for_each_entry(entry(3), [&](PyObject*, PyObject* child) {
+      is_finite = is_finite && add_module(child, depth + 1);
+    });
+    return is_finite;
+  }
+
+  // Gives the object's `__dict__`, if it has one.
+  PyObject* add_owner(PyObject* object, bool is_root) {
+    PyObject* const state = state_of(object);
+    owners_.push_back({is_root ? nullptr : object, state, Py_TYPE(object)});
+    objects.append(py::type::handle_of(object));
+    add_lines(reinterpret_cast<const char*>(object) - 32, 48);  // its `__dict__` may lie before it
+    add_table(state);
+    return state;
+  }
+
+  void add_table(PyObject* table) {
+    if (!table || !PyDict_Check(table)) return;
+    tables_.push_back(table);
+    for_each_entry(
+        table, [&](PyObject* key, PyObject* value) { objects.append(key), objects.append(value); });
+    const auto* dict = reinterpret_cast<const PyDictObject*>(table);
+    const int64_t size = PyDict_GET_SIZE(table);
+    add_lines(dict, sizeof *dict);
+    if (size) add_lines(dict->ma_keys, 96 + 24 * size), add_lines(dict->ma_values, 8 * size);
+  }
+
+  void add_parameter(PyObject* object) {
+    dlpack::Tensor tensor;
+    if (object == Py_None) return;
+    const bool is_strided = read_strided(object, tensor);
+    const bool is_watched = is_strided && watches_edits_ && tensor.rank == 2;
+    parameters_.push_back({object, is_watched, is_watched && has_version(object)});
+    add_lines(object, 32);
+    if (is_strided)
+      add_lines(reinterpret_cast<const char*>(tensor.shape) - 64, 192);  // torch's record
+    if (is_watched)
+      for_each_end(tensor, [&](const char* first, int64_t bytes) { add_lines(first, bytes); });
+  }
+
+  void add_lines(const void* first, int64_t bytes) {
+    for (int64_t at = word_of(first) / 64 * 64; first && at < word_of(first) + bytes; at += 64) {
+      const char* line = reinterpret_cast<const char*>(intptr_t(at));
+      if (std::find(lines_.begin(), lines_.end(), line) == lines_.end()) lines_.push_back(line);
+    }
+  }
+
+  template <class F>
+  static void for_each_entry(PyObject* table, F f) {
+    if (!table || !PyDict_Check(table) || PyDict_GET_SIZE(table) == 0) return;
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, &value);) f(key, value);
+  }
+
+  // Borrowed from the object. A config need not have one.
+  static PyObject* state_of(PyObject* object) {
+    const py::object state = or_none(PyObject_GenericGetDict(object, nullptr));
+    return state.is_none() ? nullptr : state.ptr();
+  }
+
   static py::object or_none(PyObject* found) {
     if (!found) PyErr_Clear();
     return found ? owned(found) : py::none();
@@ -54,128 +218,33 @@ class Walk {
 
   PyObject* name(int index) const { return PyTuple_GET_ITEM(names_, index); }
 
-  template <class F>
-  bool each_value(PyObject* table, F look_into, PyObject* left_out = nullptr) {
-    if (!table || !PyDict_Check(table)) return visit_(int64_t(-1));
-    const auto* dict = reinterpret_cast<const PyDictObject*>(table);
-    visit_.reads(dict, 1);
-    visit_.reads(dict->ma_keys, PyDict_GET_SIZE(table) ? 96 + 24 * PyDict_GET_SIZE(table) : 0);
-    visit_.reads(dict->ma_values, 8 * PyDict_GET_SIZE(table));
-    PyObject *key, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, &value);) {
-      if (value == left_out && value != Py_None) continue;
-      if (!visit_(key) || !visit_(value) || !look_into(value)) return false;
-    }
-    return visit_(int64_t(0));
-  }
-
-  // `.data =` and `.to()` keep the parameter, and change these.
-  bool layout(PyObject* parameter) {
-    dlpack::Tensor tensor;
-    visit_.reads(parameter, 1);
-    if (!read_strided(parameter, tensor)) return visit_(int64_t(-1));
-    visit_.reads(reinterpret_cast<const char*>(tensor.shape) - 64, 192);  // torch's record of it
-    bool goes_on = visit_(int64_t(reinterpret_cast<intptr_t>(tensor.data) + tensor.byte_offset)) &&
-                   visit_(int64_t(tensor.device_type << 16 | tensor.type_code << 8 | tensor.bits));
-    for (int axis = 0; axis < tensor.rank; ++axis) {
-      goes_on = goes_on && visit_(tensor.shape[axis]) && visit_(tensor.strides[axis]);
-    }
-    return goes_on;
-  }
-
   PyObject *const names_, *config_ = nullptr;
-  Visitor& visit_;
+  const bool watches_edits_;
+  bool is_finite_;
+  std::vector<Owner> owners_;
+  std::vector<PyTypeObject*> types_;
+  std::vector<PyObject*> tables_;
+  std::vector<Parameter> parameters_;
+  std::vector<const char*> lines_;  // of the processor's cache, which a check reads
+  std::vector<int64_t> words_;
 };
 
-inline void prefetch([[maybe_unused]] const void* address) {
-#ifdef __GNUC__
-  __builtin_prefetch(address);
-#endif
-}
-
-inline py::bytes as_bytes(const std::vector<int64_t>& words) {
-  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)};
-}
-
-// Takes (module, names). Gives None for a module that has no fingerprint. Or else it gives the
-// words of the walk, the cache lines that it reads, and the objects whose addresses are among the
-// words: while they are held, no other can take their place.
+// Takes the three arguments of `Fingerprint`. Gives None for a module that has none.
 inline py::object fingerprint(const py::handle* arguments) {
-  struct {
-    std::vector<int64_t> words, lines;
-    py::list objects;
-    bool operator()(int64_t word) { return words.push_back(word), true; }
-    bool operator()(PyObject* object) {
-      objects.append(object);
-      return (*this)(int64_t(reinterpret_cast<intptr_t>(object)));
-    }
-    void reads(const void* first, int64_t bytes) {
-      for (int64_t byte = 0; first && byte < bytes; byte += 64) {
-        lines.push_back(reinterpret_cast<intptr_t>(first) + byte);
-      }
-    }
-  } record;
-  if (!Walk(arguments[1], record).module(arguments[0].ptr())) return py::none();
-  return py::make_tuple(as_bytes(record.words), as_bytes(record.lines), record.objects);
+  auto found = std::make_unique<Fingerprint>(arguments[0], arguments[1], read_flag(arguments[2]));
+  if (!found->is_finite()) return py::none();
+  // The list goes beside the capsule, where the garbage collector can see it.
+  const py::list objects = std::move(found->objects);
+  const py::capsule capsule(found.release(), [](void* x) { delete static_cast<Fingerprint*>(x); });
+  return py::make_tuple(capsule, objects);
 }
 
-// Takes (module, names, what `fingerprint` gave).
+// Takes (module, what `fingerprint` gave).
 inline py::object has_fingerprint(const py::handle* arguments) {
-  if (!PyTuple_Check(arguments[2].ptr())) return py::bool_(false);
-  PyObject *const words = PyTuple_GET_ITEM(arguments[2].ptr(), 0), *const lines = PyTuple_GET_ITEM(
-                                                                       arguments[2].ptr(), 1);
-  // The weights have flushed the caches since the last call, and the walk would miss them one by
-  // one.
-  for (Py_ssize_t at = 0; at < PyBytes_GET_SIZE(lines); at += sizeof(int64_t)) {
-    int64_t address;
-    std::memcpy(&address, PyBytes_AS_STRING(lines) + at, sizeof address);
-    prefetch(reinterpret_cast<const void*>(intptr_t(address)));
-  }
-  struct {
-    const char *next, *end;
-    bool operator()(int64_t word) {
-      return next != end &&
-             std::memcmp((next += sizeof word) - sizeof word, &word, sizeof word) == 0;
-    }
-    bool operator()(PyObject* object) {
-      return (*this)(int64_t(reinterpret_cast<intptr_t>(object)));
-    }
-    void reads(const void*, int64_t) {}
-  } compare{PyBytes_AS_STRING(words), PyBytes_AS_STRING(words) + PyBytes_GET_SIZE(words)};
-  return py::bool_(Walk(arguments[1], compare).module(arguments[0].ptr()) &&
-                   compare.next == compare.end);
-}
-
-// Takes a tuple of ordinary matrices. The number changes with any edit that torch counts. It does
-// not count those through `.data`, so the first and last entries of each matrix go into the number
-// too.
-inline py::object stamp(const py::handle* arguments) {
-  constexpr int kRuns = 2, kElements = 16;
-  static PyObject* const version = PyUnicode_InternFromString("_version");
-  static PyObject* const is_inference = PyUnicode_InternFromString("is_inference");
-  uint64_t hash = 0;
-  const auto mix = [&](uint64_t word) { hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15; };
-  for (const py::handle object : py::reinterpret_borrow<py::tuple>(arguments[0])) {
-    const dlpack::Tensor tensor = read_tensor(object);
-    if (tensor.rank != 2) throw py::type_error("expected a matrix");
-    if (!read_flag(call_method(object, is_inference))) {
-      mix(read_integer(owned(PyObject_GetAttr(object.ptr(), version))));
-    }
-    const char* data = static_cast<const char*>(tensor.data) + tensor.byte_offset;
-    const int64_t size = tensor.bits / 8, span = span_of(tensor);
-    mix(reinterpret_cast<uintptr_t>(data)), mix(tensor.type_code << 8 | tensor.bits);
-    for (int axis = 0; axis < 2; ++axis) mix(tensor.shape[axis]), mix(tensor.strides[axis]);
-    const int64_t count = span < kElements ? span : kElements;
-    for (int run = 0; run < kRuns; ++run) {
-      const char* first = data + (span - count) * run / (kRuns - 1) * size;
-      for (int64_t byte = 0; byte + 4 <= count * size; byte += 4) {
-        uint32_t word;
-        std::memcpy(&word, first + byte, sizeof word);
-        mix(word);
-      }
-    }
-  }
-  return py::int_(hash);
+  if (!PyTuple_Check(arguments[1].ptr())) return py::bool_(false);
+  const void* found = PyCapsule_GetPointer(PyTuple_GET_ITEM(arguments[1].ptr(), 0), nullptr);
+  if (!found) throw py::error_already_set();
+  return py::bool_(static_cast<const Fingerprint*>(found)->matches(arguments[0].ptr()));
 }
 
 }  // namespace fastattn::plans

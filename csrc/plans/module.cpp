@@ -162,9 +162,9 @@ PYBIND11_MODULE(_plans, module) {
   define_fast<hold_their_values, 1>(module, "hold_their_values");
   define_fast<is_plain_eager, 1>(module, "is_plain_eager");
   define_fast<lacks_storage, 1>(module, "lacks_storage");
-  define_fast<fingerprint, 2>(module, "fingerprint");
+  define_fast<fingerprint, 3>(module, "fingerprint");
   define_fast<stamp, 1>(module, "stamp");
-  define_fast<has_fingerprint, 3>(module, "has_fingerprint");
+  define_fast<has_fingerprint, 2>(module, "has_fingerprint");
 }
 
 }  // namespace fastattn::plans

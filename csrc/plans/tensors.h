@@ -9,6 +9,7 @@ namespace fastattn::plans {
 struct Torch {
   PyObject *tensor_type, *parameter_type, *default_dtype;
   PyObject *requires_grad, *is_neg, *untyped_storage, *nbytes, *storage_offset, *kv_indices;
+  PyObject *version, *is_inference;
 };
 inline Torch torch;
 
@@ -19,6 +20,8 @@ inline void load_torch() {
   torch.default_dtype = py::object(module.attr("get_default_dtype")).release().ptr();
   torch.kv_indices = PyUnicode_InternFromString("kv_indices");
   torch.requires_grad = PyUnicode_InternFromString("requires_grad");
+  torch.version = PyUnicode_InternFromString("_version");
+  torch.is_inference = PyUnicode_InternFromString("is_inference");
   torch.is_neg = PyUnicode_InternFromString("is_neg");
   torch.untyped_storage = PyUnicode_InternFromString("untyped_storage");
   torch.nbytes = PyUnicode_InternFromString("nbytes");

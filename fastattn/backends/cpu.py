@@ -162,7 +162,12 @@ def linear(x: Tensor, projection: Any, residual: Tensor | None = None) -> Tensor
 
 def run_layer(x: Tensor, layer: Any, attentions: tuple[Any, ...]) -> Tensor:
     """Runs a whole `layers.Layer`, given a planned attention for each block but the last."""
-    return _extension().run_layer(_best_up_to(_limit), get_num_threads(), x, layer, attentions)
+    return run_layers(x, [(layer, attentions)])[0]
+
+
+def run_layers(x: Tensor, steps: list[tuple[Any, tuple[Any, ...]]]) -> list[Tensor]:
+    """Runs layers in a row and gives each output. A step is the rest of `run_layer`'s arguments."""
+    return _extension().run_layers(_best_up_to(_limit), get_num_threads(), x, steps)
 
 
 def move_heads(qkv: tuple[Tensor, ...], rotary: Any, norms: Any, destination: Any) -> None:

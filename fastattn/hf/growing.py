@@ -13,10 +13,12 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from fastattn.hf.storage import Buffers, can_follow, can_write
 from fastattn.layers.heads import Destination
+from fastattn.layers.planned import stand_in
 
 _SPARE_TOKENS = 64  # new buffers have room for these, and for an eighth of their tokens
 
-Reserved = tuple[Tensor, Tensor, Any, Tensor, Tensor]
+Reserved = tuple[Tensor, Tensor, int, Tensor, Tensor]
+Claim = tuple[Destination, int]  # where new tokens go, and the first row that they attend to
 
 
 def _observed(name: str) -> Any:
@@ -64,30 +66,20 @@ class GrowingLayer(DynamicLayer):
             The key and value buffers, the row in them for the first new token, and the keys and
             values that attention reads. None, with nothing changed, if it cannot work in place.
         """
-        if (claimed := self.claim(key_states, value_states)) is None:
-            return None
-        place, first = claimed
-        assert self._buffers is not None
-        return place.keys, place.values, place.rows, *self._buffers.views(first)
-
-    def claim(self, k: Tensor, v: Tensor) -> tuple[Destination, int] | None:
-        """Makes room for tokens like these. Gives their place, and the first row that they see."""
         if not can_write():
             return None
-        shape, buffers = k.shape, self._buffers
-        kind = shape, v.shape, k.dtype, v.dtype, k.device, v.device, type(k), type(v)
-        # Decoding repeats the last step, which needs no checks until the buffers are full.
-        if (
-            buffers is None
-            or kind != buffers.last_kind
-            or buffers.end + shape[2] > buffers.capacity
-        ):
-            if (buffers := self._make_room(k, v)) is None:
-                return None
-            buffers.last_kind = kind
-        row = buffers.end
-        buffers.end = row + shape[2]
-        first = self._slide(buffers, row) if self.is_sliding else buffers.start
+        k, v = key_states, value_states
+        kind = k.shape, v.shape, k.dtype, v.dtype, k.device, v.device, type(k), type(v)
+        if (claimed := self._claim(kind, k, v)) is None:
+            return None
+        buffers, row, first = claimed
+        return buffers.keys, buffers.values, row, *buffers.views(first)
+
+    def claim(self, shape: tuple[int, ...], dtype: torch.dtype) -> Claim | None:
+        """Takes rows for new CPU tokens, which the caller must write. `can_write` must hold."""
+        if (claimed := self._claim((shape, dtype))) is None:
+            return None
+        buffers, row, first = claimed
         return Destination(buffers.keys, buffers.values, row), first
 
     def give_back(self, row: int, first: int) -> None:
@@ -142,6 +134,18 @@ class GrowingLayer(DynamicLayer):
     def reset(self) -> None:
         super().reset()
         self.expects_reads = False
+
+    def _claim(self, kind: tuple[Any, ...], *tokens: Tensor) -> tuple[Buffers, int, int] | None:
+        """The buffers, the first new row in them, and the first row to attend to."""
+        buffers, shape = self._buffers, kind[0]
+        # Decoding repeats the last step, which needs no checks until the buffers are full.
+        if buffers is None or kind != buffers.last_kind or buffers.end + shape[2] > buffers.capacity:
+            if (buffers := self._make_room(*tokens or (stand_in(*kind),) * 2)) is None:
+                return None
+            buffers.last_kind = kind
+        row = buffers.end
+        buffers.end = row + shape[2]
+        return buffers, row, self._slide(buffers, row) if self.is_sliding else buffers.start
 
     def _concatenate(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """transformers' own update, which would keep the keys of values that it refuses."""

@@ -16,9 +16,10 @@ from fastattn.hf.cache import Cache
 from fastattn.hf.describing import Description, Heads
 from fastattn.hf.growing import GrowingLayer, GrowingSlidingLayer
 from fastattn.hf.quantized import QuantizedLayer
+from fastattn.hf.storage import can_write
 from fastattn.layers import description
 from fastattn.layers.heads import Rotary, prepare_heads, split_heads
-from fastattn.layers.planned import Attention, stand_in
+from fastattn.layers.planned import Attention
 
 Keywords = dict[str, Any]
 
@@ -71,7 +72,8 @@ class Planner:
         self.cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
         self.rotary = tables and Rotary(tables[0], tables[1], tables[0].shape[-1])
         is_ours = type(self.cache) is Cache and "update" not in vars(self.cache)
-        self._cache_layers = self.cache.layers if is_ours and not self.cache.offloading else ()
+        is_writable = is_ours and not self.cache.offloading and can_write()
+        self._cache_layers = self.cache.layers if is_writable else ()
         # The last layer's kind of attention, and what follows from it.
         self._kind = ""
         self._key_count: int | None = None
@@ -81,8 +83,7 @@ class Planner:
         """Claims the new tokens' rows in the cache, unless it gives None."""
         heads = found.own
         if heads.kind != self._kind:
-            shape = self._batch, heads.counts[1], self._length, heads.dim
-            self._new_keys = stand_in(shape, self._dtype)
+            self._new_keys = self._batch, heads.counts[1], self._length, heads.dim
             self._kind, self._key_count = heads.kind, None
         stored = destination = None
         key_count = self._length
@@ -94,7 +95,7 @@ class Planner:
                 or type(layers[index]) not in _WRITTEN_IN_PLACE
             ):
                 return None
-            if (claimed := layers[index].claim(self._new_keys, self._new_keys)) is None:
+            if (claimed := layers[index].claim(self._new_keys, self._dtype)) is None:
                 return None
             destination, first = claimed
             stored = destination.keys, destination.values, first

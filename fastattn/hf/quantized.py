@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicLayer
 from fastattn import _torch
 from fastattn.cache import offsets, quantization, quantize, writing
 from fastattn.core import eager
+from fastattn.hf.growing import Claim
 from fastattn.hf.lazy_mask import writes_in_place
 from fastattn.host import route
 from fastattn.layers.heads import Destination
@@ -153,12 +154,12 @@ class QuantizedLayer(DynamicLayer):
         keys = join(codes[0], scales[0], self.offsets, k.dtype)
         return keys, join(codes[1], scales[1], None, v.dtype)
 
-    def claim(self, k: Tensor, v: Tensor) -> tuple[Destination, int] | None:
+    def claim(self, shape: tuple[int, ...], dtype: torch.dtype) -> Claim | None:
         """As `GrowingLayer.claim`, for a caller that rounds. None for the prompt."""
         if self.shown or self.codes.get_seq_length() == 0:
             return None
-        _, k_codes, v_codes, scale, _ = self._stand_ins_for(k, v)
-        codes, scales = self.codes.claim(k_codes, v_codes), self.scales.claim(scale, scale)
+        codes = self.codes.claim(shape, torch.int8)
+        scales = self.scales.claim((*shape[:3], 1), torch.float32)
         if codes and scales and (codes[0].rows, codes[1]) == (scales[0].rows, scales[1]):
             place, first = codes
             return Destination._make((*place[:4], scales[0][:2], self.offsets)), first

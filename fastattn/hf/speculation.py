@@ -99,9 +99,7 @@ class Speculation:
             self._plan(layer, found, call)
         if steps:
             with torch.inference_mode(False):  # so that the outputs count edits
-                outputs = [
-                    x := cpu.run_layer(x, each.layer, (how,)) for _, each, how in steps[::-1]
-                ]
+                outputs = cpu.run_layers(x, [(each.layer, (how,)) for _, each, how in steps[::-1]])
             steps.pop()
             self._x, self._outputs = outputs[0], outputs[:0:-1]
         else:

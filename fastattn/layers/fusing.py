@@ -46,11 +46,9 @@ class _Kept(Transient, Generic[T]):
             self.description = describe(layer, x)
         except NotFused as reason:
             self.why_not, is_final = str(reason), not isinstance(reason, Undecided)
-        self.fingerprint = eager.extension.fingerprint(layer, _NAMES) if is_final else None
-        # The parameters of which the description has 8-bit copies.
-        rounds = self.description is not None and marks.weights_of(layer) == "int8"
-        self.rounded = tuple(p for p in self.parameters if p.dim() == 2) if rounds else ()
-        self.stamp = eager.extension.stamp(self.rounded)
+        # Whether the description has 8-bit copies, which an edit to a matrix makes stale.
+        self.rounds = self.description is not None and x.is_cpu and _has_int8(layer)
+        self.fingerprint = is_final and eager.extension.fingerprint(layer, _NAMES, self.rounds)
 
 
 class Undecided(NotFused):
@@ -79,7 +77,7 @@ def description_of(
     if why_not is None:
         kept = _for_input(kept, layer, x, describe)
         why_not = kept.why_not
-        if kept.rounded and scope.in_autograd_function():
+        if kept.rounds and scope.in_autograd_function():
             why_not = "a checkpoint will repeat it with gradients, and so with exact weights"
     if events.listeners:
         route.note(layer, "fused", why_not)
@@ -99,12 +97,13 @@ def known_description(layer: Module, dtype: torch.dtype) -> Any:
 
 def _unchanged(layer: Module) -> _Kept[Any] | None:
     kept = layer.__dict__.get(_KEPT)
-    if kept and not (
-        eager.extension.has_fingerprint(layer, _NAMES, kept.fingerprint)
-        and (not kept.rounded or eager.extension.stamp(kept.rounded) == kept.stamp)
-    ):
+    if kept and not eager.extension.has_fingerprint(layer, kept.fingerprint):
         kept = layer.__dict__[_KEPT] = None  # it may hold parameters that the layer has let go of
     return kept
+
+
+def _has_int8(layer: Module) -> bool:
+    return any(marks.weights_of(part) == "int8" for part in layer.modules())
 
 
 def _for_input(kept: _Kept[T] | None, layer: Module, x: Tensor, describe: Any) -> _Kept[T]:

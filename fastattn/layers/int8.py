@@ -47,7 +47,7 @@ def copy_of(module: Module, name: str, matrix: Tensor, bias: Tensor | None) -> W
     copies = module.__dict__.get(_COPIES)
     if copies is None:
         copies = module.__dict__[_COPIES] = _Copies()
-    stamp, found = eager.extension.stamp((matrix,)), copies.get(name)
+    stamp, found = eager.extension.stamp(matrix), copies.get(name)
     if found is None or found[0] != stamp:
         found = copies[name] = stamp, rounded(Weight(matrix))
     return Weight(found[1].matrix, bias, found[1].scales)

@@ -94,8 +94,8 @@ def reasons(model, **inputs):
 def whole_layers(monkeypatch):
     """Counts the layers that ran in one native call, attention included."""
     monkeypatch.setattr(product, "NATIVE_DTYPES", set())
-    with mock.patch.object(cpu, "run_layer", wraps=cpu.run_layer) as spy:
-        yield lambda: sum(bool(call.args[2]) for call in spy.call_args_list)
+    with mock.patch.object(cpu, "run_layers", wraps=cpu.run_layers) as spy:
+        yield lambda: sum(bool(step[1]) for call in spy.call_args_list for step in call.args[1])
 
 
 def test_every_family_is_tested():

@@ -134,10 +134,11 @@ def test_a_release_that_changes_the_loop_costs_only_speed(name, taken):
         patched(IDS, use_cache=False)
         taken.clear()
         changing.update(model.layers[2] for model in (stock, patched))
-        with mock.patch.object(cpu, "run_layer", wraps=cpu.run_layer) as native:
+        with mock.patch.object(cpu, "run_layers", wraps=cpu.run_layers) as native:
             assert_like_stock(stock, patched)
     assert taken == [False, True, False] * 2
-    assert native.call_count == 2 * 3 + 1  # the guess is not made twice
+    # The wrong guess is not made twice.
+    assert [len(call.args[1]) for call in native.call_args_list] == [3, 1, 2, 1]
 
 
 @torch.no_grad()

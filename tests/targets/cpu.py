@@ -32,9 +32,9 @@ class _Counting:
         self.launches += name == self.name
         return self.extension.linear(name, *call)
 
-    def run_layer(self, name, *call):
+    def run_layers(self, name, *call):
         self.launches += name == self.name
-        return self.extension.run_layer(name, *call)
+        return self.extension.run_layers(name, *call)
 
     def move_heads(self, name, *call):
         self.launches += name == self.name

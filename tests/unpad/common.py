@@ -72,7 +72,7 @@ def batch(padding="right"):
 @contextlib.contextmanager
 def tokens_seen():
     """How many tokens each feed-forward block gets. A hook would make the model run padded."""
-    counts, linear, run_layer = [], F.linear, cpu.run_layer
+    counts, linear, run_layers = [], F.linear, cpu.run_layers
 
     def count(x):
         if not events._is_muted.get():  # as it is for the comparison at a layer's first use
@@ -83,11 +83,12 @@ def tokens_seen():
             count(x)
         return linear(x, weight, bias)
 
-    def fused_spy(x, *rest):
-        count(x)
-        return run_layer(x, *rest)
+    def fused_spy(x, steps):
+        for _ in steps:
+            count(x)
+        return run_layers(x, steps)
 
-    with mock.patch.object(F, "linear", spy), mock.patch.object(cpu, "run_layer", fused_spy):
+    with mock.patch.object(F, "linear", spy), mock.patch.object(cpu, "run_layers", fused_spy):
         yield counts
 
 

@@ -2,6 +2,8 @@
 // weight is loaded once, in place and in its own dtype.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/layers/inputs.h"
 
 namespace fastattn::cpu::FASTATTN_UNIT {
@@ -13,7 +15,8 @@ constexpr int kDotRows = kBlockRows * kBlockVectors / kStreams;
 constexpr int kPrefetchDistance = 512;  // in bytes, within a stream
 
 // Adds the product of `words` and x, which lies at `address`. With AVX2's sixteen registers GCC
-// spills the sums, unless they are updated in place and one row is read from memory each time.
+// spills the sums, unless they are updated in place. Widening the weights takes one more register,
+// so then one row is read from memory each time.
 template <Word kWord>
 FASTATTN_INLINE void accumulate(Vec& sum, Vec words, Vec x, [[maybe_unused]] bool rereads,
                                 [[maybe_unused]] const Real* address) {
@@ -62,7 +65,8 @@ FASTATTN_INLINE void dot_block(const T* const (&weights)[kStreams], Lines<const 
         const Vec words = load_weights<kWord>(weights[s] + start + d);
         FASTATTN_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          accumulate<kWord>(sums[r][s], words, x[r], r == kDotRows - 1, at + r * rows.pitch);
+          const bool rereads = r == kDotRows - 1 && !std::is_same_v<T, float>;
+          accumulate<kWord>(sums[r][s], words, x[r], rereads, at + r * rows.pitch);
         }
       }
     }

@@ -65,6 +65,10 @@ class LinearJob {
   static constexpr int kPitch = pitch_for(Rows::kMostFeatures);
 
   void project(const Weight& weight, Range features, Lines<Real> sums) {
+    Lookahead vectors;  // these two arrive while the sums are taken
+    if (weight.scales) vectors.add(part_of(weight.scales, {0, 1}, features));
+    if (weight.bias) vectors.add(part_of(weight.bias, {0, 1}, features));
+    vectors.fetch(2 * kPitch * sizeof(Real));
     inputs_.sum(weight.matrix, features, sums);
     if (!weight.scales && !weight.bias) return;
     Real scales[kPitch], bias[kPitch];

@@ -1,62 +1,97 @@
-// Runs the blocks of a layer one after another, with no Python and no tensor between the kernels.
+// Runs layers one after another, with no Python between the kernels.
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "cpu/layers/arguments.h"
 #include "cpu/runtime/runtime.h"
 
 namespace fastattn::cpu {
 
-// Takes (x, a `Layer`, an `Attention` for each block but the last), and allocates the result.
+// The memory between a layer's kernels. The layers of a call share it, so it stays in the cache.
+class Workspace {
+ public:
+  // Gives `rows` the memory of a slot.
+  View take(size_t slot, View rows) {
+    const int64_t bytes = rows.size[2] * rows.size[3] * bytes_of(rows.dtype);
+    if (slot >= slots_.size()) slots_.resize(slot + 1);
+    if (bytes > slots_[slot].bytes) {
+      owned_.emplace_back().reset(allocate(bytes, 1));
+      slots_[slot] = {owned_.back().get(), bytes};
+    }
+    rows.data = slots_[slot].data;
+    return rows;
+  }
+
+ private:
+  struct Slot {
+    void* data = nullptr;
+    int64_t bytes = 0;
+  };
+  struct Release {
+    void operator()(void* memory) const { release(memory); }
+  };
+
+  std::vector<Slot> slots_;
+  std::vector<std::unique_ptr<void, Release>> owned_;
+};
+
+// Takes x and (a `Layer`, an `Attention` for each block but the last), and allocates the result.
 class WholeLayer {
  public:
   py::object out;
 
   template <class F>
-  WholeLayer(const py::handle* arguments, F kernels_for) {
-    const py::handle layer = arguments[1], attentions = arguments[2];
-    count_ = int(checked(PyTuple_Size(layer.ptr())));
-    if (count_ > kMostBlocks || checked(PyTuple_Size(attentions.ptr())) != count_ - 1) {
-      refuse("ArgumentValueError", "a layer has up to three blocks, and all but the last attend");
+  WholeLayer(py::handle given, py::handle step, Workspace& workspace, F kernels_for)
+      : workspace_(workspace) {
+    const py::handle layer = members_of<2>(step)[0], attentions = members_of<2>(step)[1];
+    const Py_ssize_t count = checked(PyTuple_Size(layer.ptr()));
+    if (checked(PyTuple_Size(attentions.ptr())) != count - 1) {
+      refuse("ArgumentValueError", "all of a layer's blocks but the last must attend");
     }
-    const Operand input("the input", arguments[0]);
+    const Operand input("the input", given);
     View x = input.rows(copy_);
-    for (int i = 0; i < count_; ++i) {
+    const auto read_outer = [&](py::handle projection, const View& mixed) {
+      LinearCall outer = read_projection(projection, mixed);
+      if (outer.out.size[3] != x.size[3]) input.refuse_shape("as wide as a block's result");
+      outer.residual = x;
+      return outer;
+    };
+    blocks_.resize(count - 1);
+    for (Py_ssize_t i = 0; i + 1 < count; ++i) {
       Block& block = blocks_[i];
       PyObject* const* projections = members_of<2>(PyTuple_GET_ITEM(layer.ptr(), i));
       block.inner = read_projection(projections[0], x);
-      View mixed = block.inner.out;
-      if (i + 1 < count_) {
-        mixed = read_attention(PyTuple_GET_ITEM(attentions.ptr(), i), block);
-        block.kernels = kernels_for(block.attention);
-      }
-      block.outer = read_projection(projections[1], mixed);
-      if (block.outer.out.size[3] != x.size[3]) input.refuse_shape("as wide as a block's result");
-      block.outer.residual = x;
-      if (i + 1 < count_) x = block.outer.out = with_memory(block.outer.out);
+      const View mixed = read_attention(PyTuple_GET_ITEM(attentions.ptr(), i), block);
+      block.kernels = kernels_for(block.attention);
+      block.outer = read_outer(projections[1], mixed);
+      x = block.outer.out = with_memory(block.outer.out);
     }
-    out = new_result(input, blocks_[count_ - 1].outer.out);
+    PyObject* const* projections = members_of<2>(PyTuple_GET_ITEM(layer.ptr(), count - 1));
+    up_ = read_projection(projections[0], x);
+    down_ = read_outer(projections[1], up_.out);
+    out = new_result(input, down_.out);
   }
 
   void run(const LayerKernels& kernels, int threads, bool has_dot_products) {
-    for (int i = 0; i < count_; ++i) {
-      Block& block = blocks_[i];
-      block.inner.threads = block.outer.threads = threads;
+    const auto configure = [&](LinearCall& call) {
+      call.threads = threads, call.has_dot_products = has_dot_products;
+    };
+    for (Block& block : blocks_) {
+      configure(block.inner), configure(block.outer);
       block.heads.threads = block.attention.threads = threads;
-      block.inner.has_dot_products = block.outer.has_dot_products = has_dot_products;
-      if (i + 1 == count_) return feed_forward(kernels, block.inner, block.outer);
       kernels.linear(block.inner);
       if (block.moves_heads) kernels.move_heads(block.heads);
       block.kernels->forward(block.attention);
       kernels.linear(block.outer);
     }
+    configure(up_), configure(down_);
+    feed_forward(kernels, up_, down_);
   }
 
  private:
-  static constexpr int kMostBlocks = 3;
-
-  struct Block {
+  struct Block {  // one that attends
     LinearCall inner, outer;
     bool moves_heads = false;
     HeadsCall heads;
@@ -64,12 +99,7 @@ class WholeLayer {
     const Kernels* kernels = nullptr;
   };
 
-  View with_memory(View rows) {
-    const int64_t count = rows.size[2] * rows.size[3];
-    memory_[allocations_].reset(allocate(count, bytes_of(rows.dtype)));
-    rows.data = memory_[allocations_++].get();
-    return rows;
-  }
+  View with_memory(const View& rows) { return workspace_.take(slots_++, rows); }
 
   // The features of `rows` from `first` on, as heads in the shape of `like`.
   static View as_heads(const View& rows, int64_t first, const View& like, int64_t heads) {
@@ -140,7 +170,7 @@ class WholeLayer {
   }
 
   // In parts whose hidden features stay in the cache.
-  void feed_forward(const LayerKernels& kernels, LinearCall up, LinearCall down) {
+  void feed_forward(const LayerKernels& kernels, LinearCall& up, LinearCall& down) {
     const View x = up.x, result = down.out;
     const int64_t rows = x.size[2], parts = greater<int64_t>(rows / (256 * up.threads), 1);
     const int64_t step = ceil_div(rows, 64 * parts) * 64;
@@ -156,13 +186,10 @@ class WholeLayer {
     }
   }
 
-  struct Release {
-    void operator()(void* memory) const { release(memory); }
-  };
-
-  int count_, allocations_ = 0;
-  Block blocks_[kMostBlocks];
-  std::unique_ptr<void, Release> memory_[3 * kMostBlocks];
+  Workspace& workspace_;
+  size_t slots_ = 0;
+  std::vector<Block> blocks_;
+  LinearCall up_, down_;
   py::object copy_;
 };
 
