@@ -169,6 +169,7 @@ nested_view = _find("torch:_nested_view_from_buffer", _NESTED)
 safe_softmax = _find("torch:ops.aten._safe_softmax.default", "attention weights")
 reset_attention = _find("torch.nn:MultiheadAttention._reset_parameters", "num_kv_heads")
 fused_encoder_layer = _find("torch:_transformer_encoder_layer_fwd", "a patched encoder on a GPU")
+compiler_callback = _find("torch._C._dynamo.eval_frame:get_eval_frame_callback", "fused layers")
 # A module's tables by name. They are read several times faster than its attributes.
 children_of, parameters_of = operator.attrgetter("_modules"), operator.attrgetter("_parameters")
 PART_TABLES = "_parameters", "_modules"

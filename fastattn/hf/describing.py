@@ -44,8 +44,8 @@ class Heads(NamedTuple):
 class Link:
     """What `speculation` has seen of the layer that the host calls after this one."""
 
-    successor: tuple[Any, Any] | None = None  # weak references to that layer and to its link
-    has_missed = False
+    successor: "Link | None" = None  # that layer's, if it got this one's output and arguments
+    has_missed = False  # once it has not, it is never run ahead again
 
 
 class Description(NamedTuple):

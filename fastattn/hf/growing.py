@@ -139,7 +139,11 @@ class GrowingLayer(DynamicLayer):
         """The buffers, the first new row in them, and the first row to attend to."""
         buffers, shape = self._buffers, kind[0]
         # Decoding repeats the last step, which needs no checks until the buffers are full.
-        if buffers is None or kind != buffers.last_kind or buffers.end + shape[2] > buffers.capacity:
+        if (
+            buffers is None
+            or kind != buffers.last_kind
+            or buffers.end + shape[2] > buffers.capacity
+        ):
             if (buffers := self._make_room(*tokens or (stand_in(*kind),) * 2)) is None:
                 return None
             buffers.last_kind = kind

@@ -6,7 +6,7 @@ on the guess that each will again get the last one's output, and otherwise the s
 host keeps its loop. A call that is as guessed takes its output, and any other discards the rest.
 """
 
-import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
 from operator import is_
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
 from fastattn import _torch
 from fastattn.backends import cpu
@@ -40,8 +40,10 @@ def speculating(base: Any) -> dict[str, Any]:
         if is_compiling() or is_grad_enabled():
             return base.forward(self, *args, **kwargs)
         # Only the host's own loop is known to change no weight and no cache between two layers.
-        is_known = is_from_a_host(original.forward) and not scope.in_autograd_function()
-        speculation = Speculation()
+        # Under torch.compile, even an eager loop may reach a layer's compiled code.
+        is_known = is_from_a_host(original.forward) and _torch.compiler_callback() is None
+        is_known = is_known and not scope.in_autograd_function()
+        speculation = Speculation(self)
         token = current.set(speculation if is_known else None)
         try:
             out = base.forward(self, *args, **kwargs)
@@ -57,7 +59,8 @@ def speculating(base: Any) -> dict[str, Any]:
 class Speculation:
     """What has been run ahead in one call of a stack."""
 
-    def __init__(self) -> None:
+    def __init__(self, stack: Module) -> None:
+        self._stack = stack
         # The layers that were run ahead, with their descriptions and attention. The next is last.
         self._steps: list[tuple[Module, Description, Any]] = []
         self._outputs: list[Tensor] = []
@@ -93,7 +96,7 @@ class Speculation:
             self._link = self._x = None
             return layer_calls.run(found, call)
         if last and not last.has_missed and self._follows(args, kwargs):
-            last.successor = weakref.ref(layer), weakref.ref(link)
+            last.successor = link
         self._signature, self._others = (len(args), *kwargs), (*args[1:], *kwargs.values())
         if link.successor:
             self._plan(layer, found, call)
@@ -129,15 +132,22 @@ class Speculation:
     def _plan(self, layer: Any, found: Any, call: LayerCall) -> None:
         """Fills `_steps` with this layer and its successors, as far as they are unchanged."""
         planner = self._planner = Planner(call)
-        rotations, seen = (None, found.rotation), set()
-        # A second claim on one layer of the cache could move rows that are not yet written.
-        while (key := found.link if call.cache is None else found.own.layer_index) not in seen:
-            seen.add(key)
-            if (attention := planner.self_attention(found)) is None:
-                return
+        later, rotations, indices = self._layers_after(layer), (None, found.rotation), set()
+        while attention := planner.self_attention(found):
             self._steps.insert(0, (layer, found, attention))
-            if (successor := found.link.successor) is None or (layer := successor[0]()) is None:
+            indices.add(found.own.layer_index)
+            if (link := found.link.successor) is None or (layer := next(later, None)) is None:
                 return
-            found, link = fusing.known_description(layer, call.x.dtype), successor[1]()
-            if not (found and link and found.link is link and found.rotation in rotations):
+            found = fusing.known_description(layer, call.x.dtype)
+            if not (found and found.link is link and found.rotation in rotations):
                 return
+            # A second claim on one layer of the cache could move rows that are not yet written.
+            if call.cache is not None and found.own.layer_index in indices:
+                return
+
+    def _layers_after(self, layer: Module) -> Iterator[Module]:
+        """As the stack holds them now, since a wrapper may have taken one's place."""
+        for child in _torch.children_of(self._stack).values():
+            if type(child) is ModuleList and layer in (layers := iter(child)):
+                return layers
+        return iter(())

@@ -83,12 +83,27 @@ def swap_layers(model):
     model.layers[1], model.layers[2] = model.layers[2], model.layers[1]
 
 
+class Wrapper(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, **kwargs):
+        self.layer.mlp.down_proj.weight.mul_(2)
+        return self.layer(x, **kwargs)
+
+
+def wrap_layer(model):
+    model.layers[1] = Wrapper(model.layers[1])
+
+
 EDITS = {
     "nothing": (lambda m: None, [False, True, True]),
     "hook": (double_output, [False] * 3),
     "hook that edits a weight": (edit_next_layer, [False] * 3),
     "wrapped forward": (wrap_forward, [False] * 3),
     "scale": (lambda m: setattr(m.layers[2].self_attn, "scaling", 0.9), [False, True, False]),
+    "wrapped layer": (wrap_layer, [False] * 3),
     "order": (swap_layers, [False] * 3),
     "early exit": (lambda m: setattr(m.config, "num_hidden_layers", 2), [False, False]),
     "last layer dropped": (lambda m: setattr(m, "layers", m.layers[:2]), [False, True]),
@@ -102,7 +117,6 @@ EDITS = {
 def test_a_wrong_guess_leaves_no_trace(name, kind, taken):
     (stock, patched), (edit, expected) = warmed(kind), EDITS[name]
     taken.clear()
-    dropped = patched.layers[2]  # noqa: F841  it stays alive, so it is run ahead
     edit(stock), edit(patched)
     assert_like_stock(stock, patched)
     assert taken[: len(expected)] == expected
@@ -139,6 +153,14 @@ def test_a_release_that_changes_the_loop_costs_only_speed(name, taken):
     assert taken == [False, True, False] * 2
     # The wrong guess is not made twice.
     assert [len(call.args[1]) for call in native.call_args_list] == [3, 1, 2, 1]
+
+
+@torch.no_grad()
+def test_an_eager_loop_under_the_compiler_gets_no_guess(taken):
+    patched = warmed()[1]
+    taken.clear()
+    torch._dynamo.run(patched)(IDS, use_cache=False)  # as past the limit on compilations
+    assert not taken
 
 
 @torch.no_grad()
