@@ -10,6 +10,7 @@ from fastattn.core import checks
 from fastattn.core.problem import PRECISIONS
 from fastattn.dropin import callers, checkpoints, classes, linears, switch, torch_layers
 from fastattn.dropin import unpad as unpadding
+from fastattn.dropin.torch_descriptions import LAYERS
 from fastattn.hf import registration, switching
 from fastattn.host import changes, families, marks, subclasses
 from fastattn.layers import fusing
@@ -71,7 +72,7 @@ def patch(
             classes.convert(module, calls_sdpa=module in found or "forward" in vars(module))
         elif module in found:
             classes.convert(module, calls_sdpa=True)
-        elif subclasses.original_of(type(module)) in torch_layers.LAYERS:
+        elif subclasses.original_of(type(module)) in LAYERS:
             continue
         elif type(module).__module__.startswith("transformers."):
             continue  # `switch` has judged it
@@ -106,7 +107,7 @@ def unpatch(model: Model) -> Model:
 def _set_fusing(module: Module, fuse: bool) -> None:
     fusing.forget(module)
     kind = subclasses.original_of(type(module))
-    if kind in torch_layers.LAYERS:
+    if kind in LAYERS:
         (subclasses.add if fuse else subclasses.remove)(module, torch_layers.fused)
     elif families.family_of_layer(kind):
         from fastattn.hf.fused import fused  # it imports transformers

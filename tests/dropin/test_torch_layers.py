@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import fastattn
 from fastattn import _torch
 from fastattn.conformance.tolerance import assert_within_tolerance
-from fastattn.dropin import torch_layers
+from fastattn.dropin import torch_operator
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor", "ignore:Support for mismatched")
 PADDING = torch.arange(6) >= torch.tensor([[6], [2]])
@@ -191,9 +191,9 @@ def test_the_operator_that_a_gpu_gets_means_the_same():
         torch.no_grad(),
         mock.patch.object(_torch, "fused_encoder_layer", wraps=_torch.fused_encoder_layer) as spy,
     ):
-        assert_close(torch_layers._by_torchs_operator(patched, x), by_modules(stock, x))
+        assert_close(torch_operator.run(patched, x), by_modules(stock, x))
         patched.norm2.eps = 0.5
-        assert torch_layers._by_torchs_operator(patched, x) is None
+        assert torch_operator.run(patched, x) is None
     assert spy.call_count == 1
 
 
