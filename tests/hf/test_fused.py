@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -262,6 +264,61 @@ def test_8_bit_weights_stay_close_and_can_be_stored(kind):
     torch.save(patched, file := io.BytesIO())
     file.seek(0)
     assert torch.equal(torch.load(file, weights_only=False)(**inputs)[0], found[0])
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+@torch.no_grad()
+def test_a_merged_adapter_is_fused_again(weights):
+    (stock, patched), ids = twins("llama", weights=weights), torch.arange(3, 9)[None]
+    before, merged = patched(ids)[0], []
+    for model in (stock, patched):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        merged.append(peft.get_peft_model(model, config).merge_and_unload().eval())
+    found, why_not = reasons(merged[1], input_ids=ids)
+    expected = merged[0](ids)[0]
+    assert why_not == [None, None]
+    assert (before - expected).norm() > 0.1 * expected.norm()
+    assert (found[0] - expected).norm() < (3e-2 if weights else 1e-5) * expected.norm()
+
+
+TRACERS = {
+    "compile": lambda model, _: torch.compile(model, fullgraph=True, backend="eager"),
+    "export": lambda model, inputs: torch.export.export(model, (), inputs).module(),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+@torch.no_grad()
+def test_a_tracer_gets_the_layers_own_code_and_exact_weights(kind, tracer, whole_layers):
+    (stock, patched), inputs = twins(kind, weights="int8"), inputs_for(kind)
+    fused = [patched(**inputs)[0] for _ in range(2)][1]
+    before = whole_layers()
+    found = TRACERS[tracer](patched, inputs)(**inputs)[0]
+    assert whole_layers() == before
+    assert_close(found, stock(**inputs)[0], rtol=1e-4, atol=1e-4)
+    assert torch.equal(patched(**inputs)[0], fused)
+    assert whole_layers() == before + 2
+
+
+@torch.no_grad()
+def test_a_pickled_model_runs_fused_in_a_new_process(tmp_path):
+    models = [twins("llama")[1], twins("bert", weights="int8", unpad=True)[1]]
+    inputs = inputs_for("bert")
+    expected = [model(**inputs)[0] for model in models * 2]
+    torch.save((models, inputs, expected), tmp_path / "models.pt")
+    program = """
+import sys, torch
+models, inputs, expected = torch.load(sys.argv[1], weights_only=False)
+import fastattn
+with torch.no_grad():
+    torch.testing.assert_close([x(**inputs)[0] for x in models * 2], expected)
+    with fastattn.report() as report:
+        [x(**inputs) for x in models]
+assert [x.why_not for x in report.layers if x.feature == "fused"] == [None] * 4
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path / "models.pt"], check=True)
 
 
 def test_threads_can_serve_from_one_model():
