@@ -118,7 +118,7 @@ class _FamilyParts(Parts):
             if not (is_idle or id(part) in self._read or list(part.children())):
                 raise NotFused(f"its {path} is not in the table")
 
-    def block(self, paths: families.Block, **inner: Any) -> Block:
+    def block(self, paths: families.BlockPaths, **inner: Any) -> Block:
         before, after, of_sum = (
             None if path is None or type(self.at(path)) is nn.Identity else self.norm(path)
             for path in (paths.norm_before, paths.norm_after, paths.norm_of_sum)

@@ -13,7 +13,7 @@ from fastattn._torch import children_of
 from fastattn.host.subclasses import original_of
 
 
-class Block(NamedTuple):
+class BlockPaths(NamedTuple):
     """Attention or the feed-forward network, with its residual sum. These are paths in a layer."""
 
     inputs: tuple[str, ...]  # linear layers: q, k and v, or gate and up. One may stack them all
@@ -28,12 +28,12 @@ class Layout(NamedTuple):
     """Where the parts of a layer are."""
 
     attention_module: str  # it calls the attention function
-    attention: Block
-    feed_forward: Block
+    attention: BlockPaths
+    feed_forward: BlockPaths
     activation: str
     is_gated: bool = False
     qk_norms: tuple[str, ...] = ()
-    cross_attention: Block | None = None
+    cross_attention: BlockPaths | None = None
     # These three name attributes of the attention module.
     rotates: bool | str = False  # whether it applies rotary positions
     scale: str | None = "scaling"  # None for 1 / sqrt(head dim)
@@ -76,26 +76,26 @@ def _paths(parent: str, names: str) -> tuple[str, ...]:
 
 _BERT = Layout(
     "attention.self",
-    Block(
+    BlockPaths(
         _paths("attention.self", "query key value"),
         "attention.output.dense",
         norm_of_sum="attention.output.LayerNorm",
     ),
-    Block(("intermediate.dense",), "output.dense", norm_of_sum="output.LayerNorm"),
+    BlockPaths(("intermediate.dense",), "output.dense", norm_of_sum="output.LayerNorm"),
     "intermediate.intermediate_act_fn",
 )
 _DISTILBERT = Layout(
     "attention",
-    Block(
+    BlockPaths(
         _paths("attention", "q_lin k_lin v_lin"), "attention.out_lin", norm_of_sum="sa_layer_norm"
     ),
-    Block(("ffn.lin1",), "ffn.lin2", norm_of_sum="output_layer_norm"),
+    BlockPaths(("ffn.lin1",), "ffn.lin2", norm_of_sum="output_layer_norm"),
     "ffn.activation",
 )
 _MODERNBERT = Layout(
     "attn",
-    Block(("attn.Wqkv",), "attn.Wo", "attn_norm"),
-    Block(("mlp.Wi",), "mlp.Wo", "mlp_norm"),
+    BlockPaths(("attn.Wqkv",), "attn.Wo", "attn_norm"),
+    BlockPaths(("mlp.Wi",), "mlp.Wo", "mlp_norm"),
     "mlp.act",
     is_gated=True,
     rotates=True,
@@ -107,8 +107,8 @@ _MLP = _paths("mlp", "gate_proj up_proj"), "mlp.down_proj"
 _QK_NORMS = _paths("self_attn", "q_norm k_norm")
 _LLAMA = Layout(
     "self_attn",
-    Block(*_QKV, "input_layernorm"),
-    Block(*_MLP, "post_attention_layernorm"),
+    BlockPaths(*_QKV, "input_layernorm"),
+    BlockPaths(*_MLP, "post_attention_layernorm"),
     "mlp.act_fn",
     is_gated=True,
     rotates=True,
@@ -119,12 +119,12 @@ _GRANITE = _LLAMA._replace(
 )
 _GEMMA = _LLAMA._replace(norm_weight_offset=1.0)
 _GEMMA2 = _GEMMA._replace(
-    attention=Block(*_QKV, "input_layernorm", "post_attention_layernorm"),
-    feed_forward=Block(*_MLP, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    attention=BlockPaths(*_QKV, "input_layernorm", "post_attention_layernorm"),
+    feed_forward=BlockPaths(*_MLP, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
 )
 _OLMO2 = _LLAMA._replace(
-    attention=Block(*_QKV, norm_after="post_attention_layernorm"),
-    feed_forward=Block(*_MLP, norm_after="post_feedforward_layernorm"),
+    attention=BlockPaths(*_QKV, norm_after="post_attention_layernorm"),
+    feed_forward=BlockPaths(*_MLP, norm_after="post_feedforward_layernorm"),
     qk_norms=_QK_NORMS,
 )
 _PHI3 = _LLAMA._replace(
@@ -134,13 +134,13 @@ _PHI3 = _LLAMA._replace(
 )
 
 
-def _attention(module: str, output: str, norm: str, gain: str | None = None) -> Block:
-    return Block(_paths(module, "q_proj k_proj v_proj"), f"{module}.{output}", norm, gain=gain)
+def _attention(module: str, output: str, norm: str, gain: str | None = None) -> BlockPaths:
+    return BlockPaths(_paths(module, "q_proj k_proj v_proj"), f"{module}.{output}", norm, gain=gain)
 
 
 _MPNET = _BERT._replace(
     attention_module="attention.attn",
-    attention=Block(
+    attention=BlockPaths(
         _paths("attention.attn", "q k v"), "attention.attn.o", norm_of_sum="attention.LayerNorm"
     ),
     scale=None,
@@ -149,14 +149,14 @@ _MPNET = _BERT._replace(
 )
 _GPT2 = Layout(
     "attn",
-    Block(("attn.c_attn",), "attn.c_proj", "ln_1"),
-    Block(("mlp.c_fc",), "mlp.c_proj", "ln_2"),
+    BlockPaths(("attn.c_attn",), "attn.c_proj", "ln_1"),
+    BlockPaths(("mlp.c_fc",), "mlp.c_proj", "ln_2"),
     "mlp.act",
 )
 _WHISPER = Layout(
     "self_attn",
     _attention("self_attn", "out_proj", "self_attn_layer_norm"),
-    Block(("fc1",), "fc2", "final_layer_norm"),
+    BlockPaths(("fc1",), "fc2", "final_layer_norm"),
     "activation_fn",
 )
 _WHISPER_ENCODER = _WHISPER._replace(clamps_fp16=True)
@@ -167,18 +167,18 @@ _FC = ("mlp.fc1",), "mlp.fc2"
 _VIT = Layout(
     "attention",
     _attention("attention", "o_proj", "layernorm_before"),
-    Block(*_FC, "layernorm_after"),
+    BlockPaths(*_FC, "layernorm_after"),
     "mlp.activation_fn",
 )
 _CLIP = _VIT._replace(
     attention_module="self_attn",
     attention=_attention("self_attn", "out_proj", "layer_norm1"),
-    feed_forward=Block(*_FC, "layer_norm2"),
+    feed_forward=BlockPaths(*_FC, "layer_norm2"),
     scale="scale",
 )
 _DINOV2 = _VIT._replace(
     attention=_attention("attention", "o_proj", "norm1", "layer_scale1.lambda1"),
-    feed_forward=Block(*_FC, "norm2", gain="layer_scale2.lambda1"),
+    feed_forward=BlockPaths(*_FC, "norm2", gain="layer_scale2.lambda1"),
 )
 
 
