@@ -17,7 +17,7 @@ from benchmarks.contest import EFFORT, Contest, Figure, Texts, quiet_transformer
 from benchmarks.suites import SUITES
 from fastattn.bench import machine, measure, runner, sides, tables
 from fastattn.bench.measure import Job
-from fastattn.bench.results import Cell, Report, Row
+from fastattn.bench.results import BenchReport, Cell, Row
 from fastattn.bench.timing import ENOUGH_ROUNDS, STEADY, Effort, uncertainty
 from fastattn.cli.options import check_outputs, positive
 
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "ignore", ".*nested.tensor|the limit on new tokens|`past_key_values` is"
     )
     device = torch.device("cuda") if args.names == ["gpu"] else CPU
-    report = Report(device.type, machine.environment(device))
+    report = BenchReport(device.type, machine.environment(device))
     report.environment |= machine.versions(("llama-cpp-python", "ctranslate2"))
     report.peak_flops, report.bandwidth = machine.peak_flops(device), machine.bandwidth(device)
     print(tables.summary(report), flush=True)

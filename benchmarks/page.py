@@ -16,9 +16,9 @@ from benchmarks.contest import STOCK
 from benchmarks.suites import ENGINES, SUITES
 from fastattn.bench import plots, tables
 from fastattn.bench.measure import FORWARD
-from fastattn.bench.results import ROUNDED, Ratio, Report, Row
+from fastattn.bench.results import ROUNDED, BenchReport, Ratio, Row
 
-Runs = dict[str, Report]  # one machine's, by suite
+Runs = dict[str, BenchReport]  # one machine's, by suite
 
 _NOTICE = "<!-- `python -m benchmarks.publish` writes this page. Do not edit it by hand. -->\n"
 _CALLS = ("sweep", "calls", "functions", "layouts", "switches", "ring")
@@ -29,14 +29,16 @@ def write(path: Path, folder: Path) -> None:
     machines: dict[str, Runs] = {}
     for suite in SUITES:
         for file in sorted(folder.glob(f"*/{suite}.json")):
-            if (report := Report.load(file)).environment.get("fastattn") == fastattn.__version__:
+            if (report := BenchReport.load(file)).environment.get(
+                "fastattn"
+            ) == fastattn.__version__:
                 machines.setdefault(file.parent.name, {})[suite] = report
     for name, runs in machines.items():
         _save(folder / name / "index.md", _machine_page(runs))
     _save(path, _summary_page(machines, folder))
 
 
-def folder_of(report: Report) -> str:
+def folder_of(report: BenchReport) -> str:
     """Each processor and each card keeps its own figures."""
     return "-".join(re.findall(r"[a-z0-9]+", report.hardware.lower()))
 

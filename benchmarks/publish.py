@@ -14,21 +14,21 @@ from pathlib import Path
 from benchmarks import page
 from benchmarks.contest import Texts
 from benchmarks.suites import SUITES
-from fastattn.bench.results import Report
+from fastattn.bench.results import BenchReport
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def measure(suite: str, data: Path | None) -> Report | None:
+def measure(suite: str, data: Path | None) -> BenchReport | None:
     """In a new process, so that no suite runs on what another has left behind."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "report.json")
         options = ["--json", file, *(["--data", data.resolve()] if data else [])]
         status = subprocess.call([sys.executable, "-m", "benchmarks", suite, *options], cwd=ROOT)
-        return None if status else Report.load(file)
+        return None if status else BenchReport.load(file)
 
 
-def keep(report: Report, folder: Path, suite: str) -> None:
+def keep(report: BenchReport, folder: Path, suite: str) -> None:
     folder /= page.folder_of(report)
     folder.mkdir(parents=True, exist_ok=True)
     report.save(folder / f"{suite}.json")
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     folder, failed = args.page.with_suffix(""), []
     if args.gpu_json:
         try:
-            report = Report.load(args.gpu_json)
+            report = BenchReport.load(args.gpu_json)
         except (OSError, ValueError) as error:
             parser.error(str(error))
         if report.device != "cuda":

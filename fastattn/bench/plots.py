@@ -6,7 +6,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from fastattn.bench.results import Report, Row
+from fastattn.bench.results import BenchReport, Row
 from fastattn.bench.tables import caption, label
 from fastattn.files import save_figure
 
@@ -18,7 +18,7 @@ def require_known_format(path: Path) -> None:
         raise ValueError(f"{path} must end in the suffix of a picture format, as .png or .svg")
 
 
-def against_length(report: Report, path: Path) -> None:
+def against_length(report: BenchReport, path: Path) -> None:
     """Time and peak memory, with a column of panels for each kind of call."""
     rows = report.split()[1]
     kinds: dict[str, list[Row]] = {}

@@ -93,7 +93,7 @@ class Row:
 
 
 @dataclass
-class Report:
+class BenchReport:
     device: str
     environment: dict[str, str]
     peak_flops: float | None = None
@@ -119,7 +119,7 @@ class Report:
         floor, limit = max(floors)
         return floor / row.cells[name].seconds, limit
 
-    def split(self) -> tuple["Report", list[Row]]:
+    def split(self) -> tuple["BenchReport", list[Row]]:
         """The rows for tables, and those for the plot against length."""
         growing = [row for row in self.rows if row.name in GROWING]
         return replace(self, rows=[row for row in self.rows if row.name not in GROWING]), growing
@@ -128,7 +128,7 @@ class Report:
         write_whole(path, (json.dumps(asdict(self)) + "\n").encode())
 
     @classmethod
-    def load(cls, path: Path) -> "Report":
+    def load(cls, path: Path) -> "BenchReport":
         fields = json.loads(path.read_text(encoding="utf-8"))
         fields.pop("arguments", None)  # files of release 0.2.0 have it, and `attention_share`
         for row in fields["rows"]:

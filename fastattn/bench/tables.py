@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fastattn.bench.contenders import BASELINE, TORCH_KERNELS
-from fastattn.bench.results import ROUNDED, Report, Row, is_ours
+from fastattn.bench.results import ROUNDED, BenchReport, Row, is_ours
 from fastattn.bench.timing import ENOUGH_ROUNDS, STEADY
 
 _STATUS_WORDS = {"absent": "absent", "unable": "n/a", "failed": "FAILED", "disagrees": "WRONG"}
@@ -25,7 +25,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
 
 
-def tables(report: Report) -> list[Table]:
+def tables(report: BenchReport) -> list[Table]:
     """One for each step of a whole model, and for each dtype and step of the workloads."""
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in report.rows:
@@ -47,7 +47,7 @@ def label(name: str) -> str:
     return "fastattn" if name == "cpu" else name
 
 
-def summary(report: Report) -> str:
+def summary(report: BenchReport) -> str:
     parts = [f"{name} {value}" for name, value in report.environment.items()]
     if report.peak_flops:
         scale, unit = _rate_unit(report)
@@ -57,7 +57,7 @@ def summary(report: Report) -> str:
     return ", ".join(parts)
 
 
-def caption(report: Report, rows: list[Row]) -> str:
+def caption(report: BenchReport, rows: list[Row]) -> str:
     """The dtypes of some rows, and the machine, in a line."""
     dtypes = " and ".join(dict.fromkeys(DTYPES[row.dtype] for row in rows))
     threads = f", {report.environment['threads']} threads" if report.device == "cpu" else ""
@@ -79,7 +79,7 @@ def _of_model(row: Row) -> Table:
     return Table(title, ["", *row.cells], lines, notes)
 
 
-def _columns(report: Report, rows: list[Row]) -> list[Column]:
+def _columns(report: BenchReport, rows: list[Row]) -> list[Column]:
     names = list(dict.fromkeys(name for row in rows for name in row.cells))
     rounded = [name for name in names if name in ROUNDED]
     ours = [name for name in names if is_ours(name) and name not in rounded]
@@ -137,7 +137,7 @@ def _gain_of(name: str) -> Callable[[Row], str]:
     return text
 
 
-def _rates(report: Report) -> list[Column]:
+def _rates(report: BenchReport) -> list[Column]:
     scale, unit = _rate_unit(report)
 
     def rate(row: Row) -> str:
@@ -174,7 +174,7 @@ def _notes(rows: list[Row]) -> list[str]:
     ]
 
 
-def _rate_unit(report: Report) -> tuple[float, str]:
+def _rate_unit(report: BenchReport) -> tuple[float, str]:
     return (1e9, "GFLOP/s") if report.device == "cpu" else (1e12, "TFLOP/s")
 
 

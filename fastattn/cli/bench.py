@@ -14,7 +14,7 @@ import torch
 from fastattn import backends
 from fastattn.bench import contenders, machine, measure, sides, tables, workers, workloads
 from fastattn.bench.measure import FORWARD, TRAINING, Job
-from fastattn.bench.results import ROUNDED, Report, Row, is_ours
+from fastattn.bench.results import ROUNDED, BenchReport, Row, is_ours
 from fastattn.bench.timing import Effort
 from fastattn.cli import bench_model, display, options
 from fastattn.core.problem import MAX_HEAD_DIM
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     options.check_outputs([args.json, args.plot], [args.text])
     backend = _first_available(args.backend or options.backends_for(device))
     with machine.threads(args.threads), sides.ending_processes(), display.progress() as progress:
-        report = Report(device.type, machine.environment(device))
+        report = BenchReport(device.type, machine.environment(device))
         if args.model:
             dtypes = args.dtype or (["fp32"] if device.type == "cpu" else _default_dtypes(False))
             dtypes = [_DTYPES[name] for name in dtypes]

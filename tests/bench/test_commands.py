@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import fastattn
 from fastattn.bench import machine, peers, tables, workloads
-from fastattn.bench.results import Report
+from fastattn.bench.results import BenchReport
 from fastattn.cli import main
 from fastattn.cli.check import choose_cases
 
@@ -73,7 +73,7 @@ def test_bench_prints_saves_and_draws(run, tmp_path):
     )
     assert "fp32, forward+backward" in out
     assert kernel() in out
-    report, growing = Report.load(tmp_path / "new" / "run.json").split()
+    report, growing = BenchReport.load(tmp_path / "new" / "run.json").split()
     assert [row.name for row in report.rows] == ["dense", "dense", "decode-short"]
     assert all(row.timed == ["torch", "cpu", "naive"] for row in report.rows + growing)
     assert report.peak_flops > 1e8
@@ -86,7 +86,7 @@ def test_bench_prints_saves_and_draws(run, tmp_path):
 @pytest.mark.parametrize("shape", ["2,3,40,70,16", "2,3,70,40,16"])
 def test_bench_times_your_own_case(run, tmp_path, shape, options):
     assert shape in run(f"bench --shape {shape} {options} --dtype fp32 --rounds 1 --json run.json")
-    rows = Report.load(tmp_path / "run.json").rows
+    rows = BenchReport.load(tmp_path / "run.json").rows
     assert [row.timed for row in rows] == [["torch", "cpu", "naive"]] * 2
     w = rows[0].workload
     flags = {"--causal": w.causal, "--mask": w.mask, "--dropout": w.dropout}
@@ -96,7 +96,7 @@ def test_bench_times_your_own_case(run, tmp_path, shape, options):
 @pytest.mark.parametrize("shape", ["2,8(2),40,70,16", "1,4(1),9,9,24/8"])
 def test_bench_times_grouped_heads_and_narrow_values(run, tmp_path, shape):
     assert shape in run(f"bench --shape '{shape}' --dtype fp32 --rounds 1 --json run.json")
-    rows = Report.load(tmp_path / "run.json").rows
+    rows = BenchReport.load(tmp_path / "run.json").rows
     assert [row.timed for row in rows] == [["torch", "cpu", "naive"]] * 2
 
 
@@ -123,7 +123,7 @@ def test_a_bad_shape_is_named(capsys, shape, message):
 def test_bench_shows_a_precision_only_where_it_ran(run, tmp_path):
     out = run("bench --shape 1,1,256,256,64 --dtype fp32 bf16 --rounds 1 --json run.json")
     assert "gain" in out
-    for row in Report.load(tmp_path / "run.json").rows:
+    for row in BenchReport.load(tmp_path / "run.json").rows:
         q = torch.ones(1, 1, 256, 64, dtype=getattr(torch, row.dtype))
         assert row.ours == "cpu"
         for name in ("high", "int8"):
@@ -144,13 +144,13 @@ def test_bf16_rows_need_native_bf16(run, flags, dtypes):
 def test_one_slow_reading_does_not_set_the_peak(run, tmp_path, readings):
     with mock.patch.object(machine, "peak_flops", side_effect=readings):
         run(f"bench decode-short --dtype fp32 {QUICK} --json run.json")
-    assert Report.load(tmp_path / "run.json").peak_flops == 2e11
+    assert BenchReport.load(tmp_path / "run.json").peak_flops == 2e11
 
 
 @pytest.mark.full
 def test_bench_in_workers(run, tmp_path):
     run(f"bench dense short window --dtype fp32 --forward {QUICK} --processes 2 --json run.json")
-    rows = Report.load(tmp_path / "run.json").rows
+    rows = BenchReport.load(tmp_path / "run.json").rows
     assert [(row.name, row.ours) for row in rows] == [
         (n, "cpu") for n in ("dense", "short", "window")
     ]
@@ -215,7 +215,7 @@ def save_model(folder, kind):
 def rows_of(run, folder, options, name="[bold]"):
     run.out = run(f"bench --model {name} --text words.txt --rounds 1 --json j {options}")
     assert max(map(len, run.out.splitlines())) <= 100
-    return Report.load(folder / "j").rows
+    return BenchReport.load(folder / "j").rows
 
 
 @pytest.mark.parametrize(
@@ -303,7 +303,7 @@ def test_a_models_results_from_an_earlier_release_are_shown(tmp_path):
     (tmp_path / "j").write_text(
         json.dumps({"device": "cpu", "environment": {}, "rows": [row], "arguments": ""})
     )
-    (table,) = tables.tables(Report.load(tmp_path / "j"))
+    (table,) = tables.tables(BenchReport.load(tmp_path / "j"))
     assert table.lines[1:-1] == [["vs sdpa", "~1.00x", "~1.50x", "~3.00x"]]
 
 

@@ -13,7 +13,7 @@ import pytest
 from benchmarks import gpu_check, gpu_tests, small_set
 from benchmarks.gpu_check import Step
 from fastattn.backends.tuning import Tuning
-from fastattn.bench.results import Report
+from fastattn.bench.results import BenchReport
 
 ROOT = gpu_check.ROOT
 PASSED = dict.fromkeys(["backends", *gpu_check.SHARES], "passed")
@@ -261,5 +261,5 @@ def test_the_real_commands_on_the_interpreter(tmp_path, monkeypatch):
     subprocess.run([sys.executable, gpu_check.__file__, *stages, *options], check=True)
     assert "cpu ran 14 of 14" in (out / "sanitizer.log").read_text()
     assert Tuning.load(out / "tuning.json").timings
-    assert Report.load(out / "gpu.json").rows[0].ours == "cpu"
+    assert BenchReport.load(out / "gpu.json").rows[0].ours == "cpu"
     assert len({path.name for path in out.iterdir()} | {"tests.log"}) == 8

@@ -7,7 +7,7 @@ import torch
 import fastattn
 from fastattn.bench import contenders, machine, measure, sides, tables, timing, workloads
 from fastattn.bench.inputs import make_inputs
-from fastattn.bench.results import Cell, Report, Row
+from fastattn.bench.results import BenchReport, Cell, Row
 from fastattn.bench.workloads import Workload
 
 CPU = torch.device("cpu")
@@ -74,7 +74,7 @@ def test_each_way_of_not_running_shows_as_such(cpu, monkeypatch):
         row = run(SMALL, ["cpu", "naive", "cudnn", "zentorch", "reference"])[0]
     statuses = [cell.status for cell in row.cells.values()]
     assert statuses == ["ok", "failed", "unable", "unable", "absent", "ok"]
-    (table,) = tables.tables(Report("cpu", {}, rows=[row]))
+    (table,) = tables.tables(BenchReport("cpu", {}, rows=[row]))
     shown = dict(zip(table.header, table.lines[0], strict=True))
     words = [shown[f"{name} ms"] for name in ("fastattn", "naive", "zentorch")]
     assert words == ["FAILED", "n/a", "absent"]
@@ -115,7 +115,7 @@ def test_flops_count_the_visible_scores(mask):
 
 
 def test_the_share_of_the_limit_that_binds():
-    report = Report("cpu", {"threads": "2"}, peak_flops=100e9, bandwidth=10e9)
+    report = BenchReport("cpu", {"threads": "2"}, peak_flops=100e9, bandwidth=10e9)
     row = Row("row", "", "float32", "forward", {"cpu": Cell(samples=[1.0])}, flops=40e9)
     assert report.share_of_limit(row, "cpu") == (0.4, "peak")
     assert report.share_of_limit(replace(row, traffic=6 * 10**9), "cpu") == (0.6, "bandwidth")

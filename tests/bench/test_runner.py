@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastattn.bench import runner, sides, tables, timing
-from fastattn.bench.results import Cell, Report, Row
+from fastattn.bench.results import BenchReport, Cell, Row
 from fastattn.bench.timing import Effort
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def test_a_first_call_that_uses_up_the_effort_is_not_repeated():
 @given(times, times)
 def test_the_printed_times_divide_to_the_ratio(theirs, ours):
     cells = {"sdpa": Cell(samples=theirs), "fastattn": Cell(samples=ours)}
-    (table,) = tables.tables(Report("cpu", {}, rows=[Row("m", "", "float32", "step", cells)]))
+    (table,) = tables.tables(BenchReport("cpu", {}, rows=[Row("m", "", "float32", "step", cells)]))
     (_, *milliseconds), (*_, ratio), _ = table.lines
     quotient = float(milliseconds[0]) / float(milliseconds[1])
     assert float(ratio.strip("~x")) == pytest.approx(quotient, rel=0.011, abs=0.006)

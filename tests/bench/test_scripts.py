@@ -13,7 +13,7 @@ from benchmarks import __main__ as suites
 from benchmarks import gpu_check, publish, random_shapes
 from benchmarks.contest import EFFORT, OURS, Contest
 from fastattn.bench import machine, runner
-from fastattn.bench.results import Cell, Report, Row
+from fastattn.bench.results import BenchReport, Cell, Row
 from fastattn.bench.workloads import GPU
 
 DOCS = gpu_check.ROOT / "docs"
@@ -27,7 +27,7 @@ def report_of(processor, **seconds):
     with mock.patch.object(machine, "_processor", return_value=processor):
         environment = machine.environment(torch.device("cpu"))
     cells = {name: Cell(samples=[time] * 7) for name, time in seconds.items()}
-    return Report("cpu", environment, rows=[Row("a query", "", "float32", "query", cells)])
+    return BenchReport("cpu", environment, rows=[Row("a query", "", "float32", "query", cells)])
 
 
 def test_each_machine_gets_a_page_that_other_runs_leave_alone(tmp_path, monkeypatch):
@@ -65,7 +65,7 @@ def test_a_cards_results_get_a_page(tmp_path):
     cells["flex"] = Cell("failed", "a | <b>")
     row = Row("dense", "1", "bfloat16", "forward", cells, "cuda", 1e12, 0, GPU[0])
     environment = {"gpu": "Some Card", "fastattn": fastattn.__version__}
-    Report("cuda", environment, 1e12, 1e12, [row]).save(tmp_path / "made-up.json")
+    BenchReport("cuda", environment, 1e12, 1e12, [row]).save(tmp_path / "made-up.json")
     page = tmp_path / "page.md"
     assert publish.main(["--gpu-json", str(tmp_path / "made-up.json"), "--page", str(page)]) == 0
     assert "[Some Card](page/some-card/index.md)" in page.read_text()
@@ -85,7 +85,7 @@ def test_a_suite_that_reads_text_is_refused_without_it(capsys):
 def test_a_part_of_a_suite_is_measured_and_a_wrong_result_fails_it(tmp_path, monkeypatch, capsys):
     command = ["calls.weights", "--rounds", "1", "--json", str(tmp_path / "run.json")]
     assert suites.main(command) == 0
-    rows = Report.load(tmp_path / "run.json").rows
+    rows = BenchReport.load(tmp_path / "run.json").rows
     assert [row.timed for row in rows] == [["the naive formula", OURS]] * 3
     weights = fastattn.attention_weights
     monkeypatch.setattr(fastattn, "attention_weights", lambda *x, **y: 1.001 * weights(*x, **y))

@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from fastattn import files
-from fastattn.bench.results import Report
+from fastattn.bench.results import BenchReport
 from fastattn.cli import main, options
 
 
@@ -30,7 +30,7 @@ def disk_full_after(size):
         lambda path: files.write_whole(path, b"x" * 100),
         lambda path: files.write_whole(path, b"x" * 100_000),
         lambda path: files.save_figure(Figure(), path),
-        lambda path: Report("cpu", {}).save(path),
+        lambda path: BenchReport("cpu", {}).save(path),
     ],
     ids=["small", "large", "figure", "report"],
 )
