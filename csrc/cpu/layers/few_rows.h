@@ -96,7 +96,9 @@ FASTATTN_NOINLINE void add_dots(const Matrix block, Lines<const Real> rows, int 
   const int run = run_length(block.lines);
   // The passes over the rows share the prefetches, so that memory is never idle.
   const int pace = ceil_div(kCacheLine, ceil_div(count, kDotRows));
-  const int64_t lead = ceil_div<int>(kPrefetchDistance, block.lanes * sizeof(T)) * block.line_step;
+  // A single pass is faster the less it runs ahead of the processor's own prefetcher.
+  const int lines_ahead = ceil_div<int>(kPrefetchDistance, block.lanes * sizeof(T));
+  const int64_t lead = count <= kDotRows ? kPrefetchDistance / 2 : lines_ahead * block.line_step;
   Vec partial[kFewRows][kLanes];
   for (int line = 0; line < run;) {
     for (int first = 0; first < kLanes; first += kStreams, ++line) {
