@@ -35,7 +35,7 @@ def _wrap_linear(change: changes.Change) -> None:
 
 
 def _wrap_conv1d(change: changes.Change) -> None:
-    """transformers' `Conv1D` is a linear layer whose weight is transposed."""
+    """Does the same for transformers' `Conv1D`, a linear layer whose weight is transposed."""
     from transformers.pytorch_utils import Conv1D
 
     theirs = Conv1D.forward

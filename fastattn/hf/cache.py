@@ -86,7 +86,7 @@ def _convert(cache: Any) -> None:
 
 
 def _flatten(cache: Cache) -> tuple[list[Any], Cache | None]:
-    """To `torch.export` it holds one `DynamicCache`, once transformers has registered that."""
+    """Flattens a cache for `torch.export` as one `DynamicCache`, if that has been registered."""
     if DynamicCache not in _torch.pytree_nodes:
         return [], cache
     stock: Any = copy.copy(cache)

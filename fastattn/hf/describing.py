@@ -110,7 +110,7 @@ class _FamilyParts(Parts):
         return part
 
     def nothing_else(self) -> None:
-        """A part that the description leaves out must do nothing."""
+        """Checks that each part which the description leaves out does nothing in eval."""
         for path, part in self.layer.named_modules():
             is_idle = type(part) in (nn.Dropout, nn.Identity) or type(part).__name__.endswith(
                 "DropPath"

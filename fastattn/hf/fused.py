@@ -55,7 +55,7 @@ def fused(base: Any) -> dict[str, Any]:
 
 
 def _bound(names: list[str], args: tuple[Any, ...], kwargs: Keywords) -> LayerCall | None:
-    """None for arguments that the layer's own code must refuse."""
+    """Binds a call's arguments, or gives None for those that the layer's own code must refuse."""
     given = dict(zip(names, args, strict=False), **kwargs)
     if len(given) != len(args) + len(kwargs) or not isinstance(given.get("hidden_states"), Tensor):
         return None
@@ -73,7 +73,7 @@ def _bound(names: list[str], args: tuple[Any, ...], kwargs: Keywords) -> LayerCa
 
 
 def _description(layer: Any, family: Family, call: LayerCall) -> Description | None:
-    """None if the layer must run its own code."""
+    """Gives the layer's description, or None if this call needs the layer's own code."""
     x, mask, tables, cache, memory, memory_mask, keywords = call
     masks = [m for m in (mask, memory_mask) if m is not None and type(m) is not LazyMask]
     others = (*(tables or ()), *masks, memory, keywords.get("position_bias"))

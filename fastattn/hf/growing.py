@@ -53,14 +53,14 @@ class GrowingLayer(DynamicLayer):
         return vars(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """It also takes the attributes of a `DynamicLayer`, and of release 0.2.0's layers."""
+        """Restores this class's state, a `DynamicLayer`'s, or that of release 0.2.0's layers."""
         state = dict(state)
         if "keys" in state:
             state["_keys"], state["_values"] = state.pop("keys"), state.pop("values")
         self.__dict__ = state
 
     def reserve(self, key_states: Tensor, value_states: Tensor) -> Reserved | None:
-        """`update`, except that the caller must then write the new tokens itself.
+        """Does what `update` does, but leaves it to the caller to write the new tokens.
 
         Returns:
             The key and value buffers, the row in them for the first new token, and the keys and
@@ -136,7 +136,7 @@ class GrowingLayer(DynamicLayer):
         self.expects_reads = False
 
     def _claim(self, kind: tuple[Any, ...], *tokens: Tensor) -> tuple[Buffers, int, int] | None:
-        """The buffers, the first new row in them, and the first row to attend to."""
+        """Takes rows, and gives the buffers, the first new row and the first row to attend to."""
         buffers, shape = self._buffers, kind[0]
         # Decoding repeats the last step, which needs no checks until the buffers are full.
         if (
@@ -152,7 +152,7 @@ class GrowingLayer(DynamicLayer):
         return buffers, row, self._slide(buffers, row) if self.is_sliding else buffers.start
 
     def _concatenate(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """transformers' own update, which would keep the keys of values that it refuses."""
+        """Runs transformers' own update, and takes the keys back if it refuses the values."""
         keys, seen = self.keys, self.get_seq_length()
         try:
             return super().update(k, v)
@@ -164,7 +164,7 @@ class GrowingLayer(DynamicLayer):
             raise
 
     def _make_room(self, k: Tensor, v: Tensor) -> Buffers | None:
-        """The layer's buffers, with room for these tokens. None if they do not fit the old ones."""
+        """Grows the buffers to hold these tokens. None if they do not match the old ones."""
         if not _are_paired(k, v):
             return None
         keys, values = self.peek()
@@ -208,7 +208,7 @@ def _are_paired(k: Tensor, v: Tensor) -> bool:
 
 
 class GrowingSlidingLayer(GrowingLayer, DynamicSlidingWindowLayer):
-    """The window moves along the buffers, and is copied to new ones when it reaches their end."""
+    """A growing layer whose window slides along the buffers, and is copied at their end."""
 
     get_seq_length = DynamicSlidingWindowLayer.get_seq_length
 
@@ -217,7 +217,7 @@ _GROWING: Any = {DynamicLayer: GrowingLayer, DynamicSlidingWindowLayer: GrowingS
 
 
 def as_growing(layer: Any) -> Any:
-    """The same layer. Subclasses are left alone, since they have an `update` of their own."""
+    """Converts a stock layer in place. A subclass is left alone, since it has its own `update`."""
     if type(layer) in _GROWING:
         layer.__class__ = _GROWING[type(layer)]
         layer.__setstate__(vars(layer))
@@ -225,7 +225,7 @@ def as_growing(layer: Any) -> Any:
 
 
 def as_stock(layer: Any) -> Any:
-    """transformers' own layer with the same tensors, if this is a growing one."""
+    """Converts a growing layer to transformers' own, with the same tensors."""
     for theirs, ours in _GROWING.items():
         if type(layer) is ours:
             twin, state = object.__new__(theirs), layer.__getstate__()

@@ -39,7 +39,7 @@ class LayerCall(NamedTuple):
 
 
 def run(found: Description, call: LayerCall) -> Tensor:
-    """The layer's output, from one native call if that can do its attention."""
+    """Runs the layer in one native call, or where that cannot attend, with attention in Python."""
     planner = Planner(call)
     stored = _keys_of_memory(found.cross, call) if found.cross else None
     cross = planner.cross_attention(found.cross, *stored) if found.cross and stored else ()
@@ -80,7 +80,7 @@ class Planner:
         self._problem: Problem | None = None
 
     def self_attention(self, found: Description) -> Attention | None:
-        """Claims the new tokens' rows in the cache, unless it gives None."""
+        """Plans it and claims the new tokens' rows in the cache, or gives None and claims none."""
         heads = found.own
         if heads.kind != self._kind:
             self._new_keys = self._batch, heads.counts[1], self._length, heads.dim
@@ -89,13 +89,10 @@ class Planner:
         key_count = self._length
         if self.cache is not None:
             index, layers = heads.layer_index, self._cache_layers
-            if (
-                index is None
-                or index >= len(layers)
-                or type(layers[index]) not in _WRITTEN_IN_PLACE
-            ):
+            layer: Any = layers[index] if index is not None and index < len(layers) else None
+            if type(layer) not in _WRITTEN_IN_PLACE:
                 return None
-            if (claimed := layers[index].claim(self._new_keys, self._dtype)) is None:
+            if (claimed := layer.claim(self._new_keys, self._dtype)) is None:
                 return None
             destination, first = claimed
             stored = destination.keys, destination.values, first

@@ -122,7 +122,7 @@ class QuantizedLayer(DynamicLayer):
         self.dtypes: dict[str, torch.dtype] = {}
 
     def __getattr__(self, name: str) -> Any:
-        """`is_initialized`, `sliding_window` and the like."""
+        """Forwards `is_initialized`, `sliding_window` and the like to the codes."""
         if name == "codes" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.codes, name)
@@ -173,7 +173,7 @@ class QuantizedLayer(DynamicLayer):
             part.give_back(row, first)
 
     def _start(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """The prompt's exact keys are at hand, so it attends to those."""
+        """Stores the prompt, and gives its exact keys and values for it to attend to."""
         taken_out = _offsets_of(k)
         self._append(k if taken_out is None else k - taken_out, v)
         self.offsets, self.dtypes = taken_out, {"keys": k.dtype, "values": v.dtype}
@@ -192,7 +192,7 @@ class QuantizedLayer(DynamicLayer):
                 self._store("keys", k[:, :, k.shape[2] - self.codes.peek()[0].shape[2] :])
 
     def _append(self, k: Tensor, v: Tensor) -> tuple[Any, Any]:
-        """Gives the codes and the scales that attention reads, each for keys and for values."""
+        """Quantises and appends. Gives the codes and scales of k and v that attention reads."""
         reserved = None
         if k.is_cpu and eager.is_plain_eager((k, v)) and k.shape[:-1] == v.shape[:-1]:
             _, k_codes, v_codes, scale, row = self._stand_ins_for(k, v)
@@ -263,7 +263,7 @@ class QuantizedLayer(DynamicLayer):
         return self.codes.get_mask_sizes(*args, **kwargs)
 
     def _take_in_assignments(self) -> None:
-        """Keys of another length were assigned. They stay shown, so later edits still count."""
+        """Stores assigned keys of another length. They stay shown, so later edits still count."""
         keys, held = self.shown.get("keys"), self.codes.peek()[0] if self.shown else None
         if keys is not None and (held is None or held.shape != keys.shape):
             shown = self.shown

@@ -71,7 +71,7 @@ class Speculation:
         self._others: tuple[Any, ...] = ()
 
     def take(self, layer: Module, args: tuple[Any, ...], kwargs: Keywords) -> Tensor | None:
-        """The output of this call, if it is the next one that was run ahead."""
+        """Gives the output of this call if it is the next one that was run ahead, or None."""
         if not self._outputs:
             return None
         is_next = layer is self._steps[-1][0] and self._follows(args, kwargs)
@@ -90,7 +90,7 @@ class Speculation:
         args: tuple[Any, ...],
         kwargs: Keywords,
     ) -> Tensor:
-        """The output of this call. It also runs the layers that are expected to follow."""
+        """Runs this call, and the layers that are expected to follow it."""
         x, steps, last, link = call.x, self._steps, self._link, found.link
         if link is None or not args or x.numel() > _MOST_ELEMENTS or is_grad_enabled():
             self._link = self._x = None
@@ -111,7 +111,7 @@ class Speculation:
         return self._x
 
     def note_miss(self) -> None:
-        """If something that was run ahead is left, later calls stop before it."""
+        """Makes later calls stop before the first layer that was run ahead in vain, if any."""
         if self._steps and self._link:
             self._link.successor, self._link.has_missed = None, True
 
@@ -146,7 +146,7 @@ class Speculation:
                 return
 
     def _layers_after(self, layer: Module) -> Iterator[Module]:
-        """As the stack holds them now, since a wrapper may have taken one's place."""
+        """Gives the later layers as the stack holds them now, when one may have a wrapper."""
         for child in _torch.children_of(self._stack).values():
             if type(child) is ModuleList and layer in (layers := iter(child)):
                 return layers

@@ -119,7 +119,7 @@ class Storage:
 
 
 def can_write() -> bool:
-    """Autograd and tracers need the old tokens to stay as they are."""
+    """Whether buffers may be written in place, which autograd and tracers do not allow."""
     return not (torch.is_grad_enabled() or eager.is_traced() or _torch.is_dual_level_open())
 
 

@@ -65,7 +65,7 @@ class Family(NamedTuple):
         return getattr(sys.modules[self.source], name)
 
     def layers_of(self, stack: Any) -> list[Any]:
-        """Those that a call runs."""
+        """Gives the layers that a call of the stack runs."""
         layers = list(part_at(stack, self.layers) or ())
         return layers[: stack.config.num_hidden_layers] if self.is_decoder else layers
 
@@ -252,7 +252,7 @@ def loops_over_layers(module: Module) -> bool:
 
 @functools.lru_cache(1024)
 def family_of(kind: Any) -> Family | None:
-    """That of a base model's class, or of a subclass of one."""
+    """Finds the family of a base model's class, or of a subclass of one."""
     found = (_BY_STACK.get((base.__module__, base.__name__)) for base in kind.__mro__)
     return next(filter(None, found), None)
 

@@ -70,7 +70,7 @@ Attend = Callable[[Tensor], Tensor]
 def block(
     inputs: Sequence[Weight], output: Weight, norm: Norm, norm_first: bool, **inner: Any
 ) -> Block:
-    """The usual block, with one norm: before it, or else of its sum with the residual."""
+    """Describes a pre-norm or post-norm block."""
     return Block(
         Projection(tuple(inputs), norm if norm_first else None, **inner),
         Projection((output,), norm_of_sum=None if norm_first else norm),
@@ -78,7 +78,7 @@ def block(
 
 
 def run(layer: Layer, x: Tensor, *attentions: Attend) -> Tensor:
-    """The layer's output, given a function for each block that attends.
+    """Runs a layer, given a function for each block that attends.
 
     With a `planned.Attention` for each, `cpu.run_layer` does the same in one native call.
     """

@@ -52,7 +52,7 @@ class _Kept(Transient, Generic[T]):
 
 
 class Undecided(NotFused):
-    """The next input may tell."""
+    """A layer cannot be judged on this input, so the next call tries again."""
 
 
 def description_of(
@@ -61,7 +61,7 @@ def description_of(
     describe: Callable[[Any, Tensor], T],
     others: tuple[Tensor | None, ...] = (),
 ) -> T | None:
-    """What `describe(layer, x)` gave, if the layer can run fused on x and the call's `others`.
+    """Gives the layer's description if it can run fused on x and the call's `others`, or None.
 
     `describe` raises `NotFused` for a layer that cannot.
     """
@@ -85,12 +85,12 @@ def description_of(
 
 
 def remembered(layer: Module, x: Tensor, describe: Callable[[Any, Tensor], T]) -> T | None:
-    """`description_of` without its checks of the call, and on any device."""
+    """Gives the layer's description on any device, with no check of the call."""
     return _for_input(_unchanged(layer), layer, x, describe).description
 
 
 def known_description(layer: Module, dtype: torch.dtype) -> Any:
-    """What `description_of` last gave, if that still holds for a CPU input of this dtype."""
+    """Gives the layer's last description, if it still holds for a CPU input of this dtype."""
     kept = _unchanged(layer)
     return kept.description if kept and kept.input_kind == (dtype, True) else None
 
@@ -120,7 +120,7 @@ def forget(module: Module) -> None:
 
 
 def sample_of(x: Tensor, width: int, tokens: int = 6) -> Tensor:
-    """A (1, tokens, width) input for `compare`, from the first rows of x."""
+    """Makes a (1, tokens, width) input for `compare` from the first rows of x."""
     if x.dim() < 2 or x.numel() == 0 or x.shape[-1] != width:
         raise Undecided("its input is empty, or of another width")
     rows = x.reshape(-1, x.shape[-1])
@@ -154,7 +154,7 @@ def compare(
 
 
 def _outline(value: Any) -> Any:
-    """A description, with a shape and a dtype for each tensor."""
+    """Makes a description hashable: each tensor becomes its shape and dtype."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
     if isinstance(value, Module):

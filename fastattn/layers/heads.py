@@ -31,7 +31,7 @@ class Destination(NamedTuple):
 
 
 def split_heads(stacked: Tensor, heads: Sequence[int], head_dim: int) -> list[Tensor]:
-    """Views (B,H,L,D) of a projection's (B,L,features) result, with so many heads each."""
+    """Splits a projection's (B,L,features) result into (B,H,L,D) views of so many heads each."""
     batch, length, width = stacked.shape
     strides, views, first = (length * width, head_dim, width, 1), [], 0
     for count in heads:

@@ -22,12 +22,12 @@ class Transient:
 
 
 class _Copies(Transient, dict[str, tuple[int, Weight]]):
-    """By the parameter's name: its stamp when it was rounded, and the copy."""
+    """A module's 8-bit copies by parameter name, each with the stamp of its source."""
 
 
 @torch.no_grad()
 def rounded(weight: Weight) -> Weight:
-    """The bias stays the same tensor. A row that is not finite gets a scale that is not."""
+    """Quantises each row of the matrix to int8. One that is not finite gets such a scale."""
     matrix = weight.matrix
     integers = matrix.new_empty(matrix.shape, dtype=torch.int8)
     scales = matrix.new_empty(len(matrix), dtype=torch.float32)
@@ -40,7 +40,7 @@ def rounded(weight: Weight) -> Weight:
 
 
 def copy_of(module: Module, name: str, matrix: Tensor, bias: Tensor | None) -> Weight:
-    """The 8-bit copy of the module's parameter of this name, made anew if that has changed.
+    """Gives the 8-bit copy of the module's named parameter, made anew if that has changed.
 
     `matrix` is that parameter, or its transpose.
     """

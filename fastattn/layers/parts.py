@@ -38,12 +38,12 @@ class Parts:
         return part_at(self.layer, path)
 
     def own_methods(self, kind: type) -> None:
-        """The layer itself may have hooks, since it is still called."""
+        """Checks the layer's own class and methods. It may have hooks, since it is still called."""
         if original_of(type(self.layer)) is not kind or _has_foreign_methods(self.layer):
             raise NotFused(f"it is not a plain {kind.__name__}")
 
     def stock(self, path: str, *kinds: type) -> Any:
-        """The module at `path`, which is plainly one of these classes."""
+        """Gives the module at `path`, which must be an unmodified one of these classes."""
         module = self.at(path)
         kind = next((kind for kind in kinds if isinstance(module, kind)), kinds[0])
         if reason := stock.why_not_stock(module, kind, self._config, self._hooks_from):
@@ -53,7 +53,7 @@ class Parts:
         return module
 
     def attribute(self, path: str, *names: str) -> Any:
-        """The first of these that the module has."""
+        """Gives the first of these attributes that the module has."""
         state = vars(self.at(path))
         for name in names:
             if name in state:
@@ -61,7 +61,7 @@ class Parts:
         raise NotFused(f"its {path} has no {names[0]}")
 
     def parameter(self, path: str, name: str) -> Any:
-        """None if the module has none. Pruning leaves a computed tensor in a parameter's place."""
+        """Gives a parameter or None. It refuses a computed tensor, as pruning leaves there."""
         module = self.at(path)
         if isinstance(vars(module).get(name), Tensor):
             raise NotFused(f"the {name} of its {path} is no parameter")
@@ -72,7 +72,7 @@ class Parts:
         return self.weight(path)
 
     def weight(self, path: str, prefix: str = "", is_transposed: bool = False) -> Weight:
-        """A module's weight with its bias, or their 8-bit copy if `patch` says so."""
+        """Gives a module's weight and bias, or their 8-bit copy if `patch` says so."""
         matrix, bias = (self.parameter(path, prefix + name) for name in ("weight", "bias"))
         if matrix is None or matrix.dim() != 2:
             raise NotFused(f"its {path} has no {prefix}weight")
@@ -112,7 +112,7 @@ class Parts:
 
 
 def is_from_a_host(function: Any) -> bool:
-    """By its globals, which `functools.wraps` does not copy."""
+    """Whether a host defines a function, by its globals, which `functools.wraps` does not copy."""
     # Hugging Face's `kernels` wraps transformers' methods, and turns its functions into modules.
     function = type(function).forward if isinstance(function, nn.Module) else function
     source = function.__globals__.get("__name__", "") if type(function) is FunctionType else ""
@@ -120,7 +120,7 @@ def is_from_a_host(function: Any) -> bool:
 
 
 def _has_foreign_methods(module: nn.Module) -> bool:
-    """Libraries replace methods on the instance, or in the class itself."""
+    """Whether another library has replaced a method, on the instance or in the class."""
     methods = [
         (name, member)
         for kind in type(module).__mro__[: type(module).__mro__.index(nn.Module)]

@@ -36,7 +36,7 @@ class Attention(NamedTuple):
 def plan(
     q: Tensor, k: Tensor, options: Mapping[str, Any], packing: Packing | None = None
 ) -> Problem | None:
-    """The problem for queries like q, and keys and values like k, if it can run inside a layer."""
+    """Validates attention for queries like q and keys like k. None if a layer cannot run it."""
     if (
         eager.is_observed()
         or options.get("dropout_p")
@@ -50,7 +50,7 @@ def plan(
 
 @functools.lru_cache(64)
 def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A tensor that has only one element."""
+    """Makes a tensor of this shape and dtype that holds a single element."""
     with torch.inference_mode(False):
         return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device="cpu")
 

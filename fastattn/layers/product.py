@@ -94,7 +94,7 @@ def of_module(
 
 
 def with_int8(x: Tensor, weight: Weight) -> Tensor:
-    """The product with a weight that exists only in 8 bits. A tracer gets it widened."""
+    """Multiplies by a weight that exists only in 8 bits. A tracer gets it widened."""
     if is_compiling() or why_torch(x) or _is_trained(x, x, None):
         assert weight.scales is not None
         return functional.linear(
@@ -124,7 +124,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        """Through `linear` itself, so that it has derivatives in its turn."""
+        """Takes the gradients through `linear` itself, so that they are differentiable."""
         x, weight = ctx.saved_tensors
         rows = d_out.reshape(-1, d_out.shape[-1])
         return (
