@@ -133,10 +133,11 @@ LOOPS = {
 
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
 @pytest.mark.parametrize("name", LOOPS)
 @torch.inference_mode()
-def test_a_release_that_changes_the_loop_costs_only_speed(name, taken):
-    stock, patched = warmed()
+def test_a_release_that_changes_the_loop_costs_only_speed(name, kind, taken):
+    stock, patched = warmed(kind)
     call, changing = torch.nn.Module.__call__, set()
 
     def changed(module, *args, **kwargs):
@@ -153,6 +154,23 @@ def test_a_release_that_changes_the_loop_costs_only_speed(name, taken):
     assert taken == [False, True, False] * 2
     # The wrong guess is not made twice.
     assert [len(call.args[1]) for call in native.call_args_list] == [3, 1, 2, 1]
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@torch.no_grad()
+def test_an_interrupted_loop_leaves_only_what_it_reached(monkeypatch):
+    patched = warmed()[1]
+    cache, take = fastattn.hf.Cache(patched.config), speculation.Speculation.take
+
+    def interrupted(ahead, layer, *call):
+        if layer is patched.layers[2]:
+            raise KeyboardInterrupt
+        return take(ahead, layer, *call)
+
+    monkeypatch.setattr(speculation.Speculation, "take", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        two_steps(patched, cache)
+    assert [layer.get_seq_length() for layer in cache.layers] == [6, 6, 0]
 
 
 @torch.no_grad()
@@ -176,24 +194,26 @@ def test_another_librarys_loop_gets_no_guess(monkeypatch, taken):
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "gemma2"])
+@pytest.mark.parametrize("has_offsets", [False, True])
 @torch.no_grad()
-def test_a_native_layer_appends_to_an_int8_cache(kind, dtype, monkeypatch):
+def test_a_native_layer_appends_to_an_int8_cache(has_offsets, kind, dtype, monkeypatch):
     monkeypatch.setattr(fastattn.layers.product, "NATIVE_DTYPES", set())
     patched, ids = twins(kind)[1].to(dtype), torch.randint(3, 90, (2, 80))
-    if kind == "qwen2":  # so that the keys get offsets
-        for layer in patched.layers:
-            layer.self_attn.k_proj.bias[3] = 30
+    if has_offsets:
+        bias = torch.nn.Parameter(30 * torch.eye(16, dtype=dtype)[3])  # where rotation is slowest
+        patched.layers[1].self_attn.k_proj.bias = bias
 
     def decode():
         cache = fastattn.hf.Cache(patched.config, quantize="int8")
         steps = ids.split([4, 3, *[1] * 73], 1)  # the buffers move on the way
         out = torch.cat([patched(x, past_key_values=cache, use_cache=True)[0] for x in steps], 1)
-        assert kind != "qwen2" or cache.layers[0].offsets is not None
+        assert (cache.layers[1].offsets is not None) == has_offsets
         return out.float(), cache.layers[1].keys.float(), cache.layers[1].values.float()
 
     with mock.patch.object(layer_calls, "update_cache", wraps=layer_calls.update_cache) as python:
         found = decode()
-    assert python.call_count == 2  # the prompt's
+    # Python takes the prompt, and keys with offsets under a cap on the scores.
+    assert python.call_count == 2 + 74 * (has_offsets and kind == "gemma2")
     monkeypatch.setattr(layer_calls, "_WRITTEN_IN_PLACE", ())
     for ours, expected in zip(found, decode(), strict=True):
         bound = 1e-3 if dtype is torch.float32 else 3e-2
