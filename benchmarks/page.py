@@ -29,9 +29,8 @@ def write(path: Path, folder: Path) -> None:
     machines: dict[str, Runs] = {}
     for suite in SUITES:
         for file in sorted(folder.glob(f"*/{suite}.json")):
-            if (report := BenchReport.load(file)).environment.get(
-                "fastattn"
-            ) == fastattn.__version__:
+            report = BenchReport.load(file)
+            if report.environment.get("fastattn") == fastattn.__version__:
                 machines.setdefault(file.parent.name, {})[suite] = report
     for name, runs in machines.items():
         _save(folder / name / "index.md", _machine_page(runs))
@@ -130,7 +129,7 @@ def _calls(runs: Runs) -> Iterator[str]:
 
 def _precision(runs: Runs) -> Iterator[str]:
     yield "## Precision\n"
-    yield 'What the [lower precisions](precision.md) gain over `"exact"`, where they run:\n'
+    yield 'What the [lower precisions](precision.md) gain over `"exact"`, where this processor runs them:\n'
     lines = []
     for name in ROUNDED:
         gains = sorted(filter(None, (row.ratio(row.ours, name) for row in _kernel_rows(runs))))

@@ -27,10 +27,12 @@ def encoders(texts: Texts) -> Iterator[Contest | Figure]:
         ("Whisper's encoder", transformers.AutoModel.from_pretrained(WHISPER).encoder, _sound()),
     ):
         exact = partial(_states, fastattn.patch(copy.deepcopy(model), precision="exact"), x)
-        for precision, tolerance in _TOLERANCES.items():
+        for precision in filter(_runs_here, _TOLERANCES):
             ours = partial(_states, fastattn.patch(model, precision=precision), x)
             name = f'{title}, `precision="{precision}"`'
-            yield Contest(name, {'our `"exact"`': exact, OURS: ours}, Agreement(tolerance))
+            yield Contest(
+                name, {'our `"exact"`': exact, OURS: ours}, Agreement(_TOLERANCES[precision])
+            )
             yield Figure(f"{name}: least cosine", _least_cosine(ours(), exact()))
 
 
@@ -48,7 +50,7 @@ def perplexity(texts: Texts) -> Iterator[Figure]:
     stock = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     for title, options, quantize in (
         ("exact", {}, None),
-        ('`precision="int8"`', {"precision": "int8"}, None),
+        *((f'`precision="{p}"`', {"precision": p}, None) for p in filter(_runs_here, _TOLERANCES)),
         ("int8 cache", {}, "int8"),
         ("8-bit weights", {"weights": "int8"}, None),
     ):
@@ -68,6 +70,12 @@ def bleu(texts: Texts) -> Iterator[Figure]:
         found = translation.translate(is_int8, sources, beams=1, batch_size=64)
         score = scoring.score(found, texts.lines("test_2016.de")).values["BLEU"]
         yield Figure(f"t5-small on {len(sources)} lines, greedy, {title}: BLEU", f"{score:.1f}")
+
+
+def _runs_here(precision: str) -> bool:
+    """A processor without the instructions for a precision runs a higher one in its place."""
+    q = torch.zeros(1, 1, 512, 64)
+    return fastattn.explain(q, q, q, precision=precision).precision == precision
 
 
 @torch.no_grad()
