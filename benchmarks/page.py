@@ -129,7 +129,7 @@ def _calls(runs: Runs) -> Iterator[str]:
 
 def _precision(runs: Runs) -> Iterator[str]:
     yield "## Precision\n"
-    yield 'What the [lower precisions](precision.md) gain over `"exact"`, where this processor runs them:\n'
+    yield 'What the [lower precisions](precision.md) that run here gain over `"exact"`:\n'
     lines = []
     for name in ROUNDED:
         gains = sorted(filter(None, (row.ratio(row.ours, name) for row in _kernel_rows(runs))))
