@@ -77,7 +77,8 @@ test-full: build $(TRITONS)
 	$(MAKE) test-torch-2.11.0 test-compiled test-oldest
 
 # The CPU kernels on this processor, and the code that leads to them.
-CPU_TESTS ?= tests/conformance tests/core tests/cpu tests/flex tests/layers tests/test_install.py
+CPU_TESTS ?= tests/conformance tests/core tests/cpu tests/flex tests/layers tests/test_install.py \
+  tests/hf/test_fused.py tests/hf/test_speculation.py
 test-cpu: build
 	$(PYTEST) $(CPU_TESTS) -k 'not (triton or cuda or simulated or qemu)'
 

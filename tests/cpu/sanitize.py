@@ -33,6 +33,7 @@ def main():
         "test_linear",
         "test_heads",
         "test_fused",
+        "test_speculation",
     ]
     chosen = f"({' or '.join(wanted)}) and not simulated and not qemu"
     # A report ends the process, so pytest must not hold back what goes to standard error.
@@ -42,6 +43,7 @@ def main():
         "tests/flex",
         "tests/layers",
         "tests/hf/test_fused.py",
+        "tests/hf/test_speculation.py",
     ]
     pytest = ["-m", "pytest", "--capture=sys", *folders, "-k", chosen]
     command = [sys.executable, *pytest, *sys.argv[1:]]
