@@ -43,7 +43,8 @@ def prepare(name: str, inputs: Inputs) -> Callable[[], list[Tensor]]:
     if name in _WITH_OWN_THREADS:
         _require_fp32_inference(inputs)
         _module_of(name)  # so that an absent peer starts no process
-        return sides.remote(_WITH_OWN_THREADS[name], _in_own_process, name, inputs.workload)
+        process = _WITH_OWN_THREADS[name]
+        return sides.remote(process, _in_own_process, name, inputs.workload, key=name)
     attend = _attend(name, inputs)
     if inputs.d_out is None:
         return lambda: [attend()]

@@ -102,6 +102,12 @@ def test_the_optional_peers_agree(peer, changes):
     assert peer != "openvino-int8" or cell.error > 1e-3  # so its cache really has 8 bits
 
 
+def test_two_peers_share_their_librarys_process():
+    pytest.importorskip("onnxruntime")
+    (row,) = run(replace(SMALL, mask="padding", backward=False), ["onnx", "onnx-gqa"])
+    assert [row.cells[name].status for name in ("onnx", "onnx-gqa")] == ["ok", "unable"]
+
+
 def test_the_reference_judges_where_torch_does_not_fit(monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda device: 1000)
     assert run(replace(SMALL, value_dim=8), ["cpu"])[1].timed == ["cpu"]
