@@ -1,4 +1,4 @@
-"""Checks an installed fastattn: a patched pretrained model runs our kernel and agrees with stock.
+"""Checks an installed fastattn: a patched pretrained model runs fused and agrees with stock.
 
 cibuildwheel runs this too, so it needs nothing of the checkout.
 """
@@ -26,4 +26,6 @@ with torch.no_grad():
 
 torch.testing.assert_close(found[is_token], expected[is_token], atol=2e-5, rtol=0)
 assert [call.backend for call in report.calls] == ["cpu"] * model.config.num_hidden_layers
+layers = [(layer.feature, layer.why_not) for layer in report.layers]
+assert layers == [("fused", None)] * model.config.num_hidden_layers
 print(report)
