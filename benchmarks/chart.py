@@ -61,7 +61,7 @@ def _panel(axes: Axes, title: str, rows: Sequence[Row], series: Series) -> None:
     axes.use_sticky_edges = False
     axes.margins(x=0.2, y=0.01)
     axes.axvline(1, color="black", linewidth=0.8)
-    names = [textwrap.fill(f"{row.name} {row.shape}", 20 if row.shape else 36) for row in rows]
+    names = [f"{textwrap.fill(row.name, 36)}\n{row.shape}".strip() for row in rows]
     axes.set_yticks(range(len(rows)), names, fontsize=9, parse_math=False)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

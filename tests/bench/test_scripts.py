@@ -1,6 +1,7 @@
 """The scripts in benchmarks/, and the published pages."""
 
 import re
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -12,7 +13,8 @@ import fastattn
 from benchmarks import __main__ as suites
 from benchmarks import gpu_check, publish, random_shapes
 from benchmarks.contest import EFFORT, OURS, Contest
-from fastattn.bench import machine, runner
+from benchmarks.suites import SUITES
+from fastattn.bench import machine, runner, timing
 from fastattn.bench.results import BenchReport, Cell, Row
 from fastattn.bench.workloads import GPU
 
@@ -105,6 +107,21 @@ def test_a_row_that_is_not_steady_is_measured_again(monkeypatch, runs, kept):
     (row,) = suites.measured(Contest("row", {"peer": None, OURS: None}), "part", EFFORT)
     assert row.cells[OURS].samples == samples[kept]
     assert len(list(waiting)) == (runs[0] == 0)
+
+
+def test_the_published_pages_follow_from_this_releases_samples(tmp_path):
+    files = list(DOCS.glob("benchmarks/*/*.json"))
+    assert {file.stem for file in files} >= set(SUITES) - {"gpu"}
+    for file in files:
+        report = BenchReport.load(file)
+        assert report.environment["fastattn"] == fastattn.__version__
+        for row in report.rows if report.device == "cpu" else ():
+            assert not any(cell.is_fault for cell in row.cells.values())
+            assert all(len(row.cells[name].samples) >= timing.ENOUGH_ROUNDS for name in row.timed)
+    shutil.copytree(DOCS / "benchmarks", tmp_path / "benchmarks")
+    assert publish.main(["--render", "--page", str(tmp_path / "benchmarks.md")]) == 0
+    for name, text in pages(tmp_path).items():
+        assert text == (DOCS / name).read_text(), "run `python -m benchmarks.publish --render`"
 
 
 def test_random_shapes_all_agree_with_torch_and_are_counted(monkeypatch, capsys):
