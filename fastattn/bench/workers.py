@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fastattn.bench import measure, runner
+from fastattn.bench import measure, runner, sides
 from fastattn.bench.measure import Job
 from fastattn.bench.results import Row
 
@@ -96,7 +96,8 @@ def _serve(connection: Any, threads: int) -> None:
             task, job = connection.recv()
             if job.device.type == "cuda":
                 torch.cuda.set_device(job.device.index or 0)
-            result = task(job, lambda turn: connection.send(("running", turn)))
+            with sides.ending_processes():  # a worker is killed, and a peer's would outlive it
+                result = task(job, lambda turn: connection.send(("running", turn)))
             torch.cuda.empty_cache()
             connection.send(("done", result))
     except (EOFError, KeyboardInterrupt):

@@ -1,10 +1,11 @@
+import functools
 import os
 import time
 
 import pytest
 import torch
 
-from fastattn.bench import contenders, measure, timing, workers
+from fastattn.bench import contenders, measure, sides, timing, workers
 from fastattn.bench.workloads import Workload
 
 JOB = measure.Job(
@@ -49,3 +50,17 @@ def test_what_failed_in_the_warm_up_is_not_tried_again(cpu, monkeypatch):
     job = measure.warm(JOB)
     monkeypatch.undo()
     assert all("ZeroDivisionError" in row.cells["cpu"].note for row in measure.measure(job))
+
+
+def pid_of_a_remote_peer(job, announce):
+    return sides.remote("peer", functools.partial, os.getpid)()
+
+
+def test_a_worker_leaves_no_peers_process_behind():
+    worker = workers.Worker()
+    try:
+        pid = worker.run(pid_of_a_remote_peer, JOB)
+    finally:
+        worker.dismiss()
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
