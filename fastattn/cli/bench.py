@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _shape(text: str) -> workloads.Workload:
     """Reads a shape as the tables print it."""
-    if not (match := _SHAPE.fullmatch("".join(text.split()))):
+    if not (match := _SHAPE.fullmatch(",".join(map(str.strip, text.split(","))))):
         raise argparse.ArgumentTypeError(
             f"{text!r} is not five sizes, as 1,8,1024,1024,64 or 4,32(8),1,8192,192/128"
         )

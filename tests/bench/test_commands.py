@@ -109,6 +109,7 @@ def test_bench_takes_every_shape_that_its_tables_print(run):
     ("shape", "message"),
     [
         ("1,8,64,64", "not five sizes"),
+        ("1,8,64 64,64,64", "not five sizes"),
         ("1,8(3),1,64,64", "8 heads do not divide among 3"),
         ("1,8(0),1,64,64", "'0'"),
         ("1,8,1,64,64/2000", "at most 1024, not 2000"),
